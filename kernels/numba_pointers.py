@@ -1,0 +1,88 @@
+"""Typed C pointers for numba. Unlike array views, they cost no reference counting or wraparound."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+from numba import types
+from numba.extending import intrinsic
+
+
+# No fastmath: even a subset of its flags lets NaN pass the tests for bad values.
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True}
+
+
+def internal(function: Callable[..., Any]) -> Any:
+    """Compile a function that only other kernels call."""
+    return numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function)
+
+
+def entry(function: Callable[..., Any], nogil: bool = False) -> Any:
+    """Compile a function that Python calls, and keep the machine code on disk."""
+    try:
+        return numba.njit(cache=True, nogil=nogil, **_OPTIONS)(function)
+    except RuntimeError:  # no folder is writable, so compile in every process
+        return numba.njit(nogil=nogil, **_OPTIONS)(function)
+
+
+def entry_without_gil(function: Callable[..., Any]) -> Any:
+    return entry(function, nogil=True)
+
+
+@intrinsic
+def doubles_at(_: Any, address: Any) -> Any:
+    result = types.CPointer(types.float64)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], context.get_value_type(result))
+
+    return result(address), emit
+
+
+@intrinsic
+def data(_: Any, array: Any) -> Any:
+    """The start of a contiguous array. For a local array, call `keep_alive` after the last use."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return context.make_array(array)(context, builder, args[0]).data
+
+    return types.CPointer(array.dtype)(array), emit
+
+
+@intrinsic
+def keep_alive(_: Any, array: Any) -> Any:
+    """numba frees an array after its last mention, even while a pointer into it is in use."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return context.get_dummy_value()
+
+    return types.none(array), emit
+
+
+@intrinsic
+def advance(_: Any, pointer: Any, elements: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.gep(args[0], [args[1]])
+
+    return pointer(pointer, types.intp), emit
+
+
+@intrinsic
+def as_work_type(_: Any, scratch: Any, x: Any) -> Any:
+    """`scratch` as a pointer to float64 if `x` points to float64, else to float32."""
+    result = types.CPointer(types.float64 if x.dtype == types.float64 else types.float32)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.bitcast(args[0], context.get_value_type(result))
+
+    return result(scratch, x), emit
+
+
+@intrinsic
+def plain(_: Any, number: Any) -> Any:
+    """An integer literal as an ordinary integer, or the callee would be compiled again for it."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return args[0]
+
+    return types.intp(types.intp), emit

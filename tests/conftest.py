@@ -1,0 +1,27 @@
+import os
+
+import pytest
+import torch
+
+pytest.register_assert_rewrite("tests.support")
+
+if os.environ.get("TRITON_INTERPRET") == "1":
+    BACKENDS = {"interpreter": ("triton", "cpu")}
+else:
+    BACKENDS = {"numba": ("numba", "cpu"), "torch": ("torch", "cpu")}
+    if torch.cuda.is_available():
+        BACKENDS |= {"triton-cuda": ("triton", "cuda"), "torch-cuda": ("torch", "cuda")}
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(params=BACKENDS)
+def device(request, monkeypatch):
+    """Runs the test on every back end that this machine has, and gives the device to use."""
+    backend, device = BACKENDS[request.param]
+    monkeypatch.setenv("TORCHNORM_BACKEND", backend)
+    return torch.device(device)

@@ -1,0 +1,69 @@
+"""Every launch compiles for real GPUs, without spills. The interpreter lets far more through."""
+
+import pytest
+import torch
+from triton.compiler.errors import CompilationError
+
+from tests.support.absent_gpu import TARGETS, compile_launch, resources
+from tests.support.planted import plant_fault
+from torchnorm import ObsNorm, RewardNorm
+from torchnorm.kernels import dispatch, triton_backend
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="swaps out Triton's driver")
+
+
+@pytest.fixture
+def compile_for(monkeypatch):
+    def start(target):
+        compiled = []
+
+        def launch(kernel, grid, device, *args):
+            compiled.append(compile_launch(target, kernel, grid, args))
+
+        monkeypatch.setattr(dispatch, "_backend_for", lambda device: triton_backend)
+        monkeypatch.setattr(triton_backend, "launch", launch)
+        return compiled
+
+    return start
+
+
+def assert_no_spills(compiled):
+    assert compiled
+    assert [kernel.name for kernel in compiled if resources(kernel)[1]] == []
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_every_kernel_compiles(compile_for, target):
+    compiled, flags = compile_for(target), torch.ones(64, dtype=torch.bool)
+    ObsNorm(17).observe(torch.zeros(1, 17))
+    ObsNorm(48).observe(torch.zeros(4096, 48))
+    ObsNorm(48)(torch.zeros(1, 48))
+    RewardNorm().observe(torch.zeros(64), flags, flags, flags)
+    assert len({kernel.name for kernel in compiled}) == 5
+    assert_no_spills(compiled)
+
+
+def test_unusual_arguments_compile(compile_for):
+    compiled = compile_for("sm_90")
+    for dtype in (torch.float64, torch.bfloat16, torch.int64, torch.bool):
+        ObsNorm(17).observe(torch.zeros(1, 17, dtype=dtype))
+    ObsNorm(1).update(torch.zeros(1, 1), mask=True)
+    ObsNorm(17).update(torch.zeros(600, 17, dtype=torch.float64), mask=True)
+    ObsNorm((3, 84, 84), channel_dim=0).observe(torch.zeros(4, 3, 84, 84, dtype=torch.uint8))
+    RewardNorm().update(1.0, False)
+    RewardNorm()(1.0)
+    assert_no_spills(compiled)
+
+
+def test_wide_rows_load_in_vectors(compile_for):
+    compiled = compile_for("sm_90")
+    ObsNorm(48).observe(torch.zeros(4096, 48))
+    assert all("ld.global.v4.b32" in kernel.asm["ptx"] for kernel in compiled)
+
+
+def test_a_break_is_caught(compile_for, monkeypatch, tmp_path):
+    compile_for("sm_90")
+    line = "        offered += active.to(tl.int32)\n"
+    plant_fault(monkeypatch, tmp_path, line, f"{line}        if start < 0:\n            break\n")
+    with pytest.raises(CompilationError):
+        ObsNorm(17).observe(torch.zeros(1, 17))

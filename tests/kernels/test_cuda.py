@@ -1,0 +1,109 @@
+"""What only a real GPU can show. `test_backends` runs there too."""
+
+import contextlib
+import copy
+
+import pytest
+import torch
+
+from tests.support.processes import python
+from tests.support.truth import assert_close, assert_same, assert_statistics, normalized, snapshot
+from torchnorm import ObsNorm, RewardNorm, frozen
+from torchnorm.kernels import triton_backend
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@contextlib.contextmanager
+def syncs_raise():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def test_triton_is_chosen():
+    norm = ObsNorm(3).cuda()
+    assert norm._binder.bind(norm._tensors(), None).backend is triton_backend
+
+
+@pytest.mark.parametrize("shape", [(1, 17), (16, 17), (64, 376), (4096, 235), (65536, 128)])
+def test_all_back_ends_agree_and_triton_repeats_itself(shape, monkeypatch):
+    batches, results = [torch.randn(shape) + 1e3 * i for i in range(2)], []
+    for name, device in ("triton", "cuda"), ("triton", "cuda"), ("torch", "cuda"), ("numba", "cpu"):
+        monkeypatch.setenv("TORCHNORM_BACKEND", name)
+        norm = ObsNorm(shape[1]).to(device)
+        results.append([norm.observe(x) for x in batches][-1])
+        assert_statistics(norm, torch.cat(batches))
+        assert_close(results[-1], results[0])
+    assert_same(results[1], results[0])
+
+
+@pytest.mark.parametrize("rows", [16, 4096])
+def test_cuda_graph_learns_on_replay_and_obeys_freezing(rows):
+    modules = torch.nn.ModuleList([ObsNorm(48), RewardNorm(num_envs=rows)]).cuda()
+    eager = copy.deepcopy(modules)
+    x, reward = torch.randn(rows, 48, device="cuda"), torch.randn(rows, device="cuda")
+
+    def step(norms):
+        return norms[0].observe(x), norms[1].observe(reward, reward > 1)
+
+    with frozen(modules):
+        step(modules)  # compiles
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        outputs = step(modules)
+    for _ in range(3):
+        x.normal_(2), reward.normal_()
+        graph.replay()
+        assert_same(outputs, step(eager))
+    with frozen(modules):
+        graph.replay()
+    assert_same(snapshot(modules), snapshot(eager))
+
+
+def test_side_stream_orders_the_kernels_after_its_own_work():
+    norm, stream = ObsNorm(48).cuda(), torch.cuda.Stream()
+    source, x = torch.randn(4096, 48, device="cuda"), torch.zeros(4096, 48, device="cuda")
+    ObsNorm(48).cuda().observe(x)  # compiles
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(100_000_000)
+        y = norm.observe(x.copy_(source))
+    stream.synchronize()
+    assert_close(y, normalized(source, source))
+
+
+def test_no_call_syncs_with_the_host():
+    obs_norm, reward_norm = ObsNorm(48).cuda(), RewardNorm().cuda()
+    x = torch.randn(4096, 48, device="cuda")
+    with syncs_raise():
+        for batch in (x[:8], x):
+            obs_norm.observe(batch, mask=batch[:, 0] > 0)
+            obs_norm(batch)
+        reward_norm.observe(x[:, 0], x[:, 1] > 0, False)
+        with frozen(obs_norm):
+            obs_norm.eval().observe(x)
+    assert obs_norm.running_count[0] > 0
+
+
+def test_skipped_values_are_reported_at_the_next_save():
+    norm = ObsNorm(2).cuda()
+    norm.update(torch.tensor([torch.nan, 1.0]))
+    with pytest.warns(RuntimeWarning, match="kept 1 NaN"):
+        norm.state_dict()
+
+
+def test_cuda_file_loads_where_there_is_no_gpu(tmp_path):
+    norm, x = ObsNorm(3).cuda(), torch.randn(50, 3) + 4
+    y = norm.observe(x)
+    torch.save({"state": norm.state_dict(), "x": x, "y": y}, tmp_path / "file.pt")
+    code = """
+import sys, torch, torchnorm
+file, norm = torch.load(sys.argv[1], map_location="cpu", weights_only=True), torchnorm.ObsNorm(3)
+norm.load_state_dict(file["state"])
+print(torch.cuda.is_available(), torch.allclose(norm(file["x"]), file["y"], atol=1e-6))
+"""
+    result = python("-c", code, tmp_path / "file.pt", env={"CUDA_VISIBLE_DEVICES": ""})
+    assert result.stdout.split() == ["False", "True"]

@@ -1,0 +1,56 @@
+"""No host sync and no mix of devices, in the modules and in the Triton launcher."""
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import DataDependentOutputException
+
+from tests.support.fake_cuda import CrossesDevices, OneDeviceOnly, fake_device
+from torchnorm import ObsNorm, RewardNorm, frozen
+from torchnorm.kernels import dispatch, triton_backend
+
+
+@pytest.fixture(params=["plain torch", "triton launcher"])
+def launches(request, monkeypatch):
+    """Fake tensors take the plain-torch path, so the launcher is put in its place."""
+    seen = []
+    if request.param == "triton launcher":
+        monkeypatch.setattr(dispatch, "PLAIN_TORCH", triton_backend)
+        monkeypatch.setattr(triton_backend, "launch", lambda kernel, *args: seen.append(kernel))
+    return seen
+
+
+def use_everything():
+    with fake_device():
+        obs_norm, reward_norm = ObsNorm(17), RewardNorm()
+        outputs, flags = [], torch.zeros(600, dtype=torch.bool)
+        with OneDeviceOnly():
+            for x in (torch.randn(8, 17), torch.randn(600, 17)):
+                obs_norm.update(x, mask=x.sum(1) > 0)
+                outputs += [obs_norm.observe(x), obs_norm(x), obs_norm.inverse(x)]
+            reward = torch.randn(600)
+            outputs += [reward_norm.observe(reward, flags, flags.float(), flags), reward_norm(reward)]
+            outputs += [reward_norm.observe(reward, False), obs_norm.observe(x, mask=True)]
+            reward_norm.reset_returns(flags)
+            with frozen(obs_norm):
+                outputs.append(obs_norm.eval().observe(x))
+            obs_norm.freeze().merge(obs_norm)
+    return outputs
+
+
+def test_nothing_leaves_the_device(launches):
+    assert {y.device.type for y in use_everything()} == {"cuda"}
+    assert len(set(launches)) == (5 if dispatch.PLAIN_TORCH is triton_backend else 0)
+
+
+@pytest.mark.parametrize(
+    "fault,error",
+    [
+        (lambda x: x.sum().item(), DataDependentOutputException),
+        (lambda x: x.cpu(), CrossesDevices),
+    ],
+)
+def test_a_planted_sync_is_caught(launches, monkeypatch, fault, error):
+    backend, observe = dispatch.PLAIN_TORCH, dispatch.PLAIN_TORCH.observe
+    monkeypatch.setattr(backend, "observe", lambda s, x, *rest: (fault(x), observe(s, x, *rest))[1])
+    with pytest.raises(error):
+        use_everything()

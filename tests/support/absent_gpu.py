@@ -1,0 +1,48 @@
+"""Compiles the Triton back end's launches for a GPU that isn't there."""
+
+import re
+import subprocess
+import tempfile
+
+import triton
+from triton.backends.compiler import GPUTarget
+
+TARGETS = {
+    "sm_80": GPUTarget("cuda", 80, 32),
+    "sm_90": GPUTarget("cuda", 90, 32),
+    "sm_100": GPUTarget("cuda", 100, 32),
+    "gfx942": GPUTarget("hip", "gfx942", 64),
+}
+
+
+class AbsentDriver:
+    def __init__(self, name):
+        self.name = name
+
+    def get_current_target(self):
+        return TARGETS[self.name]
+
+    def get_current_device(self):
+        return self.name  # Triton keys its in-memory cache on this
+
+    def get_current_stream(self, device=None):
+        return 0
+
+
+def compile_launch(target, kernel, grid, args):
+    triton.runtime.driver.set_active(AbsentDriver(target))
+    return kernel.warmup(*args, grid=grid)
+
+
+def resources(compiled):
+    """(registers per thread, spilled bytes or registers)."""
+    if "amdgcn" in compiled.asm:
+        text, patterns = compiled.asm["amdgcn"], (r"vgpr_count:\s+(\d+)", r"vgpr_spill_count:\s+(\d+)")
+    else:
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+            file.write(compiled.asm["cubin"])
+            file.flush()
+            tool = triton.knobs.nvidia.cuobjdump.path
+            text = subprocess.check_output([tool, "-res-usage", file.name], text=True)
+        patterns = r"REG:(\d+)", r"STACK:(\d+)"
+    return tuple(int(re.search(pattern, text)[1]) for pattern in patterns)

@@ -1,0 +1,118 @@
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+
+from tests.support.truth import assert_close, assert_same, assert_statistics, normalized, snapshot
+from torchnorm import ObsNorm, RunningMeanStd
+
+
+@pytest.mark.parametrize("leading", [(), (1,), (5,), (2, 3)])
+@pytest.mark.parametrize("shape", [(), (4,), (2, 3)])
+def test_any_leading_dimensions_or_none(device, leading, shape):
+    norm, x = ObsNorm(shape).to(device), torch.randn(leading + shape)
+    rows = x.reshape(-1, *shape)
+    assert_close(norm.observe(x), normalized(x, rows))
+    assert_close(norm(x), normalized(x, rows))
+    assert_statistics(norm, rows)
+
+
+def read_only(array):
+    array.flags.writeable = False
+    return array
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [
+        read_only,
+        np.asfortranarray,
+        np.ndarray.tolist,
+        lambda a: a[::-1, ::-1],
+        lambda a: a.astype(">f4"),
+        lambda a: a.astype(np.float16),
+        lambda a: a.astype(np.longdouble),
+        lambda a: a.astype(np.uint32) + 2**31,
+        lambda a: a > 5,
+    ],
+)
+def test_arrays_and_lists_come_out_as_float32_tensors(device, convert):
+    norm, x = ObsNorm(3).to(device), convert(np.arange(12.0).reshape(4, 3))
+    for _ in range(2):
+        y = norm.observe(x)
+        assert (y.dtype, y.device.type) == (torch.float32, device.type)
+        assert_close(y, normalized(x, x))
+
+
+def test_python_floats_keep_their_digits(device):
+    norm = ObsNorm(()).to(device)
+    norm.update(1e6 + 0.01)
+    assert_close(norm.observe(1e6 + 0.03), 1.0, 1e-3)
+
+
+@pytest.mark.parametrize(
+    "x,mask,error,cause",
+    [
+        (torch.ones(8, 1), None, ValueError, r"trailing shape \(4,\), got \(8, 1\)"),
+        (np.ones((4, 8)), None, ValueError, "trailing shape"),
+        (1.0, None, ValueError, "trailing shape"),
+        (torch.ones(4, dtype=torch.complex64), None, TypeError, "real numbers"),
+        (np.array(list("abcd")), None, TypeError, "real numbers"),
+        (np.ma.ones(4), None, TypeError, "masked array"),
+        ({"a": 1}, None, TypeError, "Dict space"),
+        (None, None, TypeError, "NoneType"),
+        (torch.ones(8, 4), torch.ones(4), ValueError, "mask needs one value per row"),
+        (torch.ones(8, 4), torch.ones(8, 4), ValueError, "mask needs one value per row"),
+    ],
+)
+def test_bad_input_is_refused_and_changes_nothing(device, x, mask, error, cause):
+    norm = ObsNorm(4).to(device)
+    norm.observe(torch.randn(3, 4))
+    before = snapshot(norm)
+    for verb in (norm.observe, norm.update):
+        with pytest.raises(error, match=cause):
+            verb(x, mask)
+    assert_same(snapshot(norm), before)
+
+
+@pytest.mark.parametrize(
+    "arguments,cause",
+    [
+        ({"eps": -1}, "eps must be"),
+        ({"eps": float("nan")}, "eps must be"),
+        ({"eps": "1e-8"}, "eps must be"),
+        ({"clip": 0}, "clip must be"),
+        ({"clip": float("inf")}, "or None"),
+        ({"momentum": 2}, "momentum must be"),
+        ({"momentum": 0.1, "until": 5}, "Use one"),
+        ({"channel_dim": 1}, "outside the shape"),
+        ({"keys": ["a"]}, "need a dict"),
+        ({"shape_or_space": 0}, "1 or more"),
+        ({"shape_or_space": 2.5}, "an int"),
+        ({"shape_or_space": gym.spaces.Discrete(3)}, "needs a Box"),
+    ],
+)
+def test_bad_arguments_are_named(arguments, cause):
+    with pytest.raises((ValueError, TypeError), match=cause):
+        ObsNorm(**{"shape_or_space": 4, **arguments})
+
+
+def test_merge_equals_seeing_everything():
+    x, parts = torch.randn(50, 3).double() + 1e6, [RunningMeanStd(3) for _ in range(4)]
+    parts[1].update(x[:7])
+    parts[3].update(x[7:])
+    for part in parts[1:]:
+        parts[0].merge(part)
+    assert_statistics(parts[0], x)
+    with pytest.raises(ValueError, match=r"Cannot merge.*\(1,\)"):
+        parts[0].merge(RunningMeanStd(1))
+
+
+def test_output_follows_a_stream_that_jumps_only_with_momentum():
+    forgetful, steady = ObsNorm(1, momentum=0.05), ObsNorm(1)
+    for mean, std in [(0, 1)] * 300 + [(500, 20)] * 300:
+        x = torch.randn(512, 1) * std + mean
+        followed, lagging = forgetful.observe(x), steady.observe(x)
+    assert abs(followed.mean()) < 0.15
+    assert abs(followed.std() - 1) < 0.1
+    assert lagging.mean() > 0.9

@@ -1,0 +1,47 @@
+"""Reaches into dicts, TensorDicts and tuples by key, and rebuilds them as the same kind."""
+
+from collections import OrderedDict
+from collections.abc import Hashable
+from typing import Any
+
+Path = tuple[Hashable, ...]
+
+
+def path_text(path: Path) -> str:
+    return "".join(f"[{key!r}]" for key in path)
+
+
+def pick(container: Any, path: Path) -> Any:
+    for depth, key in enumerate(path):
+        if isinstance(container, tuple | list):
+            keys: Any = range(len(container))
+        elif hasattr(container, "keys"):
+            keys = container.keys()
+        else:
+            raise TypeError(
+                f"Expected a dict or tuple that holds {path_text(path)}, "
+                f"but observation{path_text(path[:depth])} is a {type(container).__name__}."
+            )
+        if key not in keys:
+            raise KeyError(
+                f"The observation has no {path_text(path[: depth + 1])}; it has {list(keys)}."
+            )
+        container = container[key]  # type: ignore[index]
+    return container
+
+
+def with_entries(container: Any, entries: dict[Any, Any], order: tuple[Hashable, ...]) -> Any:
+    """A copy of `container` in which `entries` replace its own. Dicts come in `order`."""
+    if isinstance(container, tuple | list):
+        items = [entries.get(i, item) for i, item in enumerate(container)]
+        kind: Any = type(container)
+        return kind(*items) if hasattr(container, "_fields") else kind(items)
+    if not isinstance(container, dict) and hasattr(container, "batch_size"):  # a TensorDict
+        copy = container.copy()
+        for key, value in entries.items():
+            copy.set(key, value)
+        return copy
+    ordered = {key: container[key] for key in order if key in container}
+    ordered.update(container)
+    ordered.update(entries)
+    return OrderedDict(ordered) if isinstance(container, OrderedDict) else ordered

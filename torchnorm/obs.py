@@ -1,0 +1,192 @@
+"""Observation normalization."""
+
+import warnings
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any, cast
+
+import torch
+
+from torchnorm.inputs import Batch, to_tensor
+from torchnorm.kernels import torch_backend
+from torchnorm.nested import Path, path_text, pick, with_entries
+from torchnorm.normalizer import Normalizer
+from torchnorm.spaces import Spec, entry_name, to_spec
+from torchnorm.stats import Checked, RunningMeanStd
+
+_is_compiling = torch.compiler.is_dynamo_compiling
+
+
+class ObsNorm(RunningMeanStd):
+    """`(x - mean) / sqrt(var + eps)`, clipped, with statistics that live in `state_dict`.
+
+    `norm(x)` never learns, `update(x)` only learns, and `observe(x)` does both in one pass.
+
+    Args:
+        shape_or_space: One observation: an int, a shape, a space, or a dict or tuple of these.
+        eps: Added to the variance.
+        clip: The output's limit on both sides. None for no limit.
+        keys: The entries of a dict to normalize; a tuple is a nested key. Default: every Box.
+        channel_dim: For images, the dimension of one observation along which statistics are kept.
+            With a dict it applies to entries of three or more dimensions, or is itself a dict.
+        until: Stop learning once this many samples are in.
+        momentum: The share of its weight that the past loses at each update. None forgets nothing.
+        max_abs: Values beyond this, like NaN and infinities, stay out of the statistics.
+        zero_nan: Give 0 for NaN, which otherwise stays NaN.
+    """
+
+    __constants__ = ("_is_nested",)
+    _script_shape: list[int]
+
+    def __init__(
+        self,
+        shape_or_space: Any,
+        *,
+        eps: float = 1e-8,
+        clip: float | None = 10.0,
+        keys: Iterable[Hashable] | None = None,
+        channel_dim: int | Mapping[Any, Any] | None = None,
+        until: float | None = None,
+        momentum: float | None = None,
+        max_abs: float = 1e20,
+        zero_nan: bool = False,
+    ) -> None:
+        Normalizer.__init__(self)
+        spec = to_spec(shape_or_space)
+        settings: dict[str, Any] = {"eps": eps, "clip": clip, "until": until}
+        settings |= {"momentum": momentum, "max_abs": max_abs, "zero_nan": zero_nan}
+        self._is_nested = spec.is_nested
+        self._names: dict[Hashable, str] = {}
+        self._wrappers: tuple[weakref.ref[Any], ...] = ()  # those that hand out our output
+        if spec.is_nested:
+            self._create_entries(spec, _chosen_paths(spec, keys), channel_dim, settings)
+        elif spec.kind != "Box":
+            raise TypeError(f"ObsNorm needs a Box space, or a Dict or Tuple with one; got {spec}.")
+        elif keys is not None or isinstance(channel_dim, Mapping):
+            raise ValueError(f"Keys need a dict observation, but this one has shape {spec.shape}.")
+        else:
+            self._create_moments(spec.shape, channel_dim, **settings)
+            self._script_shape = list(spec.shape)
+
+    def _create_entries(
+        self, spec: Spec, paths: list[Path], channel_dim: Any, settings: dict[str, Any]
+    ) -> None:
+        self._order = tuple(key for key, _ in spec.entries)
+        for key, entry in spec.entries:
+            below = [path[1:] for path in paths if path[0] == key]
+            if not below:
+                continue
+            if isinstance(channel_dim, Mapping):
+                entry_channel_dim = channel_dim.get(key)
+            else:
+                has_image = any(len(leaf.shape) >= 3 for _, leaf in entry.leaves())
+                entry_channel_dim = channel_dim if has_image else None
+            keys = below if entry.is_nested else None
+            self._names[key] = entry_name(key)
+            norm = ObsNorm(entry, keys=keys, channel_dim=entry_channel_dim, **settings)
+            self.add_module(self._names[key], norm)
+        if isinstance(channel_dim, Mapping) and (unknown := set(channel_dim) - set(self._names)):
+            raise KeyError(f"channel_dim names {unknown}; normalized are {list(self._names)}.")
+
+    def forward(self, x: Batch) -> Batch:
+        """Normalize without learning. Differentiable in `x`."""
+        if torch.jit.is_scripting():
+            if self._is_nested:
+                raise TypeError("Script each entry's normalizer, norm[key], or use jit.trace.")
+            else:
+                statistics = self.running_mean, self.running_var, self.settings
+                return torch_backend.scripted(x, *statistics, self._script_shape, self._inner)
+        else:
+            if not _is_compiling() and self._wrappers:
+                self._warn_if_applied_by_wrapper()
+            if self._is_nested:
+                return self._run_nested(x, None, False, to_tensor)
+            return to_tensor(self._normalize(x, None, False))
+
+    def update(self, x: Any, mask: Any = None) -> None:
+        """Learn from `x`, shaped (..., *shape). Rows whose `mask` is false are left out."""
+        for _, leaf, batch in self._check_all(x, mask):
+            leaf._execute(batch, True, False)
+
+    def observe(self, x: Any, mask: Any = None) -> Any:
+        """Learn from `x` unless in eval mode, then normalize it with the new statistics."""
+        if not self.training:
+            for _, leaf in self._leaves():
+                leaf._warn_if_blank()
+        if not _is_compiling() and self._wrappers:
+            self._warn_if_applied_by_wrapper()
+        if self._is_nested:
+            return self._run_nested(x, mask, self.training, to_tensor)
+        return to_tensor(self._normalize(x, mask, self.training))
+
+    def inverse(self, y: Any) -> Any:
+        """The raw values of normalized `y`. What was clipped stays at the limit."""
+        return self._rebuild(y, {p: leaf._denormalize(pick(y, p)) for p, leaf in self._leaves()})
+
+    def __getitem__(self, key: Hashable) -> "ObsNorm":
+        """The normalizer of one entry. A tuple is a nested key."""
+        if key in self._names:
+            return cast(ObsNorm, self._modules[self._names[key]])
+        if isinstance(key, tuple) and key and key[0] in self._names:
+            return self[key[0]][key[1:]] if key[1:] else self[key[0]]
+        raise KeyError(f"No normalizer for {key!r}; there are {list(self._names)}.")
+
+    def _leaves(self, path: Path = ()) -> list[tuple[Path, "ObsNorm"]]:
+        if not self._is_nested:
+            return [(path, self)]
+        return [leaf for key in self._names for leaf in self[key]._leaves((*path, key))]
+
+    def _run_nested(self, x: Any, mask: Any, learn: bool, convert: Callable[[Any], Any]) -> Any:
+        results = {
+            path: convert(leaf._execute(batch, learn, True))
+            for path, leaf, batch in self._check_all(x, mask)
+        }
+        return self._rebuild(x, results)
+
+    def _check_all(self, x: Any, mask: Any) -> list[tuple[Path, "ObsNorm", Checked]]:
+        """All entries are checked before any learns, so that a failure changes no key."""
+        if not self._is_nested:
+            return [((), self, self._check(x, mask))]
+        return [(path, leaf, leaf._check_at(x, path, mask)) for path, leaf in self._leaves()]
+
+    def _check_at(self, container: Any, path: Path, mask: Any) -> Checked:
+        value = pick(container, path)
+        try:
+            return self._check(value, mask)
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"observation{path_text(path)}: {error}") from None
+
+    def _rebuild(self, x: Any, results: dict[Path, Any], path: Path = ()) -> Any:
+        if not self._is_nested:
+            return results[path]
+        entries = {key: self[key]._rebuild(x[key], results, (*path, key)) for key in self._names}
+        return with_entries(x, entries, self._order)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_wrappers": ()}
+
+    def _warn_if_applied_by_wrapper(self) -> None:
+        if "twice" not in self._warned and any(wrapper() for wrapper in self._wrappers):
+            self._warned.add("twice")
+            warnings.warn(
+                "This ObsNorm is applied by an environment wrapper and is called here too, so "
+                "observations may be normalized twice. Call it in one place, or give the wrapper "
+                "collect_only=True.",
+                stacklevel=3,
+            )
+
+
+def _chosen_paths(spec: Spec, keys: Iterable[Hashable] | None) -> list[Path]:
+    boxes = [path for path, leaf in spec.leaves() if leaf.kind == "Box"]
+    chosen = boxes if keys is None else []
+    for key in [keys] if isinstance(keys, str) else keys or ():
+        is_path = isinstance(key, tuple) and key not in dict(spec.entries)
+        start = cast(Path, key) if is_path else (key,)
+        matches = [path for path in boxes if path[: len(start)] == start]
+        if not matches:
+            known = ", ".join(map(path_text, boxes))
+            raise KeyError(f"keys= names {key!r}, which is no Box entry. These are: {known}.")
+        chosen += matches
+    if not chosen:
+        raise ValueError(f"Nothing to normalize: no Box entry of {spec} is chosen.")
+    return chosen

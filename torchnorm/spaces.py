@@ -1,0 +1,122 @@
+"""Shapes and gymnasium spaces as plain data, read without importing gymnasium."""
+
+import dataclasses
+import math
+import operator
+import urllib.parse
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True)
+class Spec:
+    """`kind` is a gymnasium space's class name. Bounds are flat, or one value for all elements."""
+
+    kind: str
+    shape: tuple[int, ...] = ()
+    dtype: str = "float32"
+    low: tuple[float, ...] = (-math.inf,)
+    high: tuple[float, ...] = (math.inf,)
+    entries: tuple[tuple[Hashable, "Spec"], ...] = ()  # in an order that only the keys decide
+
+    @property
+    def is_nested(self) -> bool:
+        return self.kind in ("Dict", "Tuple")
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def bounds(self) -> tuple[np.ndarray, np.ndarray]:
+        low, high = (np.broadcast_to(np.array(b, float), self.size) for b in (self.low, self.high))
+        return low.reshape(self.shape), high.reshape(self.shape)
+
+    def choices(self) -> list[int]:
+        """How many values each element of a discrete space can take."""
+        low, high = self.bounds()
+        return [int(n) for n in np.ravel(high - low + 1)]
+
+    def leaves(self, path: tuple[Hashable, ...] = ()) -> list[tuple[tuple[Hashable, ...], "Spec"]]:
+        if not self.is_nested:
+            return [(path, self)]
+        return [leaf for key, entry in self.entries for leaf in entry.leaves((*path, key))]
+
+    def __str__(self) -> str:
+        if self.is_nested:
+            return f"{self.kind}({', '.join(f'{key!r}: {entry}' for key, entry in self.entries)})"
+        low, high = (
+            f"{b[0]:g}" if len(b) == 1 else np.array2string(np.array(b), threshold=8, precision=3)
+            for b in (self.low, self.high)
+        )
+        return f"{self.kind}({low}, {high}, {self.shape}, {self.dtype})"
+
+    def to_plain(self) -> dict[str, Any]:
+        entries = tuple((key, entry.to_plain()) for key, entry in self.entries)
+        return {**vars(self), "entries": entries}
+
+    @staticmethod
+    def from_plain(plain: Mapping[str, Any]) -> "Spec":
+        entries = tuple((key, Spec.from_plain(entry)) for key, entry in plain["entries"])
+        return Spec(**{**plain, "entries": entries})
+
+
+def entry_name(key: Hashable) -> str:
+    """A module name for any key: no dot, no clash with an attribute, the same in every process."""
+    if not isinstance(key, str | int | tuple | float | bytes):
+        raise TypeError(f"The key {key!r} has no stable name. Use strings or integers.")
+    kind, text = ("key", str.__str__(key)) if isinstance(key, str) else ("item", repr(key))
+    return f"{kind}_{urllib.parse.quote(text, safe='').replace('.', '%2E')}"
+
+
+def to_spec(source: Any) -> Spec:
+    """From an int, a shape, a space, or a dict or tuple of these."""
+    if isinstance(source, Spec):
+        return source
+    kinds = [cls.__name__ for cls in type(source).__mro__]
+    if isinstance(source, Mapping) or "Dict" in kinds:
+        items = getattr(source, "spaces", source).items()
+        plain = [(k.item() if isinstance(k, np.generic) else k, to_spec(v)) for k, v in items]
+        return Spec("Dict", entries=tuple(sorted(plain, key=lambda item: entry_name(item[0]))))
+    if "Tuple" in kinds or (
+        isinstance(source, tuple | list) and any(_is_not_a_size(part) for part in source)
+    ):
+        return Spec("Tuple", entries=tuple(enumerate(map(to_spec, source))))
+    if "Space" in kinds:
+        return _space_spec(source, kinds)
+    return Spec("Box", to_shape(source))
+
+
+def to_shape(source: Any) -> tuple[int, ...]:
+    sizes = source if isinstance(source, tuple | list) else (source,)
+    if any(isinstance(size, bool) or not hasattr(size, "__index__") for size in sizes):
+        raise TypeError(f"Expected an int, a tuple of ints or a space, got {source!r}.")
+    shape = tuple(map(operator.index, sizes))
+    if any(size < 1 for size in shape):
+        raise ValueError(f"Every size in a shape must be 1 or more, got {shape}.")
+    return shape
+
+
+def _is_not_a_size(part: Any) -> bool:
+    return isinstance(part, tuple | list | Mapping | Spec) or hasattr(part, "sample")
+
+
+def _space_spec(space: Any, kinds: list[str]) -> Spec:
+    known = ("Box", "Discrete", "MultiDiscrete", "MultiBinary")
+    kind = next((name for name in kinds if name in known), None)
+    if kind is None:
+        return Spec(kinds[0])
+    if kind == "Box":
+        low, high = space.low, space.high
+    elif kind == "MultiBinary":
+        low, high = 0, 1
+    else:
+        low = getattr(space, "start", 0)
+        high = low + (space.n if kind == "Discrete" else space.nvec) - 1
+    return Spec(kind, to_shape(space.shape), str(space.dtype), _compact(low), _compact(high))
+
+
+def _compact(bound: Any) -> tuple[float, ...]:
+    flat = np.asarray(bound, float).ravel()
+    return tuple((flat[:1] if (flat == flat[0]).all() else flat).tolist())
