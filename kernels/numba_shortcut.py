@@ -30,8 +30,9 @@ def _observe_for(dtype: np.dtype) -> Any:
 
 
 @functools.cache
-def _reward_step_for(dtype: np.dtype) -> Any:
-    arrays = from_dtype(dtype)[::1], types.float32[::1], types.float64[::1], _FLAGS, _FLAGS, _FLAGS
+def _reward_step_for(dtype: np.dtype, wide: bool) -> Any:
+    out = types.float64 if wide else types.float32
+    arrays = from_dtype(dtype)[::1], out[::1], types.float64[::1], _FLAGS, _FLAGS, _FLAGS
     return kernels.reward_step.compile((*arrays, *[types.intp] * 8))
 
 
@@ -62,11 +63,19 @@ def observe(state: State, x: Any, shape: tuple[int, ...], learn: bool) -> np.nda
 
 
 def reward_step(
-    state: State, returns: Any, reward: Any, terminated: Any, truncated: Any, rule: int
+    state: State,
+    returns: Any,
+    reward: Any,
+    terminated: Any,
+    truncated: Any,
+    mask: Any,
+    rule: int,
+    wide: bool,
 ) -> np.ndarray | None:
     if truncated is None:
         truncated = terminated
-    if not (type(reward) is type(terminated) is type(truncated) is np.ndarray):
+    rows = terminated if mask is None else mask
+    if not (type(reward) is type(terminated) is type(truncated) is type(rows) is np.ndarray):
         return None
     written = state.tensors[:4] + state.tensors[6:]
     if type(returns) is Tensor:
@@ -75,21 +84,21 @@ def reward_step(
     dtype, shape = reward.dtype, reward.shape
     if not (
         (dtype is _FLOAT64 or dtype is _FLOAT32)
-        and terminated.dtype is truncated.dtype is _BOOL
+        and terminated.dtype is truncated.dtype is rows.dtype is _BOOL
         and returns.dtype is _FLOAT64
-        and shape == returns.shape == terminated.shape == truncated.shape
+        and shape == returns.shape == terminated.shape == truncated.shape == rows.shape
         and returns.strides == (8,)
         and reward.size
     ):
         return None
-    out = np.empty(shape, _FLOAT32)
-    state.maybe_skipped = _reward_step_for(dtype)(
+    out = np.empty(shape, _FLOAT64 if wide else _FLOAT32)
+    state.maybe_skipped = _reward_step_for(dtype, wide)(
         reward.ravel(),
         out,
         returns,
         terminated.ravel(),
         truncated.ravel(),
-        _NO_MASK,
+        _NO_MASK if mask is None else mask.ravel(),
         rule,
         *state.addresses,
     )

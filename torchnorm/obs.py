@@ -100,7 +100,7 @@ class ObsNorm(RunningMeanStd):
             if not _is_compiling() and self._wrappers:
                 self._warn_if_applied_by_wrapper()
             if self._is_nested:
-                return self._run_nested(x, None, False, to_tensor)
+                return self._run_nested(x, None, False, _as_result)
             return to_tensor(self._normalize(x, None, False))
 
     def update(self, x: Any, mask: Any = None) -> None:
@@ -116,7 +116,7 @@ class ObsNorm(RunningMeanStd):
         if not _is_compiling() and self._wrappers:
             self._warn_if_applied_by_wrapper()
         if self._is_nested:
-            return self._run_nested(x, mask, self.training, to_tensor)
+            return self._run_nested(x, mask, self.training, _as_result)
         return to_tensor(self._normalize(x, mask, self.training))
 
     def inverse(self, y: Any) -> Any:
@@ -136,9 +136,9 @@ class ObsNorm(RunningMeanStd):
             return [(path, self)]
         return [leaf for key in self._names for leaf in self[key]._leaves((*path, key))]
 
-    def _run_nested(self, x: Any, mask: Any, learn: bool, convert: Callable[[Any], Any]) -> Any:
+    def _run_nested(self, x: Any, mask: Any, learn: bool, convert: Callable[[Any, Any], Any]) -> Any:
         results = {
-            path: convert(leaf._execute(batch, learn, True))
+            path: convert(leaf._execute(batch, learn, True), pick(x, path))
             for path, leaf, batch in self._check_all(x, mask)
         }
         return self._rebuild(x, results)
@@ -174,6 +174,10 @@ class ObsNorm(RunningMeanStd):
                 "collect_only=True.",
                 stacklevel=3,
             )
+
+
+def _as_result(result: Any, raw: Any) -> torch.Tensor:
+    return to_tensor(result)
 
 
 def _chosen_paths(spec: Spec, keys: Iterable[Hashable] | None) -> list[Path]:

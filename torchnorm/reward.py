@@ -3,6 +3,7 @@
 import operator
 from typing import Any, ClassVar, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -138,18 +139,22 @@ class RewardNorm(Moments):
         rule: int,
         emit: bool,
         returns: Values | None = None,
+        wide: bool = False,
     ) -> Any:
-        """A wrapper brings `returns` of its own; without them the module's are used."""
-        if mask is None and (state := self._binder.shortcut_state(self._tensors())):
-            if returns is not None or not self._may_resize:
-                own = self._buffers["returns"] if returns is None else returns
-                result = state.backend.shortcut.reward_step(state, own, reward, terminated, truncated, rule)
-                if result is not None:
-                    if state.maybe_skipped:
-                        self._warn_about_skips()
-                    return result
+        """A wrapper brings `returns` of its own, and asks for float64 output with `wide`."""
+        state = self._binder.shortcut_state(self._tensors())
+        if state and (returns is not None or not self._may_resize):
+            own = self._buffers["returns"] if returns is None else returns
+            result = state.backend.shortcut.reward_step(
+                state, own, reward, terminated, truncated, mask, rule, wide
+            )
+            if result is not None:
+                if state.maybe_skipped:
+                    self._warn_about_skips()
+                return result
         state = self._bind(reward)
         reward, out_dtype = read_values(reward, state)
+        out_dtype = torch.float64 if wide else out_dtype
         shape = reward.shape
         if len(shape) > 1 and shape[1:] != (1,):
             raise ValueError(
@@ -166,6 +171,8 @@ class RewardNorm(Moments):
             returns = self._returns_for(envs, state)
         if returns is None:
             return state.backend.scale_rewards(state, reward, out_dtype) if emit else None
+        if isinstance(returns, np.ndarray) and not state.backend.TAKES_ARRAYS:
+            returns = torch.from_numpy(returns)
         result = state.backend.reward_step(
             state, returns, reward, terminated, truncated, mask, rule, out_dtype if emit else None
         )

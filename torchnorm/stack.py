@@ -1,0 +1,38 @@
+"""Looks through a stack of environment wrappers, without importing gymnasium."""
+
+from typing import Any
+
+_NORMALIZING = {
+    "observations": ({"NormalizeObservation", "VecNormalize"}, "obs_rms"),
+    "rewards": ({"NormalizeReward", "VecNormalize"}, "return_rms"),
+}
+
+
+def layers(env: Any) -> list[Any]:
+    """Outermost first, down into the sub-environments that live in this process."""
+    own = vars(env)  # old wrappers forward unknown attributes, so getattr would skip layers
+    inner = own.get("envs") or [own[name] for name in ("env", "venv") if name in own]
+    return [env, *(layer for child in inner if _is_env(child) for layer in layers(child))]
+
+
+def _is_env(candidate: Any) -> bool:
+    return hasattr(candidate, "__dict__") and hasattr(candidate, "observation_space")
+
+
+def is_a(layer: Any, *class_names: str) -> bool:
+    return any(cls.__name__ in class_names for cls in type(layer).__mro__)
+
+
+def workers_have(layer: Any, attribute: str) -> bool:
+    return is_a(layer, "AsyncVectorEnv") and any(layer.call("has_wrapper_attr", attribute))
+
+
+def normalized_by(env: Any, what: str) -> str | None:
+    """The name of a wrapper, ours or another library's, that normalizes `what`."""
+    class_names, attribute = _NORMALIZING[what]
+    for layer in layers(env):
+        if is_a(layer, *class_names) and not vars(layer).get("_collect_only"):
+            return type(layer).__name__
+        if workers_have(layer, attribute):
+            return "a wrapper inside the AsyncVectorEnv workers"
+    return None

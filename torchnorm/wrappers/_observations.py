@@ -1,0 +1,151 @@
+"""Observation normalization, for single and vector wrappers alike."""
+
+import weakref
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchnorm.inputs import to_tensor
+from torchnorm.nested import pick
+from torchnorm.obs import ObsNorm
+from torchnorm.spaces import to_spec
+from torchnorm.wrappers._shared import Normalizing, check_epsilon, is_batched, reset_mask
+
+_FINAL_KEYS = ("final_obs", "final_observation")
+
+
+class ObservationNormalizing(Normalizing):
+    observation_space: Any
+    single_observation_space: Any
+
+    def _set_up(self, epsilon: float, clip: float | None, norm: Any, collect_only: bool) -> None:
+        check_epsilon(epsilon)
+        self._envs = self.env.unwrapped.num_envs if is_batched(self.env) else None
+        space = self._single_space()
+        norm = self._take_module(
+            ObsNorm, norm, "observations", collect_only, {"eps": epsilon, "clip": clip}
+        )
+        if norm is None:
+            nested = to_spec(space).is_nested
+            if not nested and space.shape is None:
+                raise ValueError(
+                    "NormalizeObservation wrapper requires the observation space to have a shape."
+                )
+            norm = ObsNorm(space if nested else space.shape, eps=float(epsilon), clip=clip)
+        normalized_space = _normalized_space(space, norm, "The observation space")
+        self._obs_norm: ObsNorm = norm
+        self._install(norm, {"epsilon": epsilon, "clip": clip})
+        if collect_only:
+            return
+        self.observation_space = normalized_space
+        if self._envs is not None:
+            self.single_observation_space = normalized_space
+            self.observation_space = gym.vector.utils.batch_space(normalized_space, self._envs)
+
+    def _single_space(self) -> Any:
+        if self._envs is None:
+            return self.env.observation_space
+        if isinstance(self.env, gym.Wrapper):
+            return self.env.get_wrapper_attr("single_observation_space")
+        return self.env.single_observation_space
+
+    @property
+    def obs_norm(self) -> ObsNorm:
+        """The module that holds the statistics."""
+        return self._obs_norm
+
+    @property
+    def obs_rms(self) -> Any:
+        return self._statistics.get()
+
+    @obs_rms.setter
+    def obs_rms(self, value: Any) -> None:
+        self._statistics.set(value)
+
+    @property
+    def epsilon(self) -> float:
+        return self._obs_norm.eps
+
+    @epsilon.setter
+    def epsilon(self, value: float) -> None:
+        self._obs_norm.eps = value
+
+    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
+        norm = self._obs_norm
+        self._refuse_drifting_copy(norm)
+        if not self._collect_only:
+            others = (ref for ref in norm._wrappers if ref() not in (None, self))
+            norm._wrappers = (*others, weakref.ref(self))
+        mask = None if self._envs is None else reset_mask(options, self._envs)
+        obs, info = self.env.reset(seed=seed, options=options)
+        first = pick(obs, norm._leaves()[0][0])
+        if isinstance(first, Tensor) and not self._is_borrowed:
+            norm.to(first.device)
+        return self._process(obs, mask, self._update_running_mean), info
+
+    def step(self, action: Any) -> Any:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        obs = self._process(obs, None, self._update_running_mean)
+        if "final_obs" in info or "final_observation" in info:
+            info = {**info, **{key: self._final(info[key]) for key in _FINAL_KEYS if key in info}}
+        return obs, reward, terminated, truncated, info
+
+    def close(self, **kwargs: Any) -> Any:
+        norm = self._obs_norm
+        norm._wrappers = tuple(ref for ref in norm._wrappers if ref() is not self)
+        return self.env.close(**kwargs)
+
+    def _final(self, final: Any) -> Any:
+        """Last observations of episodes are normalized, but not counted."""
+        if not (isinstance(final, np.ndarray) and final.dtype == object):
+            return None if final is None else self._process(final, None, False)
+        result = np.full(len(final), None)
+        for i, entry in enumerate(final):
+            result[i] = self._final(entry)
+        return result
+
+    def _process(self, obs: Any, mask: Any, learn: bool) -> Any:
+        norm, statistics = self._obs_norm, self._statistics
+        if statistics.foreign:
+            statistics.pull()
+        if self._collect_only:
+            result = obs
+            if learn:
+                norm.update(obs, mask)
+        elif norm._is_nested:
+            result = norm._run_nested(obs, mask, learn, _like_input)
+        else:
+            result = norm._normalize(obs, mask, learn)
+            if type(result) is not np.ndarray:
+                result = _like_input(result, obs)
+        if statistics.foreign and learn:
+            statistics.push()
+        return result
+
+
+def _like_input(result: Any, raw: Any) -> Any:
+    if isinstance(raw, Tensor):
+        return to_tensor(result).to(raw.device, torch.float32)
+    return result if isinstance(result, np.ndarray) else result.cpu().numpy()
+
+
+def _normalized_space(space: Any, norm: ObsNorm, place: str) -> Any:
+    """`space` after normalization. Raises if `norm` doesn't fit it."""
+    if not norm._is_nested:
+        if space.shape != norm._shape:
+            raise ValueError(f"{place} is {space}, but norm= is for shape {norm._shape}.")
+        return gym.spaces.Box(-np.inf, np.inf, space.shape, np.float32)
+    if isinstance(space, gym.spaces.Tuple):
+        entries = dict(enumerate(space.spaces))
+    else:
+        entries = dict(space.spaces) if isinstance(space, gym.spaces.Dict) else {}
+    for key in norm._names:
+        if key not in entries:
+            raise ValueError(f"{place} is {space}, but norm= needs the key {key!r}.")
+        entries[key] = _normalized_space(entries[key], norm[key], f"{place}[{key!r}]")
+    if isinstance(space, gym.spaces.Tuple):
+        return gym.spaces.Tuple(entries.values())
+    return gym.spaces.Dict(list(entries.items()))

@@ -1,0 +1,168 @@
+"""`obs_rms` and `return_rms`: gymnasium's view of the statistics, onto a module's buffers."""
+
+import copy
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchnorm.inputs import as_tensor
+from torchnorm.stats import Moments
+
+_FIELDS = ("mean", "var", "count")
+
+
+class Statistics:
+    """Stands in for gymnasium's `RunningMeanStd`. Arrays are read-only copies: assign to edit."""
+
+    __slots__ = ("_norm",)
+
+    def __init__(self, norm: Moments) -> None:
+        self._norm = norm
+
+    def _read(self, name: str) -> Any:
+        array = self._norm.get_buffer(name).cpu().numpy()
+        # Backed by bytes, so that the write flag cannot be switched back on.
+        return np.frombuffer(array.tobytes()).reshape(array.shape)[()]
+
+    @property
+    def mean(self) -> Any:
+        return self._read("running_mean")
+
+    @mean.setter
+    def mean(self, value: Any) -> None:
+        self._norm._assign(mean=value)
+
+    @property
+    def var(self) -> Any:
+        return self._read("running_var")
+
+    @var.setter
+    def var(self, value: Any) -> None:
+        self._norm._assign(var=value)
+
+    @property
+    def count(self) -> float:
+        return float(self._norm.running_count.max())
+
+    @count.setter
+    def count(self, value: float) -> None:
+        self._norm._assign(count=value)
+
+    def update(self, x: Any) -> None:
+        batch = np.ma.masked_invalid(np.asarray(x, np.float64))
+        moments = (np.ma.filled(moment, 0.0) for moment in (batch.mean(0), batch.var(0)))
+        self._add(*moments, batch.count(0))  # type: ignore[call-arg]
+
+    def update_from_moments(self, batch_mean: Any, batch_var: Any, batch_count: Any) -> None:
+        if not all(np.isfinite(value).all() for value in (batch_mean, batch_var, batch_count)):
+            raise ValueError("The moments hold NaN or infinity.")
+        self._add(batch_mean, batch_var, batch_count)
+
+    def _add(self, mean: Any, var: Any, count: Any) -> None:
+        like = self._norm.running_mean
+        if np.shape(mean) != like.shape:
+            raise ValueError(f"Expected samples of shape {tuple(like.shape)}, got {np.shape(mean)}.")
+        given = {"running_mean": mean, "running_var": var, "running_count": count}
+        moments = {name: as_tensor(value, like.device).double() for name, value in given.items()}
+        self._norm._merge({**moments, "skipped_count": torch.zeros_like(like)})
+
+
+class StatisticsByKey(Mapping[Hashable, Any]):
+    """For Dict and Tuple spaces. It is read-only: assign to an entry's fields, or the whole."""
+
+    def __init__(self, entries: dict[Hashable, Any]) -> None:
+        self._entries = entries
+
+    def __getitem__(self, key: Hashable) -> Any:
+        return self._entries[key]
+
+    def __iter__(self) -> Iterator[Hashable]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+
+class StatisticsSlot:
+    """The attribute of one wrapper, with what assigning to it means in gymnasium.
+
+    There the assigned object is shared from then on, and the replaced one keeps its numbers.
+    """
+
+    def __init__(self, norm: Moments, borrowed: bool) -> None:
+        self._borrowed = borrowed
+        self._norm = norm
+        self._views = self._new_views()
+        self.foreign: list[tuple[Statistics, Any, list[Any]]] = []  # with the values last seen
+
+    def _new_views(self) -> dict[tuple[Hashable, ...], Statistics]:
+        leaves = self._norm._leaves() if hasattr(self._norm, "_leaves") else [((), self._norm)]  # type: ignore[operator]
+        return {path: Statistics(leaf) for path, leaf in leaves}
+
+    def get(self, path: tuple[Hashable, ...] = ()) -> Any:
+        self.pull()
+        if path in self._views:
+            return self._views[path]
+        keys = [other[len(path)] for other in self._views if other[: len(path)] == path]
+        return StatisticsByKey({key: self.get((*path, key)) for key in keys})
+
+    def set(self, value: Any) -> None:
+        sources = {}
+        for path, view in self._views.items():
+            source = value
+            for key in path:
+                source = source[key]
+            if not all(hasattr(source, field) for field in _FIELDS):
+                raise TypeError(f"Expected an object with mean, var and count, got {source!r}.")
+            copy.deepcopy(view._norm)._assign(**_fields(source))  # refuses before anything changes
+            sources[path] = source
+        replaced, self._views, self.foreign = self._views, self._new_views(), []
+        for path, source in sources.items():
+            if isinstance(source, Statistics) and source._norm is self._views[path]._norm:
+                self._views[path] = source
+            else:
+                self._adopt(self._views[path], source, replaced[path])
+
+    def _adopt(self, view: Statistics, source: Any, replaced: Statistics) -> None:
+        norm = view._norm
+        replaced._norm = copy.deepcopy(norm)
+        if not self._borrowed:  # an agent's buffers must keep their addresses; ours may change
+            for name in norm._LEARNED:
+                replaced._norm._buffers[name], norm._buffers[name] = (
+                    norm._buffers[name],
+                    replaced._norm._buffers[name],
+                )
+            if isinstance(source, Statistics) and _interchangeable(source._norm, norm):
+                for name in norm._LEARNED:
+                    norm._buffers[name] = source._norm._buffers[name]
+                norm._mark_as_history()
+                return
+        norm._assign(**_fields(source))
+        self.foreign.append((view, source, _values(source)))
+
+    def pull(self) -> None:
+        """Take over what was changed in assigned objects whose memory we cannot share."""
+        for view, source, seen in self.foreign:
+            if not all(map(np.array_equal, _values(source), seen)):
+                view._norm._assign(**_fields(source))
+                seen[:] = _values(source)
+
+    def push(self) -> None:
+        for view, source, seen in self.foreign:
+            source.mean, source.var, source.count = view.mean.copy(), view.var.copy(), view.count
+            seen[:] = _values(source)
+
+
+def _fields(source: Any) -> dict[str, Any]:
+    return {field: getattr(source, field) for field in _FIELDS}
+
+
+def _values(source: Any) -> list[Any]:
+    return [np.array(value) for value in _fields(source).values()]
+
+
+def _interchangeable(a: Moments, b: Moments) -> bool:
+    traits = [(type(n), n.running_mean.shape, n.running_mean.device) for n in (a, b)]
+    return traits[0] == traits[1]

@@ -1,0 +1,118 @@
+"""What the observation and reward wrappers have in common: owning or borrowing a module."""
+
+import multiprocessing
+import os
+import warnings
+from typing import Any
+
+import gymnasium as gym
+import torch
+
+from torchnorm.normalizer import normalizers_in
+from torchnorm.stack import normalized_by
+from torchnorm.stats import Moments
+from torchnorm.wrappers._rms import StatisticsSlot
+
+GYMNASIUM_PRIOR = 1e-4
+
+
+class Default(float):
+    """gymnasium's default for an argument. It gives way to the setting of a `norm=` module."""
+
+
+EPSILON = Default(1e-8)
+GAMMA = Default(0.99)
+
+
+class Borrowed:
+    """Carries `norm=` through the deep copies that `env.spec` makes of a wrapper's arguments."""
+
+    def __init__(self, norm: Moments) -> None:
+        self.norm = norm
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Borrowed":
+        # The module is in the memo only if the whole environment is being copied.
+        return Borrowed(memo[id(self.norm)]) if id(self.norm) in memo else self
+
+
+def check_epsilon(epsilon: float) -> None:
+    if epsilon <= 0:
+        raise gym.error.InvalidBound(f"`epsilon` should be strictly positive. Received {epsilon}")
+
+
+def is_batched(env: Any) -> bool:
+    """Vector environments, and GPU simulators that are a `gym.Env` with `num_envs`."""
+    return isinstance(env, gym.vector.VectorEnv) or all(hasattr(env.unwrapped, name) for name in ("num_envs", "single_observation_space"))
+
+
+def reset_mask(options: dict[str, Any] | None, envs: int) -> Any:
+    """Which environments a reset touches, or None for all. Read it first: `reset` removes it."""
+    if not options:
+        return None
+    if (indices := options.get("env_idx")) is not None:  # ManiSkill's spelling
+        indices = torch.as_tensor(indices)
+        return torch.zeros(envs, dtype=torch.bool, device=indices.device).index_fill(0, indices, 1)
+    return options.get("reset_mask")
+
+
+class Normalizing(gym.utils.RecordConstructorArgs):
+    env: Any
+
+    def _take_module(
+        self, kind: Any, norm: Any, what: str, collect_only: bool, arguments: dict[str, Any]
+    ) -> Any:
+        """Check a borrowed module, or return None if the wrapper must make its own."""
+        self._update_running_mean = True
+        self._collect_only = collect_only
+        self._is_borrowed = norm is not None
+        if not collect_only and (other := normalized_by(self.env, what)):
+            warnings.warn(
+                f"The {what} are normalized twice: {other} already does it. Remove one wrapper.",
+                stacklevel=4,
+            )
+        if norm is None:
+            return None
+        norm = norm.norm if isinstance(norm, Borrowed) else norm
+        if not isinstance(norm, kind):
+            raise TypeError(f"norm= must be a {kind.__name__}, got {type(norm).__name__}.")
+        for name, value in arguments.items():
+            if value is not None and not isinstance(value, Default) and value != getattr(norm, name):
+                raise ValueError(
+                    f"The wrapper got {name}={value}, but norm= has {getattr(norm, name)}. "
+                    "Set it on the module alone."
+                )
+        return norm
+
+    def _install(self, norm: Moments, arguments: dict[str, Any]) -> None:
+        self._statistics = StatisticsSlot(norm, self._is_borrowed)
+        if self._is_borrowed:
+            recorded: dict[str, Any] = {"norm": Borrowed(norm)}
+        else:
+            recorded = {k: float(v) for k, v in arguments.items() if v is not None}
+            for leaf in normalizers_in(norm):
+                leaf.running_count.fill_(GYMNASIUM_PRIOR)
+                leaf._mark_as_history()
+            if isinstance(device := getattr(self.env.unwrapped, "device", None), str | torch.device):
+                norm.to(device)
+        if self._collect_only:
+            recorded["collect_only"] = True
+        gym.utils.RecordConstructorArgs.__init__(self, **recorded)
+
+    def _refuse_drifting_copy(self, norm: Moments) -> None:
+        """Raised from `reset`, because a worker's errors reach the user only from there on."""
+        process = multiprocessing.current_process()
+        in_worker = process.daemon or process.name.startswith("Worker<")
+        if in_worker and self._is_borrowed and norm._home_pid != os.getpid() and not norm.is_frozen:
+            raise RuntimeError(
+                "norm= was copied into a worker process, where it would drift away from the "
+                "agent's. Wrap the vector environment with torchnorm.wrappers.vector instead."
+            )
+
+    @property
+    def update_running_mean(self) -> bool:
+        """Whether the statistics learn. `freeze()` on the module stops them as well."""
+        return self._update_running_mean
+
+    @update_running_mean.setter
+    def update_running_mean(self, setting: bool) -> None:
+        self._update_running_mean = bool(setting)
