@@ -1,10 +1,30 @@
 """Observation and reward normalizers whose statistics are saved with the agent."""
 
+from torchnorm.agents._files import load, save
+from torchnorm.checkpoint import CheckpointError
 from torchnorm.concat import ConcatObs
+from torchnorm.evaluate import evaluate
 from torchnorm.normalizer import frozen
 from torchnorm.obs import ObsNorm
 from torchnorm.reward import RewardNorm
 from torchnorm.stats import RunningMeanStd
+from torchnorm.sync import prepare_ddp, sync
+from torchnorm.value import PercentileScale, PopArt, ValueNorm
 
 __version__ = "0.1.0"
-__all__ = ["ConcatObs", "ObsNorm", "RewardNorm", "RunningMeanStd", "frozen"]
+__all__ = [
+    "CheckpointError",
+    "ConcatObs",
+    "ObsNorm",
+    "PercentileScale",
+    "PopArt",
+    "RewardNorm",
+    "RunningMeanStd",
+    "ValueNorm",
+    "evaluate",
+    "frozen",
+    "load",
+    "prepare_ddp",
+    "save",
+    "sync",
+]

@@ -30,8 +30,12 @@ class ConcatObs(nn.Module):
             ranges = _value_ranges(leaf) if leaf.kind in _ONE_HOT else []
             self._parts.append((path, leaf.shape, leaf.size, ranges))
             self.out_features += sum(stop - start for start, stop in ranges) or leaf.size
+        self._is_one_vector = self._parts == [((), (self.out_features,), self.out_features, [])]
 
     def forward(self, observation: Any) -> Tensor:
+        if self._is_one_vector and type(observation) is Tensor:
+            if observation.shape[-1:] == (self.out_features,):
+                return observation.float()
         values = [pick(observation, part[0]) for part in self._parts]
         devices = [v.device for v in values if isinstance(v, Tensor) and not v.is_cpu]
         columns = []
@@ -43,7 +47,7 @@ class ConcatObs(nn.Module):
                     f"observation{path_text(path)} needs trailing shape {shape}, "
                     f"got {tuple(x.shape)}."
                 )
-            x = x.reshape(*x.shape[:leading], size)
+            x = x if shape == (size,) else x.reshape((*x.shape[:leading], size))
             if ranges:
                 columns += [
                     (x[..., i : i + 1] == torch.arange(start, stop, device=x.device)).float()

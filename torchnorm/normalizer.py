@@ -35,6 +35,7 @@ class Normalizer(nn.Module):
         self._warned: set[str] = set()
         self._skips_loaded = 0.0
         self._history: dict[str, Tensor] | None = None  # what `sync` must not count again
+        self._syncs = 0
         self._home_pid = os.getpid()
 
     def _create_state(self, shape: tuple[int, ...], **settings: Any) -> None:
@@ -68,8 +69,7 @@ class Normalizer(nn.Module):
     def reset(self) -> None:
         """Forget all data. Settings and `freeze()` stay."""
         for norm in normalizers_in(self):
-            for name, value in norm._LEARNED.items():
-                norm.get_buffer(name).fill_(value)
+            norm._overwrite(norm._blank())
             norm._warned.clear()
             norm._skips_loaded, norm._history = 0.0, None
 
@@ -84,6 +84,16 @@ class Normalizer(nn.Module):
         for norm in normalizers_in(self):
             for slot, value in values.items():
                 norm.settings[slot].fill_(value)
+
+    def _blank(self) -> dict[str, Tensor]:
+        return {n: torch.full_like(self.get_buffer(n), v) for n, v in self._LEARNED.items()}
+
+    def _overwrite(self, values: dict[str, Tensor]) -> None:
+        for name, value in values.items():
+            self.get_buffer(name).copy_(value)
+
+    def _shared_history(self) -> dict[str, Tensor]:
+        return {name: value.cpu() for name, value in (self._history or self._blank()).items()}
 
     def _mark_as_history(self) -> None:
         with torch.inference_mode(False):
@@ -228,6 +238,8 @@ def check_entry(name: str, value: Any, shape: torch.Size) -> None:
         raise ValueError("it holds NaN or infinity")
     if name in _NEVER_NEGATIVE and (value < 0).any():
         raise ValueError("it holds a negative value")
+    if name == "quantiles" and not 0 <= value[0] < value[1] <= 1:
+        raise ValueError("expected two rising values between 0 and 1")
     if name == "settings":
         settings_codec.check_loaded(value.tolist())
 

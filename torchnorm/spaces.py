@@ -43,6 +43,16 @@ class Spec:
             return [(path, self)]
         return [leaf for key, entry in self.entries for leaf in entry.leaves((*path, key))]
 
+    def fits(self, other: "Spec", bounds: bool) -> bool:
+        """Whether both have the same entries and shapes. A Box's bounds count only on request."""
+        if [path for path, _ in self.leaves()] != [path for path, _ in other.leaves()]:
+            return False
+        return all(
+            (a.kind, a.shape) == (b.kind, b.shape)
+            and ((a.kind == "Box" and not bounds) or np.allclose(a.bounds(), b.bounds(), 1e-6, 0))
+            for (_, a), (_, b) in zip(self.leaves(), other.leaves(), strict=True)
+        )
+
     def __str__(self) -> str:
         if self.is_nested:
             return f"{self.kind}({', '.join(f'{key!r}: {entry}' for key, entry in self.entries)})"

@@ -62,8 +62,8 @@ class Moments(Normalizer):
         self.skipped_count.add_(other["skipped_count"] * learning)
         if "running_peak" in other:
             self.get_buffer("running_peak").clamp_(min=other["running_peak"] * learning)
-        for buffer, value in zip(mine, pooled, strict=True):
-            buffer.copy_(value)
+        names = "running_count", "running_mean", "running_var"
+        self._overwrite(dict(zip(names, pooled, strict=True)))
 
     def _assign(self, **statistics: Any) -> None:
         """Overwrite any of `mean`, `var` and `count`, all or none. One number fills all features."""
@@ -77,8 +77,7 @@ class Moments(Normalizer):
                 check_entry(name, checked[name], shape)
             except ValueError as error:
                 raise ValueError(f"Cannot set {short_name}: {error}") from None
-        for name, value in checked.items():
-            self.get_buffer(name).copy_(value)
+        self._overwrite(checked)
         self._mark_as_history()
 
 

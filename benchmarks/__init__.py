@@ -1,0 +1,1 @@
+"""Run these as `python -m benchmarks.NAME` from the repository's root."""

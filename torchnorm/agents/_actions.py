@@ -1,0 +1,112 @@
+"""From a policy network's output to a distribution, and to the environment's action."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from torchnorm.spaces import Spec
+
+BOX_MAPPINGS = ("scale", "clip", "tanh")
+LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
+
+
+class BoxActions(nn.Module):
+    """Brings a flat policy output into the bounds.
+
+    `scale` maps -1..1 onto them, `tanh` does so after squashing, and `clip` only cuts.
+    """
+
+    low: Tensor
+    high: Tensor
+    centre: Tensor
+    radius: Tensor
+
+    def __init__(self, spec: Spec, mapping: str) -> None:
+        super().__init__()
+        if mapping not in BOX_MAPPINGS:
+            raise ValueError(f"action_mapping must be one of {BOX_MAPPINGS}, got {mapping!r}")
+        if not spec.dtype.startswith("float"):
+            raise TypeError(f"Box actions must be floating-point, got {spec}. Use MultiDiscrete.")
+        self.shape, self.mapping, self.size = spec.shape, mapping, spec.size
+        largest = float(np.finfo(np.float32).max)  # stands for infinity, which lerp_ makes NaN
+        low, high = (bound.ravel().clip(-largest, largest) for bound in spec.bounds())
+        bounded = (low > -largest) & (high < largest)
+        if mapping == "tanh" and not bounded.all():
+            raise ValueError(f"Squashed actions need finite bounds, got {spec}.")
+        scaled = bounded & (mapping != "clip")
+        centre = np.where(scaled, (high + low) / 2, 0.0 if mapping == "clip" else np.clip(0, low, high))
+        buffers = {"low": low, "high": high, "centre": centre}
+        for name, values in {**buffers, "radius": np.where(scaled, (high - low) / 2, 1)}.items():
+            self.register_buffer(name, torch.tensor(values, dtype=torch.float32))
+
+    def forward(self, output: Tensor) -> Tensor:
+        return self.to_bounds(output.tanh() if self.mapping == "tanh" else output)
+
+    def to_bounds(self, unit: Tensor) -> Tensor:
+        b: dict[str, Tensor] = self._buffers  # type: ignore[assignment]
+        action = torch.addcmul(b["centre"], unit, b["radius"]).clamp(b["low"], b["high"])
+        return action if len(self.shape) == 1 else action.reshape((*unit.shape[:-1], *self.shape))
+
+    def extra_repr(self) -> str:
+        return f"shape={self.shape}, mapping={self.mapping}"
+
+
+class GaussianActions(BoxActions):
+    """A diagonal Gaussian whose spread does not depend on the observation."""
+
+    def __init__(self, spec: Spec, mapping: str) -> None:
+        super().__init__(spec, mapping)
+        self.log_std = nn.Parameter(torch.zeros(self.size))
+
+    def mode(self, mean: Tensor) -> Tensor:
+        return mean
+
+    def sample(self, mean: Tensor, generator: torch.Generator | None = None) -> Tensor:
+        noise = torch.empty_like(mean).normal_(generator=generator)
+        return torch.addcmul(mean, noise, self.log_std.exp())
+
+    def log_prob(self, mean: Tensor, action: Tensor) -> Tensor:
+        log_std = self.log_std
+        squares = ((action - mean) * (-log_std).exp()).square().sum(-1)
+        return -0.5 * squares - (log_std.sum() + self.size * LOG_ROOT_TWO_PI)
+
+    def entropy(self, mean: Tensor) -> Tensor:
+        return (self.log_std + 0.5 + LOG_ROOT_TWO_PI).sum().expand(mean.shape[:-1])
+
+
+class CategoricalActions(nn.Module):
+    """Discrete and MultiDiscrete actions. Inside, an action is one index from 0 per element."""
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__()
+        self.shape, self.choices = spec.shape, spec.choices()
+        self.starts = [int(start) for start in spec.bounds()[0].flat]
+        self.size = sum(self.choices)
+
+    def forward(self, indices: Tensor) -> Tensor:
+        if any(self.starts):
+            indices = torch.stack([indices[..., i] + s for i, s in enumerate(self.starts)], -1)
+        return indices.reshape((*indices.shape[:-1], *self.shape))
+
+    def mode(self, logits: Tensor) -> Tensor:
+        return torch.stack([part.argmax(-1) for part in logits.split(self.choices, -1)], -1)
+
+    def sample(self, logits: Tensor, generator: torch.Generator | None = None) -> Tensor:
+        # The Gumbel trick: torch.multinomial would check its input on the host.
+        return self.mode(logits - torch.empty_like(logits).exponential_(generator=generator).log())
+
+    def _log_probs(self, logits: Tensor) -> list[Tensor]:
+        return [part.log_softmax(-1) for part in logits.split(self.choices, -1)]
+
+    def log_prob(self, logits: Tensor, indices: Tensor) -> Tensor:
+        picked = [p.gather(-1, indices[..., i : i + 1]) for i, p in enumerate(self._log_probs(logits))]
+        return torch.cat(picked, -1).sum(-1)
+
+    def entropy(self, logits: Tensor) -> Tensor:
+        log_probs = torch.cat(self._log_probs(logits), -1)
+        return -(log_probs.exp() * log_probs).sum(-1)
+
+    def extra_repr(self) -> str:
+        return f"choices={self.choices}, starts={self.starts}"

@@ -1,0 +1,220 @@
+"""What PPO's and SAC's agents share: acting, and being saved and loaded whole."""
+
+import copy
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any, ClassVar, SupportsIndex, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from torchnorm import checkpoint
+from torchnorm.agents._networks import channel_dims
+from torchnorm.obs import ObsNorm
+from torchnorm.reward import RewardNorm
+from torchnorm.spaces import Spec, to_spec
+
+Self = TypeVar("Self", bound="Agent")
+Description = dict[str, Any]
+
+STOCK: dict[str, type["Agent"]] = {}
+_COMPILED = "_orig_mod"
+_METADATA_KEY = "torchnorm_agent"
+_MAX_SPACE_SIZE = 1 << 24
+
+
+class Agent(nn.Module):
+    """`agent(obs)` takes raw observations and gives the deterministic action for the environment."""
+
+    _KIND: ClassVar[str]
+
+    def __init__(
+        self, observation_space: Any, action_space: Any, gamma: float, options: dict[str, Any]
+    ) -> None:
+        super().__init__()
+        self._obs_spec, self._action_spec = to_spec(observation_space), to_spec(action_space)
+        for _, leaf in self._obs_spec.leaves() + self._action_spec.leaves():
+            if leaf.size > _MAX_SPACE_SIZE:
+                raise ValueError(f"A space may have {_MAX_SPACE_SIZE} elements, got {leaf.shape}.")
+        self._options = options
+        self._env_record: dict[str, Any] | None = None
+        has_box = any(leaf.kind == "Box" for _, leaf in self._obs_spec.leaves())
+        self.obs_norm: ObsNorm | None = None
+        if options["normalize_obs"] and has_box:
+            self.obs_norm = ObsNorm(self._obs_spec, channel_dim=channel_dims(self._obs_spec))
+        self.reward_norm = RewardNorm(gamma) if options["normalize_reward"] else None
+        self._register_state_dict_hook(_attach_description)
+        self._stock_structure: list[str] = []
+
+    def _seal(self) -> None:
+        """The last step of a stock constructor. Later changes make this a custom agent."""
+        self._stock_structure = self._structure()
+
+    def _normalized(self, obs: Any) -> Any:
+        norm = self._modules.get("obs_norm")
+        return obs if norm is None else norm(obs)
+
+    def _sample_action(self, obs: Any) -> Tensor:
+        raise NotImplementedError
+
+    def act(self, obs: Any, deterministic: bool = True) -> Any:
+        """The action for one observation or a batch, as NumPy in the action space's dtype."""
+        with torch.inference_mode():
+            return self._to_env(self(obs) if deterministic else self._sample_action(obs))
+
+    def _to_env(self, action: Tensor) -> Any:
+        spec = self._action_spec
+        if action.dtype == torch.bfloat16:
+            action = action.float()
+        array = action.numpy() if action.is_cpu else action.cpu().numpy()
+        if array.dtype != spec.dtype:
+            # Bounds rounded to another precision may lie outside the space's own.
+            array = np.clip(array.astype(float), *spec.bounds()).astype(spec.dtype)
+        return array if spec.shape or spec.kind == "Box" else array[()]
+
+    def _require_fit(self, observation_space: Any, action_space: Any) -> None:
+        for name, mine, given in (
+            ("observation", self._obs_spec, to_spec(observation_space)),
+            ("action", self._action_spec, to_spec(action_space)),
+        ):
+            if not mine.fits(given, bounds=name == "action"):
+                raise ValueError(f"The agent's {name} space is {mine}, which does not fit {given}.")
+
+    def load(self: Self, path: checkpoint.FilePath) -> Self:
+        """Load, in place, any file that holds such an agent. A failure changes nothing."""
+        content = checkpoint.read(path)
+        with checkpoint.blaming(path):
+            self._restore(*unpack(content))
+        return self
+
+    def _restore(self, description: Description | None, state: Mapping[str, Tensor]) -> None:
+        if description is not None:
+            self._require_same_design(description)
+        names = {plain_key(key): key for key in self.state_dict()}
+        state = {names.get(key, key): value for key, value in state.items()}
+        copy.deepcopy(self).load_state_dict(state)  # torch would stop half way
+        self.load_state_dict(state)
+        self._env_record = description["environment"] if description else None
+
+    def _require_same_design(self, description: Description) -> None:
+        """Options such as the activation change the policy without changing any shape."""
+        if description["kind"] != self._KIND:
+            raise ValueError(f"The state is for {description['kind']}, not for {self._KIND}.")
+        self._require_fit(*_spaces(description))
+        for name, value in description["options"].items():
+            if value != self._options.get(name):
+                raise ValueError(
+                    f"The state is for {name}={value!r}, but this agent has "
+                    f"{self._options.get(name)!r}. torchnorm.load builds the matching agent."
+                )
+        if description["custom"] and self._is_stock():
+            raise ValueError(_custom_complaint(description))
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
+    ) -> None:
+        if _METADATA_KEY in metadata:
+            self._require_same_design(metadata[_METADATA_KEY])
+        compiled = f"{prefix}{_COMPILED}."
+        for key in [key for key in state_dict if key.startswith(compiled)]:
+            state_dict[prefix + key.removeprefix(compiled)] = state_dict.pop(key)
+        super()._load_from_state_dict(state_dict, prefix, metadata, *rest)
+
+    def _structure(self) -> list[str]:
+        found = sorted(name for name in vars(self) if not name.startswith("_"))
+        for name, module in self.named_modules():
+            if _COMPILED not in module._modules:
+                hooks = len(module._forward_hooks) + len(module._forward_pre_hooks)
+                own = [*module._parameters, *module._buffers, hooks, "forward" in vars(module)]
+                found.append(f"{plain_key(name + '.')} {type(module)} {module.extra_repr()} {own}")
+        return found
+
+    def _is_stock(self) -> bool:
+        return type(self) is STOCK[self._KIND] and self._structure() == self._stock_structure
+
+    def _describe(self) -> Description:
+        return {
+            "version": checkpoint.FORMAT_VERSION,
+            "kind": self._KIND,
+            "custom": None if self._is_stock() else type(self).__name__,
+            "observation_space": self._obs_spec.to_plain(),
+            "action_space": self._action_spec.to_plain(),
+            "options": self._options,
+            "environment": self._env_record,
+            "training": self.training,
+        }
+
+    def _plain_state(self, keep_vars: bool = False) -> dict[str, Tensor]:
+        return {plain_key(k): v for k, v in self.state_dict(keep_vars=keep_vars).items()}
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        """Plain data, which a default `torch.load` accepts. A custom agent is pickled as usual."""
+        if not self._is_stock():
+            return super().__reduce_ex__(protocol)
+        return rebuild_agent, (self._describe(), self._plain_state(keep_vars=True))
+
+    def __deepcopy__(self: Self, memo: dict[int, Any]) -> Self:
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return twin
+
+
+def plain_key(key: str) -> str:
+    return key.replace(f"{_COMPILED}.", "")
+
+
+def uncompiled(module: Any) -> Any:
+    return getattr(module, _COMPILED, module)
+
+
+def _attach_description(agent: Agent, state: Any, prefix: str, metadata: dict[str, Any]) -> None:
+    """In `state_dict`'s metadata, which `torch.save` keeps and which adds no entry."""
+    if not torch.compiler.is_compiling():
+        metadata[_METADATA_KEY] = agent._describe()
+
+
+def _spaces(description: Description) -> tuple[Spec, Spec]:
+    observation, action = description["observation_space"], description["action_space"]
+    return Spec.from_plain(observation), Spec.from_plain(action)
+
+
+def _custom_complaint(description: Description) -> str:
+    return (
+        f"It holds a subclassed or modified agent ({description['custom']}), which a stock one "
+        "would not match. Build that agent and call agent.load(path), or pass it as agent=."
+    )
+
+
+def rebuild_agent(description: Description, state: Mapping[str, Tensor]) -> Agent:
+    """Files name this function, as `torchnorm.agents._base.rebuild_agent`: it may never move."""
+    if description["version"] != checkpoint.FORMAT_VERSION:
+        raise ValueError(f"The agent has format version {description['version']!r}. Upgrade.")
+    if description["custom"]:
+        raise ValueError(_custom_complaint(description))
+    build: Any = STOCK[description["kind"]]
+    with torch.inference_mode(False):
+        with torch.device("meta"):  # draws no random numbers, and allocates nothing
+            agent: Agent = build(*_spaces(description), **description["options"])
+        fixed = [key for key, v in state.items() if type(v) is nn.Parameter and not v.requires_grad]
+        agent.load_state_dict(OrderedDict(state), assign=True)
+    for key in fixed:
+        agent.get_parameter(key).requires_grad_(False)
+    agent._env_record = description["environment"]
+    return agent.train(description["training"])
+
+
+def unpack(content: Any) -> tuple[Description | None, Mapping[str, Tensor]]:
+    """The description, if there is one, and the state in any of the three kinds of file."""
+    if isinstance(content, Agent):
+        return content._describe(), content._plain_state()
+    if checkpoint.is_ours(content):
+        return content["agent"]["description"], content["agent"]["state"]
+    if not (content and isinstance(content, dict) and all(map(torch.is_tensor, content.values()))):
+        raise ValueError("it holds neither a torchnorm agent nor a state_dict.")
+    metadata = getattr(content, "_metadata", {})
+    description = {**metadata.get("", {}), **metadata.get(_COMPILED, {})}.get(_METADATA_KEY)
+    return description, {plain_key(key): value for key, value in content.items()}
+
+
+torch.serialization.add_safe_globals([rebuild_agent])

@@ -1,0 +1,49 @@
+"""`torchnorm.save` and `torchnorm.load`."""
+
+from typing import Any
+
+import torch
+
+from torchnorm import checkpoint
+from torchnorm.agents._base import Agent, rebuild_agent, uncompiled, unpack
+
+
+def save(agent_or_trainer: Any, path: checkpoint.FilePath) -> None:
+    """Write one file, atomically. A trainer's file also holds all that `resume` needs."""
+    source = uncompiled(agent_or_trainer)
+    if isinstance(source, Agent):
+        checkpoint.write(path, {"agent": agent_content(source)})
+    elif hasattr(source, "_save"):
+        source._save(path)
+    else:
+        raise TypeError(
+            f"torchnorm.save takes a PPOAgent, a SACAgent or a trainer, got {type(source).__name__}."
+            " For a module of your own, torch.save(module.state_dict(), path) holds everything."
+        )
+
+
+def load(path: checkpoint.FilePath, device: str | torch.device | None = None) -> Agent:
+    """The agent in a file from `torchnorm.save`, or from `torch.save` of it or its `state_dict`.
+
+    It is on the CPU unless `device` says otherwise, wherever it was saved.
+    """
+    content = checkpoint.read(path)
+    with checkpoint.blaming(path):
+        agent = agent_in(content)
+    return agent if device is None else agent.to(device)
+
+
+def agent_content(agent: Agent) -> dict[str, Any]:
+    return {"description": agent._describe(), "state": agent._plain_state()}
+
+
+def agent_in(content: Any) -> Agent:
+    if isinstance(content, Agent):
+        return content
+    description, state = unpack(content)
+    if description is None:
+        raise ValueError(
+            "it is a state_dict that does not describe its network. Build the module and call "
+            "load_state_dict; `torchnorm inspect` shows what is inside."
+        )
+    return rebuild_agent(description, state)

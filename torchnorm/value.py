@@ -1,0 +1,213 @@
+"""Normalizers for critics' targets."""
+
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from torchnorm.inputs import as_tensor, read_flags, read_values, to_tensor
+from torchnorm.kernels import slots, torch_backend
+from torchnorm.kernels.dispatch import PLAIN_TORCH
+from torchnorm.kernels.interface import State
+from torchnorm.normalizer import Normalizer
+from torchnorm.spaces import to_shape
+from torchnorm.stats import RunningMeanStd
+
+
+class ValueNorm(RunningMeanStd):
+    """MAPPO's value normalization: `(x - mean) / max(std, min_std)`, with debiased moving moments.
+
+    Args:
+        shape: The shape of one value. The default treats every element as a sample.
+        momentum: 1 - beta. Every batch weighs the same. None averages over all samples instead.
+        min_std: The least divisor.
+        max_abs: Values beyond this, like NaN and infinities, stay out of the statistics.
+        zero_nan: Give 0 for NaN, which otherwise stays NaN.
+    """
+
+    def __init__(
+        self,
+        shape: int | tuple[int, ...] = (),
+        *,
+        momentum: float | None = 1e-5,
+        min_std: float = 0.1,
+        max_abs: float = 1e20,
+        zero_nan: bool = False,
+    ) -> None:
+        Normalizer.__init__(self)
+        self._create_moments(
+            to_shape(shape),
+            None,
+            momentum=momentum,
+            per_batch=momentum is not None,
+            std_floor=min_std,
+            max_abs=max_abs,
+            zero_nan=zero_nan,
+        )
+
+    def forward(self, x: Any) -> Tensor:
+        """Normalize without learning. Differentiable in `x`."""
+        return to_tensor(self._normalize(x, None, False))
+
+    def observe(self, x: Any, mask: Any = None) -> Tensor:
+        """Learn from `x` unless in eval mode, then normalize it with the new statistics."""
+        if not self.training:
+            self._warn_if_blank()
+        return to_tensor(self._normalize(x, mask, self.training))
+
+    def inverse(self, y: Any) -> Tensor:
+        """The value that the critic's normalized output `y` stands for."""
+        return self._denormalize(y)
+
+
+class PopArt(ValueNorm):
+    """A `ValueNorm` that rescales the critic's last layer, so that its raw values never jump.
+
+    `norm.inverse(norm.layer(features))` is the same before and after the statistics change.
+    Update before the forward pass whose gradient you take: the weights change in place.
+
+    Args:
+        layer: The critic's last `nn.Linear`, with a bias. Each output has its own statistics.
+            The other arguments are `ValueNorm`'s.
+    """
+
+    def __init__(
+        self,
+        layer: nn.Linear,
+        *,
+        momentum: float | None = 3e-4,
+        min_std: float = 1e-4,
+        max_abs: float = 1e20,
+        zero_nan: bool = False,
+    ) -> None:
+        if not isinstance(layer, nn.Linear) or layer.bias is None:
+            raise TypeError(f"PopArt needs the critic's last nn.Linear, with a bias; got {layer}.")
+        shape = () if layer.out_features == 1 else (layer.out_features,)
+        super().__init__(
+            shape, momentum=momentum, min_std=min_std, max_abs=max_abs, zero_nan=zero_nan
+        )
+        self.to(layer.weight.device)
+        self.layer = layer
+
+    def update(self, x: Any, mask: Any = None) -> None:
+        before = self._mean_and_std()
+        super().update(x, mask)
+        self._keep_outputs(before)
+
+    def observe(self, x: Any, mask: Any = None) -> Tensor:
+        if not self.training:
+            return super().observe(x, mask)
+        before = self._mean_and_std()
+        result = super().observe(x, mask)
+        self._keep_outputs(before)
+        return result
+
+    def _overwrite(self, values: dict[str, Tensor]) -> None:
+        before = self._mean_and_std()
+        super()._overwrite(values)
+        self._keep_outputs(before)
+
+    def _mean_and_std(self) -> tuple[Tensor, Tensor]:
+        std = torch_backend.divisor(self.running_var, self.settings)
+        return self.running_mean.clone().view(-1), std.view(-1)
+
+    def _keep_outputs(self, before: tuple[Tensor, Tensor]) -> None:
+        (old_mean, old_std), (mean, std) = before, self._mean_and_std()
+        weight, bias = self.layer.weight, self.layer.bias
+        with torch.no_grad():
+            weight.copy_(weight.double() * (old_std / std)[:, None])
+            bias.copy_(bias.double() * (old_std / std) + (old_mean - mean) / std)
+
+
+class PercentileScale(Normalizer):
+    """DreamerV3's return scaling: `x / max(min_scale, high - low)`, with moving percentiles.
+
+    Args:
+        percentiles: The lower and upper percentile, from 0 to 100.
+        momentum: How far each moves towards the batch's, starting from 0.
+        min_scale: The least divisor, so that small returns are not blown up.
+        max_abs: Values beyond this, like NaN and infinities, stay out of the statistics.
+        zero_nan: Give 0 for NaN, which otherwise stays NaN.
+    """
+
+    _LEARNED: ClassVar[dict[str, float]] = dict.fromkeys(
+        ("running_low", "running_high", "running_count", "skipped_count"), 0.0
+    )
+
+    running_low: Tensor
+    running_high: Tensor
+    quantiles: Tensor
+
+    def __init__(
+        self,
+        percentiles: tuple[float, float] = (5, 95),
+        *,
+        momentum: float = 0.01,
+        min_scale: float = 1.0,
+        max_abs: float = 1e20,
+        zero_nan: bool = False,
+    ) -> None:
+        super().__init__()
+        if len(percentiles) != 2 or not 0 <= percentiles[0] < percentiles[1] <= 100:
+            raise ValueError(f"percentiles must be two rising numbers in 0..100, got {percentiles}")
+        if momentum is None:
+            raise ValueError("momentum must be above 0 and at most 1: percentiles cannot be pooled")
+        self._create_state(
+            (), momentum=momentum, std_floor=min_scale, max_abs=max_abs, zero_nan=zero_nan
+        )
+        with torch.inference_mode(False):
+            self.register_buffer("quantiles", torch.tensor(percentiles, dtype=torch.float64) / 100)
+
+    def forward(self, x: Any) -> Tensor:
+        """Scale without learning. Differentiable in `x`."""
+        values, out_dtype = self._read(x)
+        return torch_backend.limit(values / self._scale(), self.settings).to(out_dtype)
+
+    def update(self, x: Any, mask: Any = None) -> None:
+        """Learn from all elements of `x`, or those whose `mask` is true."""
+        values = self._read(x)[0].detach()
+        good = values.abs() <= self.settings[slots.MAX_ABS]
+        active = torch.ones_like(good)
+        if mask is not None:
+            flags = read_flags(mask, values.shape, self._plain_state(), "mask")
+            active = to_tensor(flags).reshape(values.shape)
+        if values.numel() == 0:
+            return
+        learning = torch_backend.is_learning(self.running_count, self.settings, self.pause_depth)
+        usable = good & active & learning
+        n = usable.sum()
+        # Sorting the unusable values to the end keeps every shape independent of the data.
+        ordered = torch.where(usable, values, torch.inf).flatten().sort().values
+        place = self.quantiles * (n - 1).clamp(min=0)
+        below, above = (ordered.gather(0, i.long()) for i in (place.floor(), place.ceil()))
+        batch = below.lerp(above, place.frac())
+        for i, buffer in enumerate((self.running_low, self.running_high)):
+            moved = buffer.lerp(batch[i], self.settings[slots.MOMENTUM])
+            buffer.copy_(torch.where(n > 0, moved, buffer))
+        self.running_count.add_(n)
+        self.skipped_count.add_((~good & active & learning).sum())
+        if values.is_cpu:
+            self._warn_about_skips()
+
+    def observe(self, x: Any, mask: Any = None) -> Tensor:
+        """Learn from `x` unless in eval mode, then scale it with the new statistics."""
+        if self.training:
+            self.update(x, mask)
+        else:
+            self._warn_if_blank()
+        return self.forward(x)
+
+    def inverse(self, y: Any) -> Tensor:
+        values, out_dtype = self._read(y)
+        return (values * self._scale()).to(out_dtype)
+
+    def _plain_state(self) -> State:
+        return State((self.settings,), 1, 1, PLAIN_TORCH)
+
+    def _read(self, x: Any) -> tuple[Tensor, torch.dtype]:
+        values, out_dtype = read_values(x, self._plain_state())
+        return as_tensor(values, self.settings.device).double(), out_dtype
+
+    def _scale(self) -> Tensor:
+        least = self.settings[slots.STD_FLOOR].clamp(min=slots.SMALLEST_DIVISOR)
+        return torch.maximum(self.running_high - self.running_low, least)
