@@ -3,7 +3,9 @@
 from torchnorm.agents._files import load, save
 from torchnorm.checkpoint import CheckpointError
 from torchnorm.concat import ConcatObs
+from torchnorm.diagnose import diagnose
 from torchnorm.evaluate import evaluate
+from torchnorm.export import export
 from torchnorm.normalizer import frozen
 from torchnorm.obs import ObsNorm
 from torchnorm.reward import RewardNorm
@@ -21,7 +23,9 @@ __all__ = [
     "RewardNorm",
     "RunningMeanStd",
     "ValueNorm",
+    "diagnose",
     "evaluate",
+    "export",
     "frozen",
     "load",
     "prepare_ddp",

@@ -102,6 +102,16 @@ def open_for_reading(path: FilePath) -> BinaryIO:
     return open(path, "rb")
 
 
+def read_member(archive: zipfile.ZipFile, name: str, limit: int) -> bytes:
+    member = archive.getinfo(name)
+    if member.file_size > limit:
+        raise ValueError(f"its {name!r} unpacks past the limit of {limit >> 20} MiB.")
+    if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise ValueError(f"its {name!r} is compressed in a way that cannot be bounded.")
+    with archive.open(member) as file:
+        return file.read(member.file_size + 1)  # a bare read() inflates past a false size
+
+
 def read_torch_zip(file: BinaryIO) -> Any:
     _check_archive(file)
     file.seek(0)
@@ -132,6 +142,7 @@ def _check_archive(file: BinaryIO) -> None:
             raise ValueError("it is a zip file, but not torch's. For SB3 models use import-sb3.")
         if (
             len(members) > MAX_MEMBERS
+            or any(m.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for m in members)
             or max(member.file_size for member in pickles) > MAX_PICKLE_BYTES
             or sum(member.file_size for member in members) > 4 * size + (1 << 20)
         ):

@@ -1,7 +1,7 @@
 """Reaches into dicts, TensorDicts and tuples by key, and rebuilds them as the same kind."""
 
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 Path = tuple[Hashable, ...]
@@ -28,6 +28,21 @@ def pick(container: Any, path: Path) -> Any:
             )
         container = container[key]  # type: ignore[index]
     return container
+
+
+def flatten(content: Any, limit: int = 200_000) -> dict[str, Any]:
+    """The values in nested mappings, by dotted key. Bounded, since a file's may contain itself."""
+    flat, pending = {}, [("", content)]
+    while pending:
+        name, value = pending.pop()
+        if not isinstance(value, Mapping):
+            flat[name[1:]] = value
+            continue
+        limit -= len(value)
+        if limit < 0 or len(name) > 1000:
+            raise ValueError("it is past the limit on entries or on their nesting.")
+        pending += reversed([(f"{name}.{str(key)[:300]}", item) for key, item in value.items()])
+    return flat
 
 
 def with_entries(container: Any, entries: dict[Any, Any], order: tuple[Hashable, ...]) -> Any:

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import operator
 import urllib.parse
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -70,6 +70,14 @@ class Spec:
     def from_plain(plain: Mapping[str, Any]) -> "Spec":
         entries = tuple((key, Spec.from_plain(entry)) for key, entry in plain["entries"])
         return Spec(**{**plain, "entries": entries})
+
+
+def assemble(spec: Spec, leaves: Iterator[Any]) -> Any:
+    """The structured observation whose entries, in `spec.leaves()` order, are `leaves`."""
+    if not spec.is_nested:
+        return next(leaves)
+    entries = {key: assemble(entry, leaves) for key, entry in spec.entries}
+    return entries if spec.kind == "Dict" else tuple(entries.values())
 
 
 def entry_name(key: Hashable) -> str:

@@ -8,7 +8,8 @@ from torch import Tensor
 from torchnorm.agents import PPOAgent
 from torchnorm.nested import pick
 from torchnorm.training._config import PPOConfig
-from torchnorm.training._storage import Storage, assemble
+from torchnorm.training._storage import Storage
+from torchnorm.spaces import assemble
 from torchnorm.training._trainer import Rows, Trainer
 
 

@@ -1,6 +1,6 @@
 """Transitions in a TensorDict on the training device: PPO's rollout and SAC's replay buffer."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,15 +8,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from torchnorm.spaces import Spec
-
-
-def assemble(spec: Spec, leaves: Iterator[Any]) -> Any:
-    """The structured observation whose entries, in `spec.leaves()` order, are `leaves`."""
-    if not spec.is_nested:
-        return next(leaves)
-    entries = {key: assemble(entry, leaves) for key, entry in spec.entries}
-    return entries if spec.kind == "Dict" else tuple(entries.values())
+from torchnorm.spaces import Spec, assemble
 
 
 class Storage:

@@ -26,7 +26,8 @@ from torchnorm.training._episodes import Episodes
 from torchnorm.training._ranks import Ranks
 from torchnorm.training._reporting import Reporter
 from torchnorm.training._signals import deferred_signals, exit_for
-from torchnorm.training._storage import Storage, assemble
+from torchnorm.training._storage import Storage
+from torchnorm.spaces import assemble
 
 Self = TypeVar("Self", bound="Trainer")
 Rows = dict[str, np.ndarray]

@@ -1,0 +1,3 @@
+from torchnorm.cli import main
+
+main()

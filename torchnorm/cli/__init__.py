@@ -1,0 +1,62 @@
+"""The `torchnorm` command."""
+
+import os
+import signal
+import sys
+import warnings
+from typing import Any
+
+import tyro
+
+import torchnorm
+from torchnorm.cli import _files, _inspect, _runs
+from torchnorm.cli._terminal import say
+
+__all__ = ["main"]
+
+_COMMANDS: dict[str, Any] = {
+    "train ppo": _runs.train_ppo,
+    "train sac": _runs.train_sac,
+    "resume": _runs.resume,
+    "eval": _files.evaluate,
+    "inspect": _inspect.inspect,
+    "export": _files.export,
+    "import-sb3": _files.import_sb3,
+}
+
+
+def main(argv: list[str] | None = None) -> None:
+    argv = sys.argv[1:] if argv is None else argv
+    name = next((c for c in _COMMANDS if argv[: len(c.split())] == c.split()), None)
+    if argv == ["--version"]:
+        print(torchnorm.__version__)
+    elif name is not None:
+        _run(name, argv[len(name.split()) :])
+    elif argv in (["-h"], ["--help"], ["train", "-h"], ["train", "--help"]):
+        print("usage: torchnorm COMMAND [--help]\n")
+        for command, function in _COMMANDS.items():
+            print(f"  {command:<11} {function.__doc__.splitlines()[0]}")
+    else:
+        say(f"torchnorm: expected one of these commands: {', '.join(_COMMANDS)}. See --help.")
+        sys.exit(2)
+
+
+def _run(name: str, argv: list[str]) -> None:
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
+        try:
+            tyro.cli(
+                _COMMANDS[name],
+                args=argv,
+                prog=f"torchnorm {name}",
+                config=(tyro.conf.OmitArgPrefixes,),
+            )
+        except KeyboardInterrupt:
+            sys.exit(128 + signal.SIGINT)
+        except Exception as error:
+            if os.environ.get("TORCHNORM_TRACEBACK"):
+                raise
+            expected = isinstance(error, ValueError | TypeError | OSError | ImportError | RuntimeError)
+            hint = "" if expected else f" ({type(error).__name__}; TORCHNORM_TRACEBACK=1 shows where)"
+            say(f"torchnorm: error: {error}{hint}")
+            sys.exit(1)

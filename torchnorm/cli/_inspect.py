@@ -1,0 +1,151 @@
+"""The command that shows what a file holds."""
+
+import json as json_format
+import urllib.parse
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchnorm import checkpoint, environments, settings
+from torchnorm.agents._base import Agent, unpack
+from torchnorm.cli._terminal import printable
+from torchnorm.kernels import slots
+from torchnorm.nested import flatten
+from torchnorm.normalizer import check_entry
+from torchnorm.spaces import Spec
+
+MOST_PANELS = 12
+_STATISTICS = ("running_mean", "running_var", "running_count", "skipped_count")
+_NO_STATISTICS = (
+    "No torchnorm statistics in this file. If training normalized observations in a wrapper, the "
+    "agent needs them: see torchnorm.importers."
+)
+
+
+def inspect(file: Path, /, json: bool = False, plot: Path | None = None) -> None:
+    """Show what a file holds: agent, run, statistics and system.
+
+    Args:
+        file: A torchnorm file, or any state_dict.
+        json: Print everything as JSON, with each feature's mean and spread.
+        plot: Draw each feature's mean and spread into this PNG.
+    """
+    content = checkpoint.read(file)
+    with checkpoint.blaming(file):
+        summary = _summarize(content)
+        text = json_format.dumps(summary) if json else "\n".join(map(printable, _lines(summary)))
+    if plot is not None:
+        _draw(summary["normalizers"], plot)
+    print(text)
+
+
+def _summarize(content: Any) -> dict[str, Any]:
+    try:
+        description, state = unpack(content)
+    except ValueError:  # a script's own dict, with a state_dict somewhere inside
+        description = None
+        state = {key: value for key, value in flatten(content).items() if torch.is_tensor(value)}
+        if not state:
+            raise
+    summary: dict[str, Any] = {"contents": "agent" if isinstance(content, Agent) else "state_dict"}
+    if description:
+        summary |= {"algorithm": description["kind"], "options": description["options"]}
+        for name in ("observation_space", "action_space"):
+            summary[name] = str(Spec.from_plain(description[name]))
+        record = description["environment"]
+        summary["env_id"] = record and record["id"]
+        summary["environment"] = record and environments.record_text(record)
+    if checkpoint.is_ours(content):
+        summary |= {"contents": "agent", "format_version": content[checkpoint.MARKER]}
+        if run := content.get("trainer"):
+            summary |= {"contents": "trainer", "steps": run["steps"], "hyperparameters": run["config"]}
+        saved, here = content["system"], checkpoint.system_info()
+        summary["system"] = saved
+        summary["system_differences"] = {
+            name: {"file": value, "here": here.get(name)}
+            for name, value in saved.items()
+            if value != here.get(name)
+        }
+    return {**summary, "normalizers": _normalizers(state)}
+
+
+def _normalizers(state: Any) -> dict[str, dict[str, Any]]:
+    found, addresses = {}, set()
+    for key, mean in state.items():
+        prefix = key.removesuffix("running_mean")
+        if prefix == key or prefix + "settings" not in state or mean.data_ptr() in addresses:
+            continue
+        addresses.add(mean.data_ptr())  # a shared layer appears under each of its names
+        for name in ("settings", *_STATISTICS):
+            shape = torch.Size([slots.COUNT]) if name == "settings" else mean.shape
+            try:
+                check_entry(name, state.get(prefix + name), shape)
+            except ValueError as error:
+                raise ValueError(f"{prefix + name}: {error}") from None
+        values = state[prefix + "settings"].tolist()
+        found[urllib.parse.unquote(prefix.rstrip(".")) or "normalizer"] = {
+            "shape": list(mean.shape),
+            "count": float(state[prefix + "running_count"].max()),
+            "skipped": float(state[prefix + "skipped_count"].sum()),
+            **{name: settings.decode(values, name) for name in ("eps", "clip", "frozen")},
+            "mean": mean.flatten().tolist(),
+            "std": state[prefix + "running_var"].sqrt().flatten().tolist(),
+        }
+    return found
+
+
+def _lines(summary: dict[str, Any]) -> list[str]:
+    lines = []
+    for name, value in summary.items():
+        if name not in ("env_id", "system_differences", "normalizers") and value is not None:
+            if isinstance(value, dict):
+                value = ", ".join(f"{key}={item}" for key, item in value.items())
+            lines.append(f"{name.replace('_', ' ')}: {value}")
+    if "system" in summary:
+        differences = summary["system_differences"].items()
+        changes = [f"{name} {pair['file']} (here {pair['here']})" for name, pair in differences]
+        lines.append(f"differs from this machine in: {', '.join(changes) or 'nothing'}")
+    for name, norm in summary["normalizers"].items():
+        flags = (", frozen" if norm["frozen"] else "") + ("" if norm["count"] else ", NEVER UPDATED")
+        lines.append(
+            f"{name}: shape {tuple(norm['shape'])}, {norm['count']:,.0f} samples, "
+            f"{norm['skipped']:.0f} skipped, eps {norm['eps']:g}, clip {norm['clip']}{flags}"
+        )
+        for column in ("mean", "std"):
+            shown = " ".join(f"{value:9.3g}" for value in norm[column][:8])
+            lines.append(f"  {column:<4} {shown}{' ...' if len(norm[column]) > 8 else ''}")
+    return lines if summary["normalizers"] else [*lines, _NO_STATISTICS]
+
+
+def _draw(normalizers: dict[str, dict[str, Any]], path: Path) -> None:
+    try:
+        from matplotlib.figure import Figure
+        from matplotlib.ticker import MaxNLocator
+    except ImportError as error:
+        raise ImportError("--plot needs matplotlib: pip install matplotlib") from error
+    if path.suffix.lower() != ".png":
+        raise ValueError(f"--plot writes a PNG. End its name in .png, not {path.name!r}.")
+    if not normalizers:
+        raise ValueError(f"Nothing to plot. {_NO_STATISTICS}")
+    shown = list(normalizers.items())[:MOST_PANELS]
+    figure = Figure(figsize=(10, 2.6 * len(shown)), layout="constrained")
+    for (left, right), (name, norm) in zip(figure.subplots(len(shown), 2, squeeze=False), shown, strict=True):
+        features, std = np.arange(len(norm["mean"])), np.array(norm["std"])
+        left.errorbar(features, norm["mean"], std, fmt="o", markersize=3, linewidth=1)
+        left.set_title(f"{printable(name)[:50]}: mean ± std", loc="left", parse_math=False)
+        right.set_title(f"std, from {norm['count']:,.0f} samples", loc="left")
+        if std.any():
+            right.semilogy(features[std > 0], std[std > 0], "o", markersize=4)
+        if not std.all():
+            constant = features[std == 0]
+            bottom = right.get_xaxis_transform()
+            right.plot(constant, constant * 0 + 0.03, "rx", transform=bottom, label="constant")
+            right.legend()
+        for axes in (left, right):
+            axes.set(xlabel="feature", xlim=(-0.5, len(features) - 0.5))
+            axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+            axes.grid(alpha=0.3)
+    with checkpoint.replacing(path) as file:
+        figure.savefig(file, format="png", dpi=100)

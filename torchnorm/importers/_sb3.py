@@ -1,0 +1,78 @@
+"""Stable-Baselines3's `VecNormalize`."""
+
+import os
+from typing import Any
+
+from torchnorm import checkpoint
+from torchnorm.importers._inert import attributes, class_name, field, read_pickle
+from torchnorm.importers._statistics import (
+    Imported,
+    fill,
+    finite_or_none,
+    numbers,
+    obs_norm_from,
+    plain_statistics,
+)
+from torchnorm.obs import ObsNorm
+from torchnorm.reward import RewardNorm
+from torchnorm.stack import is_a, layers
+
+
+def from_sb3(path_or_vecnormalize: Any) -> Imported:
+    """The statistics of a `VecNormalize`, live or in a file of any SB3 version.
+
+    A file is read without SB3 or gym, and nothing in it runs. `training=False` becomes `freeze()`.
+    """
+    if not isinstance(path_or_vecnormalize, str | os.PathLike):
+        return _convert(_vec_normalize_in(path_or_vecnormalize))
+    with checkpoint.blaming(path_or_vecnormalize):
+        source = read_pickle(path_or_vecnormalize)
+        if "ret_rms" not in attributes(source):
+            raise ValueError(f"it holds a {class_name(source)}, not a VecNormalize.")
+        return _convert(source)
+
+
+def _convert(source: Any) -> Imported:
+    eps, gamma = (float(numbers(field(source, name))) for name in ("epsilon", "gamma"))
+    reward_norm = RewardNorm(gamma, eps=eps, clip=finite_or_none(field(source, "clip_reward")))
+    fill(reward_norm, field(source, "ret_rms"))
+    obs_norm = None
+    if field(source, "norm_obs"):
+        obs_norm = obs_norm_from(field(source, "obs_rms"), eps, field(source, "clip_obs"))
+    for norm in (obs_norm, reward_norm):
+        if norm is not None and not field(source, "training"):
+            norm.freeze()
+    return Imported(obs_norm, reward_norm, bool(field(source, "norm_reward")))
+
+
+def _vec_normalize_in(env: Any) -> Any:
+    found = [x for x in layers(env) if is_a(x, "VecNormalize")] if attributes(env) else []
+    if len(found) != 1:
+        raise ValueError(f"Expected one VecNormalize, found {len(found)} in {type(env).__name__}.")
+    return found[0]
+
+
+def to_sb3(
+    vecnormalize: Any, obs_norm: ObsNorm | None = None, reward_norm: RewardNorm | None = None
+) -> None:
+    """Write statistics, with their eps, clip and gamma, into a live `VecNormalize`."""
+    target = _vec_normalize_in(vecnormalize)
+    given = {norm.eps for norm in (obs_norm, reward_norm) if norm is not None}
+    if len(given) != 1:
+        raise ValueError("Give obs_norm, reward_norm or both, with one eps: VecNormalize has one.")
+    edits: list[tuple[Any, dict[str, Any]]] = [(target, {"epsilon": given.pop()})]
+    if obs_norm is not None:
+        if not target.norm_obs:
+            raise ValueError("This VecNormalize has norm_obs=False, so it would ignore obs_norm.")
+        pairs = [(target.obs_rms, obs_norm)]
+        if isinstance(target.obs_rms, dict):
+            if set(target.obs_rms) != set(obs_norm._names):
+                raise ValueError(f"The keys differ: {[*target.obs_rms]}, {[*obs_norm._names]}.")
+            pairs = [(rms, obs_norm[key]) for key, rms in target.obs_rms.items()]
+        edits += [(rms, plain_statistics(norm, rms.mean.shape, "VecNormalize")) for rms, norm in pairs]
+        edits.append((target, {"clip_obs": obs_norm.clip or float("inf")}))
+    if reward_norm is not None:
+        settings = {"clip_reward": reward_norm.clip or float("inf"), "gamma": reward_norm.gamma}
+        edits += [(target.ret_rms, plain_statistics(reward_norm, (), "VecNormalize")), (target, settings)]
+    for holder, values in edits:
+        vars(holder).update(values)
