@@ -110,7 +110,8 @@ def _compare(norm: ObsNorm, x: np.ndarray) -> Iterator[Finding]:
     from_prior = 1.01e-4 * (1 + mean**2) / np.maximum(norm.running_count.flatten().cpu().numpy(), 1)
     constant = (std <= resolution) | ((var <= from_prior) & (var >= 0.97 * from_prior))
     usable = np.flatnonzero(~constant & ~np.isnan(x).all(0))
-    found = explain(x[:, usable], mean[usable], std[usable])
+    low, high = _trusted_bounds(norm, mean, std)
+    found = explain(x[:, usable], *(values[usable] for values in (mean, std, low, high)))
     if found.already_normalized:
         yield Finding(
             "already_normalized",
@@ -155,6 +156,16 @@ def _compare(norm: ObsNorm, x: np.ndarray) -> Iterator[Finding]:
                 f"Up to {shares.max():.0%} of the values are clipped at ±{clip:g} in {{}}, so the "
                 "policy cannot tell them apart. Raise clip, or train on such states.",
             )
+
+
+def _trusted_bounds(norm: ObsNorm, mean: np.ndarray, std: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The space's bounds, except where training's own data shows that they are not kept."""
+    low, high = (bound.ravel() for bound in norm._spec.bounds())
+    if len(low) != len(mean):  # statistics per channel
+        low, high = np.full_like(mean, low.min()), np.full_like(mean, high.max())
+    with np.errstate(invalid="ignore", over="ignore"):
+        kept = (mean - low) * (high - mean) >= std**2
+    return np.where(kept, low, -np.inf), np.where(kept, high, np.inf)
 
 
 def _finding(cause: str, features: Iterable[int], template: str) -> Finding:

@@ -1,19 +1,24 @@
 """Finds the likeliest reason why columns of observations don't match their statistics.
 
-A healthy agent never matches them exactly: they mix all of its past policies, so a trained one is
-often far narrower, and somewhat wider or shifted. `surprise` scores a mismatch by that pattern,
-roughly in nats, and a fault is named only if assuming it removes much more surprise than it costs.
+A healthy agent never matches them exactly, since they mix all of its past policies. A trained one
+is often far narrower in all features at once, and each feature strays from that by a heavy-tailed
+amount. Every hypothesis gets a negative log-likelihood under this model, plus a cost for assuming
+a fault, and the cheapest wins. The constants were fitted to PPO rollouts, and favour silence.
 """
 
 import dataclasses
 
 import numpy as np
 
-MAX_PERMUTED_FEATURES = 512
-COST_OF_NORMALIZED = 3.0
-COST_OF_PERMUTATION = 3.5
-COST_PER_MOVED_COLUMN = 1.0
-COST_OF_UNITS = 9.0
+MAX_PERMUTED_FEATURES = 400
+COST_OF_NORMALIZED = 2.5
+COST_OF_PERMUTATION = 3.0
+COST_PER_MOVED_COLUMN = 0.6
+COST_OF_UNITS = 9.0  # per feature
+SPREAD_SCALE = 0.35  # how far a healthy log(spread ratio) strays from the common one
+SHIFT_SCALE = 0.45  # how far a healthy mean strays, in standard deviations
+COMMON_RATIOS = np.array([0.2, 0, -0.2, -0.4, -0.7, -1, -1.4, -1.9, -2.5, -3.2, -4, -5, -6])
+COMMON_COSTS = np.where(COMMON_RATIOS > 0, 4 * COMMON_RATIOS, np.log1p(COMMON_RATIOS**2))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,55 +28,74 @@ class Explanation:
     rescaled: list[int] = dataclasses.field(default_factory=list)
 
 
-@dataclasses.dataclass(frozen=True)
-class Columns:
-    centre: np.ndarray
-    std: np.ndarray
-    bulk: np.ndarray  # the spread without rare spikes
+class _Columns:
+    def __init__(self, x: np.ndarray) -> None:
+        self.mean, self.std = np.nanmean(x, 0), np.nanstd(x, 0)
+        self.low, self.median, self.high = np.nanquantile(x, [0.1, 0.5, 0.9], axis=0)
+        self.bulk = (self.high - self.low) / 2.56  # the spread without rare spikes
+        # Features such as contact forces rest for whole episodes, and then say nothing.
+        self.moving = self.bulk > 0
 
-    @staticmethod
-    def of(x: np.ndarray) -> "Columns":
-        low, centre, high = np.nanquantile(x, [0.1, 0.5, 0.9], axis=0)
-        return Columns(centre, np.nanstd(x, axis=0), (high - low) / 2.56)
+    def log_ratio(self, std: np.ndarray) -> np.ndarray:
+        return np.asarray(np.log(np.where(self.moving, self.std, std) / std))
+
+    def cost(self, mean: np.ndarray, std: np.ndarray, common: np.ndarray) -> np.ndarray:
+        """Of each column (the last axis) under statistics that broadcast with it."""
+        ratio, shift = self.log_ratio(std), (self.mean - mean) / std
+        scale = SPREAD_SCALE * (1 + 0.3 * np.abs(common))
+        spread = 2.5 * np.log1p(((ratio - common) / scale) ** 2 / 4) + np.log(scale / SPREAD_SCALE)
+        place = 2 * np.log1p((shift / SHIFT_SCALE) ** 2 / 3)
+        return np.asarray(np.where(self.moving, spread + np.maximum(ratio, 0), 0) + place)
+
+    def outside(self, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+        slack = 0.02 * np.where(np.isfinite(high - low), high - low, 0)
+        return np.asarray((self.low < low - slack) | (self.high > high + slack))
 
 
-def surprise(seen: Columns, mean: np.ndarray, std: np.ndarray, usual_narrowing: float) -> np.ndarray:
-    """For every column (last axis) against statistics that broadcast with it."""
-    wider = np.log(np.maximum(seen.bulk / std, 1))
-    # A column that stands still says nothing: many features rest for whole episodes.
-    narrowing = np.where(seen.std > 0, np.log(np.maximum(std / np.maximum(seen.std, 1e-300), 1)), 0)
-    narrower = np.maximum(narrowing - usual_narrowing, 0)
-    shift = np.abs(seen.centre - mean) / np.maximum(std, seen.bulk)
-    return np.asarray(4 * wider + 1.5 * narrower + 2 * np.log1p((shift / 1.5) ** 4) / 1.5)
-
-
-def explain(x: np.ndarray, mean: np.ndarray, std: np.ndarray) -> Explanation:
-    """`x` is (samples, features), and every `std` is above 0."""
-    seen = Columns.of(x)
-    moving = seen.std > 0
-    if not moving.any():
+def explain(
+    x: np.ndarray, mean: np.ndarray, std: np.ndarray, low: np.ndarray, high: np.ndarray
+) -> Explanation:
+    """`x` is (samples, features), every `std` is above 0, and the bounds are the space's."""
+    seen, commons = _Columns(x), COMMON_RATIOS[:, None]
+    if not seen.moving.any():
         return Explanation()
-    usual = max(float(np.median(np.log(std[moving] / seen.std[moving]))), 0)
-    own = surprise(seen, mean, std, usual)
-    by_units = np.minimum(own, COST_OF_UNITS)
+    outside = seen.outside(low, high)
+    own = np.minimum(seen.cost(mean, std, commons) + COST_OF_UNITS * outside, COST_OF_UNITS)
+    in_place = own.sum(1) + COMMON_COSTS
+    best, sources = float(in_place.min()), dict[int, int]()
+    if 1 < len(mean) <= MAX_PERMUTED_FEATURES:
+        misfits = COST_OF_UNITS * seen.outside(low[:, None], high[:, None])
+        for i in np.argsort(in_place)[:3]:
+            costs = (seen.cost(mean[:, None], std[:, None], commons[i]) + misfits).T
+            saving, moved = _best_permutation(costs, own[i])
+            if (total := in_place[i] - saving + COST_OF_PERMUTATION) < best:
+                best, sources = total, moved
 
-    as_z = surprise(seen, np.zeros_like(mean), np.ones_like(std), 0)
-    unadjusted = surprise(seen, mean, std, 0)
-    gain = unadjusted - as_z
-    if as_z.mean() < 2.5 and gain.sum() - gain.max() > COST_OF_NORMALIZED + 0.5 * len(mean):
+    # The logarithms make densities in raw and in normalized units comparable.
+    as_z = (seen.cost(mean * 0, std * 0 + 1, commons).sum(1) + COMMON_COSTS).min()
+    if as_z + COST_OF_NORMALIZED < best + np.log(std[seen.moving]).sum() and as_z < 4 * len(mean):
         return Explanation(already_normalized=True)
 
-    sources: dict[int, int] = {}
-    if 1 < len(mean) <= MAX_PERMUTED_FEATURES:
-        costs = surprise(seen, mean[:, None], std[:, None], usual).T
-        costs += COST_PER_MOVED_COLUMN * (1 - np.eye(len(mean)))
-        assignment = cheapest_assignment(costs)
-        for cycle in _cycles(assignment):
-            saving = by_units[cycle].sum() - costs[cycle, assignment[cycle]].sum()
-            if saving > COST_OF_PERMUTATION:
-                sources |= {column: int(assignment[column]) for column in cycle}
-    rescaled = [int(i) for i in np.flatnonzero(own > COST_OF_UNITS) if i not in sources]
-    return Explanation(sources=dict(sorted(sources.items())), rescaled=rescaled)
+    ratio = seen.log_ratio(std)
+    stray = np.where(seen.moving, ratio - np.median(ratio[seen.moving]), 0)
+    far = np.abs(seen.median - mean) > 10 * std
+    wide = (seen.bulk > 10 * std) | ((stray > 3) & (ratio > -1.5))
+    narrow = (stray < -3.7) & (ratio < -3.7)
+    rescaled = [int(i) for i in np.flatnonzero(outside | far | wide | narrow) if i not in sources]
+    return Explanation(sources=sources, rescaled=rescaled)
+
+
+def _best_permutation(costs: np.ndarray, staying: np.ndarray) -> tuple[float, dict[int, int]]:
+    """What moving columns saves, and where they go. Swaps that hardly matter are left out."""
+    costs = costs + COST_PER_MOVED_COLUMN
+    np.fill_diagonal(costs, staying)
+    assignment, total, moved = cheapest_assignment(costs), 0.0, {}
+    for cycle in _cycles(assignment):
+        saving = float(staying[cycle].sum() - costs[cycle, assignment[cycle]].sum())
+        if saving > COST_OF_PERMUTATION:
+            total += saving
+            moved |= {column: int(assignment[column]) for column in cycle}
+    return total, dict(sorted(moved.items()))
 
 
 def cheapest_assignment(costs: np.ndarray) -> np.ndarray:

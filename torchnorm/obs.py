@@ -66,6 +66,7 @@ class ObsNorm(RunningMeanStd):
             raise ValueError(f"Keys need a dict observation, but this one has shape {spec.shape}.")
         else:
             self._create_moments(spec.shape, channel_dim, **settings)
+            self._spec = spec
             self._script_shape = list(spec.shape)
 
     def _create_entries(

@@ -1,0 +1,116 @@
+import json
+import sys
+
+import pytest
+import torch
+from PIL import Image
+
+import torchnorm
+from tests.support.runs import short_run
+from tests.support.truth import assert_same
+from torchnorm.cli import main
+
+SMALL = "--total-timesteps 300 --num-steps 64 --num-minibatches 2 --hidden-sizes 8 --no-progress"
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def run(command, code=0):
+        try:
+            main(command.split())
+            assert code == 0
+        except SystemExit as ended:
+            assert ended.code == code, capsys.readouterr().err
+        return capsys.readouterr()
+
+    return run
+
+
+def test_stopping_and_resuming_gives_the_unbroken_agent(cli):
+    cli(f"train ppo --env-id CartPole-v1 --seed 3 --out a.pt {SMALL}")
+    cli(f"train ppo --env-id CartPole-v1 --seed 3 --out b.pt {SMALL} --stop-at 100")
+    assert json.loads(cli("inspect b.pt --json").out)["steps"] == 100
+    cli("resume b.pt --no-progress")
+    assert_same(torchnorm.load("b.pt").state_dict(), torchnorm.load("a.pt").state_dict())
+    result = torchnorm.evaluate(torchnorm.load("a.pt"), "CartPole-v1", 3, 5)
+    printed = json.loads(cli("eval b.pt --episodes 3 --seed 5 --json").out)
+    assert printed == {"returns": result.returns, "mean_return": result.mean_return}
+
+
+def test_own_environment_must_be_named_again(cli):
+    own = "--env-fn tests.support.envs:wrapped_camera"
+    cli(f"train sac {own} --out a.pt --total-timesteps 30 --hidden-sizes 8 --no-progress")
+    assert "--env-fn" in cli("eval a.pt", 1).err
+    assert "mean return" in cli(f"eval a.pt {own} --episodes 1").out
+    assert "step 40 of 40" in cli(f"resume a.pt {own} --total-timesteps 40").err
+
+
+@pytest.mark.parametrize(
+    "command,cause",
+    [
+        ("eval none.pt", "no such file"),
+        ("eval a.pt --env-id Nowhere-v0", "Nowhere"),
+        ("eval a.pt --env-id Pendulum-v1", "does not fit"),
+        ("eval a.pt --episodes 0", "1 or more"),
+        ("eval a.pt --env-fn nowhere:make", "Cannot find --env-fn"),
+        ("resume agent.pt", "no trainer"),
+        ("resume a.pt --out agent.pt", "exists"),
+        ("export a.pt a.txt", ".onnx or .pt2"),
+        ("train ppo --env-id CartPole-v1 --out a.pt", "exists"),
+        ("train ppo --env-id CartPole-v1 --out a.pt/b.pt --no-progress", "Cannot write"),
+        ("train sac --env-id CartPole-v1 --out b.pt", "SAC takes Box actions"),
+    ],
+)
+def test_bad_input_gets_one_line_and_changes_no_file(cli, command, cause, tmp_path):
+    torchnorm.save(short_run("ppo", "CartPole-v1", out="a.pt").learn(1).agent, "agent.pt")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    (line,) = cli(command, 1).err.splitlines()
+    assert cause in line
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_a_file_can_neither_import_a_module_nor_write_control_codes(cli, tmp_path):
+    (tmp_path / "planted.py").write_text("open('ran', 'w')")
+    sys.path.insert(0, str(tmp_path))
+    trainer = short_run("ppo", "CartPole-v1")
+    trainer.agent._env_record |= {"id": "planted:CartPole-v1", "wrappers": ["\x1b]0;title\x07"]}
+    torchnorm.save(trainer, "a.pt")
+    for command in ("eval", "resume"):
+        assert "not registered" in cli(f"{command} a.pt", 1).err
+    assert "\\x1b]0;title\\x07" in cli("inspect a.pt").out
+    assert not (tmp_path / "ran").exists()
+
+
+def test_eval_prints_its_diagnosis_on_stderr(cli):
+    torchnorm.save(short_run("ppo", "CartPole-v1").agent, "a.pt")
+    printed = cli("eval a.pt --json --episodes 3")
+    assert "never updated" in printed.err
+    assert len(json.loads(printed.out)["returns"]) == 3
+
+
+def test_inspect_opens_a_scripts_state_dict_and_plots_it(cli):
+    norm = torchnorm.ObsNorm(2)
+    norm.update(torch.tensor([[1.0, 5.0], [3.0, 5.0]]))
+    torch.save({"step": 3, "model": torch.nn.ModuleDict({"$a^": norm, "b": norm}).state_dict()}, "a.pt")
+    found = json.loads(cli("inspect a.pt --json --plot a.png").out)["normalizers"]
+    assert [(name, n["mean"], n["std"]) for name, n in found.items()] == [("model.$a^", [2, 5], [1, 0])]
+    assert Image.open("a.png").size == (1000, 260)
+    torch.save(torch.nn.Linear(1, 1).state_dict(), "b.pt")
+    assert "No torchnorm statistics" in cli("inspect b.pt").out
+
+
+def test_inspect_shows_how_the_system_differs(cli, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("platform.python_version", lambda: "2.7")
+        torchnorm.save(short_run("ppo", "CartPole-v1"), "a.pt")
+    assert "differs from this machine in: python 2.7 (here 3." in cli("inspect a.pt").out
+
+
+def test_every_command_has_help(cli):
+    commands = [line[2:13].strip() for line in cli("--help").out.splitlines()[2:]]
+    assert len(commands) == 7
+    for command in commands:
+        assert f"usage: torchnorm {command}" in cli(f"{command} --help").out

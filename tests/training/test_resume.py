@@ -1,0 +1,153 @@
+import json
+import os
+import signal
+
+import gymnasium as gym
+import pytest
+import torch
+
+import torchnorm
+from tests.support.envs import Camera, wrapped_camera
+from tests.support.processes import python
+from tests.support.runs import saved_state, short_run
+from tests.support.truth import assert_same
+from torchnorm.training import resume
+
+RESUME_ALL = """
+import pathlib, sys, torch, warnings
+from torchnorm.training import resume
+torch.set_num_threads(1)
+warnings.filterwarnings("error", ".*not exact")
+for path in list(pathlib.Path(sys.argv[1]).glob("*.half")):
+    resume(path, out=path.with_suffix(".done"), progress=False, device="cpu").learn()
+"""
+
+
+def assert_resumes_exactly(runs, folder, split):
+    unbroken = {}
+    for name, make in runs.items():
+        unbroken[name] = saved_state(make().learn(800), folder / "scratch")
+        halved = make().learn(split)
+        torchnorm.save(halved, folder / f"{name}.half")
+        assert all(halved._optimizers[key].state for key in halved._optimizers)
+        assert_same(saved_state(halved.learn(800 - split), folder / "scratch"), unbroken[name])
+    python("-c", RESUME_ALL, folder)
+    for name, expected in unbroken.items():
+        content = torch.load(folder / f"{name}.done")
+        assert_same({key: content[key] for key in expected}, expected)
+
+
+@pytest.mark.parametrize("kind", ["ppo", "sac"])
+@pytest.mark.parametrize("split", [400, 413])
+def test_800_steps_equal_two_halves_also_across_processes(kind, split, tmp_path):
+    runs = {
+        f"{env_id}-{n}": lambda env_id=env_id, n=n: short_run(
+            kind, env_id, num_envs=n, env_kwargs={"max_episode_steps": 130}
+        )
+        for env_id in ("Pendulum-v1", "Hopper-v5", *["CartPole-v1"] * (kind == "ppo"))
+        for n in (1, 4)
+    }
+    assert_resumes_exactly(runs, tmp_path, split)
+
+
+def test_box2d_resumes_exactly_with_its_whole_history(tmp_path):
+    def make():
+        limit = {"max_episode_steps": 70}
+        return short_run("sac", "BipedalWalkerHardcore-v3", whole_history=True, env_kwargs=limit)
+
+    assert_resumes_exactly({"walker": make}, tmp_path, 400)
+
+
+@pytest.mark.parametrize("split", [0, 1, 48])
+def test_own_environment_resumes_exactly_despite_checkpoints_and_evaluations(split, tmp_path):
+    quiet = short_run("ppo", env_fn=wrapped_camera).learn(100)
+    busy = {"out": tmp_path / "run", "checkpoint_every": 13, "eval_every": 30, "eval_episodes": 1}
+    short_run("ppo", env_fn=wrapped_camera, **busy).learn(split)
+    resumed = resume(tmp_path / "run", env_fn=wrapped_camera, progress=False, device="cpu")
+    resumed.learn(100 - split)
+    assert_same(resumed.agent.state_dict(), quiet.agent.state_dict())
+    assert [step for step, _ in resumed.evaluations] == [30, 60, 90]
+
+
+class Skip(gym.Wrapper):
+    def __init__(self, env, skip):
+        super().__init__(env)
+        self._skip = skip
+
+
+@pytest.mark.parametrize("env_fn", [None, lambda: Skip(gym.make("Pendulum-v1"), 2)])
+def test_another_environment_is_never_silent(env_fn, tmp_path):
+    trainer = short_run("ppo", env_fn=lambda: Skip(gym.make("Pendulum-v1"), 4), out=tmp_path / "run")
+    trainer.learn(5)
+    with pytest.raises(ValueError, match=r"trained on Pendulum-v1.* in Skip\(skip=4\)"):
+        resume(tmp_path / "run", env_fn=env_fn)
+    with pytest.warns(UserWarning, match="trained on"):
+        resume(tmp_path / "run", env_fn=env_fn, allow_other_env=True)
+    with pytest.warns(UserWarning, match="trained on"):
+        torchnorm.evaluate(torchnorm.load(tmp_path / "run"), env_fn or "Pendulum-v1", 1)
+
+
+class Unseeded(Camera):
+    def reset(self, *, seed=None, options=None):
+        return super().reset()
+
+
+def test_an_environment_that_does_not_repeat_says_so_and_starts_anew(tmp_path):
+    short_run("ppo", env_fn=Unseeded, out=tmp_path / "run").learn(20)
+    with pytest.warns(UserWarning, match="did not return to the saved state"):
+        trainer = resume(tmp_path / "run", env_fn=Unseeded, progress=False)
+    assert trainer._storage.columns["ended"][19]
+    assert trainer.learn(40).steps == 60
+
+
+def test_resuming_without_replay_says_what_it_costs(tmp_path):
+    short_run("sac", "Pendulum-v1", save_replay=False, out=tmp_path / "run").learn(100)
+    with pytest.warns(UserWarning, match="no replay buffer.*60 new steps"):
+        trainer = resume(tmp_path / "run", progress=False)
+    assert trainer.learn(80)._storage.size == 80
+
+
+class Signalling(gym.Wrapper):
+    number, countdown = 0, 0
+
+    def step(self, action):
+        Signalling.countdown -= 1
+        if Signalling.countdown == 0:
+            os.kill(os.getpid(), Signalling.number)
+        return self.env.step(action)
+
+
+@pytest.mark.parametrize("number,effect", [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)])
+def test_signals_save_an_exact_file_and_then_take_effect(number, effect, tmp_path):
+    def env_fn():
+        return Signalling(gym.make("Pendulum-v1"))
+
+    Signalling.number, Signalling.countdown, handler = number, 70, signal.getsignal(number)
+    with pytest.raises(effect):
+        short_run("ppo", env_fn=env_fn, out=tmp_path / "run").learn()
+    assert signal.getsignal(number) == handler
+    resumed = resume(tmp_path / "run", env_fn=env_fn, progress=False, device="cpu")
+    assert resumed.steps == 70
+    unbroken = short_run("ppo", env_fn=env_fn).learn(100)
+    assert_same(resumed.learn(30).agent.state_dict(), unbroken.agent.state_dict())
+
+
+def test_saving_a_million_hopper_steps_needs_little_memory_and_an_empty_buffer_little_disk(tmp_path):
+    code = """
+import json, os, resource, sys, torchnorm
+from torchnorm.training import SAC
+trainer = SAC("Hopper-v5", hidden_sizes=(8,), progress=False, device="cpu").learn(50)
+torchnorm.save(trainer, sys.argv[1])
+small, storage = os.path.getsize(sys.argv[1]), trainer._storage
+for column in storage.columns.values():
+    column.fill_(1)
+storage.size = storage.capacity - 1
+before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+torchnorm.save(trainer, sys.argv[1])
+extra = 1024 * (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
+print(json.dumps([small, os.path.getsize(sys.argv[1]), extra]))
+"""
+    small, full, extra_memory = json.loads(python("-c", code, tmp_path / "run").stdout)
+    assert small < 100_000
+    assert full > 180_000_000
+    assert extra_memory < full / 4

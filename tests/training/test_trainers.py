@@ -1,0 +1,163 @@
+import gymnasium as gym
+import numpy as np
+import pytest
+import stable_baselines3 as sb3
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import torchnorm
+from tests.support.envs import Glitch
+from tests.support.runs import short_run
+from tests.support.truth import assert_close, assert_same, assert_statistics, snapshot
+from torchnorm.importers import agent_from_sb3
+from torchnorm.training import PPO, SAC
+from torchnorm.wrappers import NormalizeObservation
+
+
+def test_advantages_match_a_plain_loop_that_bootstraps_only_on_truncation():
+    trainer = short_run("ppo", "CartPole-v1", num_envs=3, env_kwargs={"max_episode_steps": 14})
+    trainer._update = dict
+    trainer.learn(144)
+    reward, terminated, ended = (
+        trainer._storage.columns[name].view(48, 3) for name in ("reward", "terminated", "ended")
+    )
+    assert terminated.any() and (ended & ~terminated).any()
+    value, next_value, expected = torch.randn(48, 3), torch.randn(48, 3), torch.zeros(49, 3)
+    for t in reversed(range(48)):
+        for i in range(3):
+            expected[t, i] = reward[t, i] - value[t, i] + (0 if terminated[t, i] else 0.99 * next_value[t, i])
+            expected[t, i] += 0 if ended[t, i] else 0.99 * 0.95 * expected[t + 1, i]
+    assert_close(trainer._advantages(value.flatten(), next_value.flatten()), expected[:48].flatten())
+
+
+@pytest.mark.parametrize("kind", ["ppo", "sac"])
+def test_every_stored_row_is_a_real_transition_and_counts_once(kind):
+    trainer = short_run(kind, "Pendulum-v1", env_kwargs={"max_episode_steps": 10}).learn(48)
+    columns = {name: column[:48] for name, column in trainer._storage.columns.items()}
+    assert columns["ended"].nonzero().flatten().tolist() == [9, 19, 29, 39]
+    follows = (columns["next_0"][:-1] == columns["obs_0"][1:]).all(1)
+    assert_same(follows, ~columns["ended"][:-1])
+    assert_statistics(trainer.agent.obs_norm, columns["obs_0"])
+    assert trainer.agent.reward_norm.running_count == 48
+
+
+def test_probability_ratio_is_1_before_the_first_gradient_step():
+    trainer = short_run("ppo", "Hopper-v5").learn(96)
+    agent, choose, descend = trainer.agent, trainer._choose, trainer._descend
+    when_acting, ratios = {}, []
+
+    def recording_choose(obs):
+        action, for_env = choose(obs)
+        when_acting[action[0, 0].item()] = agent.actions.log_prob(agent.actor(agent.obs_norm(obs)), action)
+        return action, for_env
+
+    def recording_descend(obs, action, old_log_prob, *rest):
+        then = torch.cat([when_acting[row[0].item()] for row in action])
+        now = agent.actions.log_prob(agent.actor(obs), action).detach()
+        ratios.append(torch.stack([now - then, now - old_log_prob]).exp())
+        return descend(obs, action, old_log_prob, *rest)
+
+    trainer._choose, trainer._descend = recording_choose, recording_descend
+    trainer.learn(48)
+    assert_close(ratios[0], torch.ones(2, 16))
+    assert (ratios[-1] - 1).abs().max() > 1e-3
+
+
+@pytest.mark.filterwarnings("ignore:No statistics")
+def test_one_sac_update_matches_sb3(tmp_path, monkeypatch):
+    def imported():
+        theirs.save(tmp_path / "model.zip")
+        return agent_from_sb3(tmp_path / "model.zip")
+
+    theirs = sb3.SAC("MlpPolicy", "Hopper-v5", learning_starts=300, seed=0, device="cpu").learn(299)
+    ours = SAC("Hopper-v5", agent=imported(), device="cpu")
+    before, batch = snapshot(ours.agent), theirs.replay_buffer.sample(256)
+    monkeypatch.setattr(theirs.replay_buffer, "sample", lambda *_, **__: batch)
+    assert batch.dones.any()
+    rows = {"obs_0": batch.observations, "next_0": batch.next_observations, "action": batch.actions}
+    rows |= {"reward": batch.rewards[:, 0], "terminated": batch.dones[:, 0].bool()}
+    ours._storage.add({name: value.numpy() for name, value in rows.items()})
+    torch.manual_seed(7), ours._generator.manual_seed(7)
+    theirs.train(gradient_steps=1, batch_size=256)
+    losses = ours._update(torch.arange(256))
+
+    # Adam's first step shows only the gradient's sign, so the losses are compared as well.
+    for name in ("critic_loss", "actor_loss"):
+        assert_close(losses[f"losses/{name}"], theirs.logger.name_to_value[f"train/{name}"])
+    for name, expected in imported().state_dict().items():
+        assert_close(ours.agent.state_dict()[name], expected)
+        assert name.startswith("actions") or (expected - before[name]).abs().max() > 2e-4
+    assert_close(ours._log_alpha, theirs.log_ent_coef[0], 1e-8)
+    for mine, expected in zip(ours._target.parameters(), theirs.critic_target.parameters(), strict=True):
+        assert_close(mine, expected, 2e-7)
+
+
+def test_sac_trains_after_each_episode_with_one_gradient_step_per_transition():
+    trainer = short_run(
+        "sac",
+        "Pendulum-v1",
+        env_kwargs={"max_episode_steps": 25},
+        train_every="episode",
+        gradient_steps=None,
+        learning_starts=0,
+    ).learn(70)
+    optimizer = trainer._optimizers["critic"]
+    assert next(iter(optimizer.state.values()))["step"] == 50
+    assert optimizer.param_groups[0]["lr"] == pytest.approx(3e-4 * (1 - 25 / 800))
+
+
+@pytest.mark.parametrize("kind", ["ppo", "sac"])
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_a_bad_value_reaches_neither_statistics_nor_weights(kind, value):
+    trainer = short_run(kind, env_fn=lambda: Glitch(gym.make("Pendulum-v1"), 30, value))
+    with pytest.warns(RuntimeWarning, match="At step 30 the environment gave NaN"):
+        trainer.learn(144)
+    assert trainer.skipped_steps == 1
+    assert trainer.agent.reward_norm.running_count == 143
+    assert all(tensor.isfinite().all() for tensor in trainer.agent.state_dict().values())
+
+
+def test_progress_and_tensorboard_report_returns(tmp_path, capsys):
+    trainer = short_run("ppo", "CartPole-v1", progress=True, log_dir=tmp_path).learn(200)
+    assert f"mean_return={trainer.mean_return:.1f}" in capsys.readouterr().err
+    log = EventAccumulator(str(tmp_path)).Reload()
+    episodes = log.Scalars("charts/episodic_return")
+    assert np.cumsum([event.value for event in episodes]).tolist() == [event.step for event in episodes]
+    assert [event.step for event in log.Scalars("losses/value_loss")] == [48, 96, 144, 192]
+
+
+@pytest.mark.parametrize(
+    "arguments,cause",
+    [
+        ({"env_id": "Nowhere-v0"}, "Cannot make the environment 'Nowhere-v0'"),
+        ({}, "Give either"),
+        ({"env_fn": lambda: NormalizeObservation(gym.make("Pendulum-v1"))}, "already normalizes"),
+        ({"env_fn": lambda: gym.wrappers.NormalizeReward(gym.make("Pendulum-v1"))}, "already normalizes"),
+        ({"env_fn": lambda: gym.make_vec("Pendulum-v1", 2)}, "one gymnasium.Env"),
+        ({"env_id": "Pendulum-v1", "gamma": 2}, "gamma must be between"),
+        ({"env_id": "Pendulum-v1", "num_envs": 0}, "num_envs must be"),
+        ({"env_id": "Pendulum-v1", "num_steps": 8}, "Lower num_minibatches"),
+        ({"env_id": "Pendulum-v1", "learning_rat": 1}, "learning_rat"),
+    ],
+)
+def test_bad_arguments_are_named(arguments, cause):
+    with pytest.raises((ValueError, TypeError), match=cause):
+        PPO(**arguments)
+
+
+def test_learning_past_the_schedule_is_refused():
+    with pytest.raises(ValueError, match="Raise total_timesteps"):
+        short_run("ppo", "Pendulum-v1").learn(801)
+
+
+def test_evaluation_gives_raw_returns_and_changes_nothing():
+    agent, env = short_run("ppo", "CartPole-v1").learn(96).agent, gym.make("CartPole-v1")
+    before, result = snapshot(agent), torchnorm.evaluate(agent, env, episodes=3)
+    assert result.returns == result.lengths
+    assert result == torchnorm.evaluate(agent, "CartPole-v1", episodes=3)
+    assert_same(snapshot(agent), before)
+    assert agent.training
+    with pytest.raises(ValueError, match="already normalizes"):
+        torchnorm.evaluate(agent, gym.wrappers.NormalizeObservation(env))
+    with pytest.raises(ValueError, match="does not fit"):
+        torchnorm.evaluate(agent, "Pendulum-v1")
