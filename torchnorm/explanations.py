@@ -13,10 +13,14 @@ import numpy as np
 MAX_PERMUTED_FEATURES = 400
 COST_OF_NORMALIZED = 2.5
 COST_OF_PERMUTATION = 3.0
-COST_PER_MOVED_COLUMN = 0.6
+COST_PER_MOVED_COLUMN = 0.6  # times the logarithm of their number
 COST_OF_UNITS = 9.0  # per feature
 SPREAD_SCALE = 0.35  # how far a healthy log(spread ratio) strays from the common one
 SHIFT_SCALE = 0.45  # how far a healthy mean strays, in standard deviations
+SPREAD_TAIL = 2.5
+SHIFT_TAIL = 2.0
+COST_OF_WIDENING = 1.0
+WORST_NORMALIZED = 4.0  # mean cost per feature
 COMMON_RATIOS = np.array([0.2, 0, -0.2, -0.4, -0.7, -1, -1.4, -1.9, -2.5, -3.2, -4, -5, -6])
 COMMON_COSTS = np.where(COMMON_RATIOS > 0, 4 * COMMON_RATIOS, np.log1p(COMMON_RATIOS**2))
 
@@ -43,9 +47,9 @@ class _Columns:
         """Of each column (the last axis) under statistics that broadcast with it."""
         ratio, shift = self.log_ratio(std), (self.mean - mean) / std
         scale = SPREAD_SCALE * (1 + 0.3 * np.abs(common))
-        spread = 2.5 * np.log1p(((ratio - common) / scale) ** 2 / 4) + np.log(scale / SPREAD_SCALE)
-        place = 2 * np.log1p((shift / SHIFT_SCALE) ** 2 / 3)
-        return np.asarray(np.where(self.moving, spread + np.maximum(ratio, 0), 0) + place)
+        spread = SPREAD_TAIL * np.log1p(((ratio - common) / scale) ** 2) + np.log(scale / SPREAD_SCALE)
+        place = SHIFT_TAIL * np.log1p((shift / SHIFT_SCALE) ** 2)
+        return np.asarray(np.where(self.moving, spread + COST_OF_WIDENING * np.maximum(ratio, 0), 0) + place)
 
     def outside(self, low: np.ndarray, high: np.ndarray) -> np.ndarray:
         slack = 0.02 * np.where(np.isfinite(high - low), high - low, 0)
@@ -73,7 +77,7 @@ def explain(
 
     # The logarithms make densities in raw and in normalized units comparable.
     as_z = (seen.cost(mean * 0, std * 0 + 1, commons).sum(1) + COMMON_COSTS).min()
-    if as_z + COST_OF_NORMALIZED < best + np.log(std[seen.moving]).sum() and as_z < 4 * len(mean):
+    if as_z + COST_OF_NORMALIZED < best + np.log(std[seen.moving]).sum() and as_z < WORST_NORMALIZED * len(mean):
         return Explanation(already_normalized=True)
 
     ratio = seen.log_ratio(std)
@@ -87,12 +91,12 @@ def explain(
 
 def _best_permutation(costs: np.ndarray, staying: np.ndarray) -> tuple[float, dict[int, int]]:
     """What moving columns saves, and where they go. Swaps that hardly matter are left out."""
-    costs = costs + COST_PER_MOVED_COLUMN
+    costs = costs + COST_PER_MOVED_COLUMN * np.log(len(costs))
     np.fill_diagonal(costs, staying)
     assignment, total, moved = cheapest_assignment(costs), 0.0, {}
     for cycle in _cycles(assignment):
         saving = float(staying[cycle].sum() - costs[cycle, assignment[cycle]].sum())
-        if saving > COST_OF_PERMUTATION:
+        if saving > 1:
             total += saving
             moved |= {column: int(assignment[column]) for column in cycle}
     return total, dict(sorted(moved.items()))

@@ -17,7 +17,7 @@ from torchnorm.importers._statistics import finite_or_none
 from torchnorm.nested import flatten
 from torchnorm.obs import ObsNorm
 
-_TORCHRL_SEPARATOR = "-<.>-"
+_TORCHRL_SEPARATOR = ".-|-."
 # The names of the mean, the spread and the count; then where eps goes, eps, and the clip.
 _PEERS: dict[str, tuple[tuple[str, str, str], str, float, float | None]] = {
     "rsl_rl": (("_mean", "_std", "count"), "std_offset", 1e-2, None),

@@ -1,0 +1,189 @@
+"""Every library's normalizer behind one interface, called as that library's users call it."""
+
+import contextlib
+import io
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+import torchnorm
+
+Shape = tuple[int, ...]
+
+
+@dataclass
+class Normalizer:
+    observe: Callable[[Any], Any]
+    apply: Callable[[Any], Any]
+    holder: Any  # what a user would save, cast or compile
+    takes_arrays: bool = False
+
+
+def ours(shape: Shape, device: torch.device) -> Normalizer:
+    norm = torchnorm.ObsNorm(shape).to(device)
+    return Normalizer(norm.observe, norm, norm)
+
+
+def stand_in_vector_env(shape: Shape, envs: int = 1) -> Any:
+    import gymnasium as gym
+
+    env = gym.vector.VectorEnv()
+    env.num_envs, env.metadata = envs, {"autoreset_mode": gym.vector.AutoresetMode.NEXT_STEP}
+    env.single_observation_space = gym.spaces.Box(-np.inf, np.inf, shape)
+    env.observation_space = gym.vector.utils.batch_space(env.single_observation_space, envs)
+    return env
+
+
+def gymnasium(shape: Shape, device: torch.device) -> Normalizer:
+    import gymnasium as gym
+
+    learning, fixed = (gym.wrappers.vector.NormalizeObservation(stand_in_vector_env(shape)) for _ in "ab")
+    fixed.obs_rms, fixed.update_running_mean = learning.obs_rms, False
+    return Normalizer(learning.observations, fixed.observations, learning, takes_arrays=True)
+
+
+def vec_normalize(shape: Shape, envs: int = 1) -> Any:
+    import gymnasium as gym
+    from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+
+    env = gym.Env()
+    env.observation_space, env.action_space = gym.spaces.Box(-np.inf, np.inf, shape), gym.spaces.Discrete(2)
+    wrapper = VecNormalize(DummyVecEnv([lambda: env]))
+    wrapper.returns = np.zeros(envs)
+    return wrapper
+
+
+def sb3(shape: Shape, device: torch.device) -> Normalizer:
+    wrapper = vec_normalize(shape)
+
+    def observe(x: np.ndarray) -> np.ndarray:
+        wrapper.obs_rms.update(x)
+        return wrapper.normalize_obs(x)
+
+    return Normalizer(observe, wrapper.normalize_obs, wrapper, takes_arrays=True)
+
+
+def torchrl(shape: Shape, device: torch.device) -> Normalizer:
+    from tensordict import TensorDict
+    from torchrl.envs.transforms import VecNormV2
+
+    module = VecNormV2(["obs"], decay=1.0, reduce_batch_dims=True)
+
+    def step(x: torch.Tensor, frozen: bool = False) -> torch.Tensor:
+        if module.frozen != frozen:
+            module.frozen = frozen
+        data = TensorDict(obs=x, batch_size=x.shape[: x.ndim - len(shape)])
+        return module._step(data, data)["obs"]
+
+    return Normalizer(step, lambda x: step(x, frozen=True), module)
+
+
+def rl_games(shape: Shape, device: torch.device) -> Normalizer:
+    from rl_games.algos_torch.running_mean_std import RunningMeanStd
+
+    with contextlib.redirect_stdout(io.StringIO()):
+        module = RunningMeanStd(shape).to(device)
+
+    def call(x: torch.Tensor, training: bool = True) -> torch.Tensor:
+        if module.training != training:
+            module.train(training)
+        return module(x)
+
+    return Normalizer(call, lambda x: call(x, training=False), module)
+
+
+def rsl_rl(shape: Shape, device: torch.device) -> Normalizer:
+    from rsl_rl.modules import EmpiricalNormalization
+
+    module = EmpiricalNormalization(shape).to(device)
+    return Normalizer(lambda x: (module.update(x), module(x))[1], module, module)
+
+
+def skrl(shape: Shape, device: torch.device) -> Normalizer:
+    from skrl.resources.preprocessors.torch import RunningStandardScaler
+
+    module = RunningStandardScaler(int(np.prod(shape)), device=device)
+
+    def call(x: torch.Tensor, train: bool = True) -> torch.Tensor:
+        if len(shape) == 1:
+            return module(x, train=train)
+        return module(x.reshape(len(x), -1), train=train).view(x.shape)
+
+    return Normalizer(call, lambda x: call(x, train=False), module)
+
+
+class PlainTorch(torch.nn.Module):
+    """The usual few lines: no masks, no test for bad values, float32 sums."""
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        for name, value in (("mean", 0.0), ("var", 1.0), ("count", 0.0)):
+            self.register_buffer(name, torch.full(shape, value, dtype=torch.float64))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return ((x - self.mean.float()) * (self.var + 1e-8).rsqrt().float()).clamp(-10, 10)
+
+    def observe(self, x: torch.Tensor) -> torch.Tensor:
+        var, mean = torch.var_mean(x, 0, correction=0)
+        share, delta = len(x) / self.count.add_(len(x)), mean - self.mean
+        self.var.add_(share * (var - self.var + (1 - share) * delta**2))
+        self.mean.add_(share * delta)
+        return self.forward(x)
+
+
+def plain_torch(shape: Shape, device: torch.device) -> Normalizer:
+    module = PlainTorch(shape).to(device)
+    return Normalizer(module.observe, module, module)
+
+
+def compiled_torch(shape: Shape, device: torch.device) -> Normalizer:
+    module = PlainTorch(shape).to(device)
+    observe, apply = (torch.compile(f, dynamic=False) for f in (module.observe, module.forward))
+    return Normalizer(observe, apply, module)
+
+
+LIBRARIES = {
+    "gymnasium": gymnasium,
+    "SB3": sb3,
+    "TorchRL": torchrl,
+    "rl_games": rl_games,
+    "rsl_rl": rsl_rl,
+    "skrl": skrl,
+}
+
+
+def reward_steps(reward: np.ndarray, done: np.ndarray, device: torch.device) -> dict[str, Callable]:
+    """One step of each installed library that scales rewards by the discounted return."""
+    envs, steps = len(reward), {}
+    on_device = torch.from_numpy(reward).float().to(device), torch.from_numpy(done).to(device)
+    norm = torchnorm.RewardNorm(num_envs=envs).to(device)
+    mine = (reward, done) if device.type == "cpu" else on_device
+    steps["torchnorm"] = lambda: norm.observe(mine[0], mine[1], mine[1])
+    with contextlib.suppress(ImportError):
+        from rsl_rl.modules import EmpiricalDiscountedVariationNormalization
+
+        module = EmpiricalDiscountedVariationNormalization([]).to(device)
+        steps["rsl_rl"] = lambda: module(on_device[0])
+    if device.type != "cpu":
+        return steps
+    with contextlib.suppress(ImportError):
+        import gymnasium as gym
+
+        env = stand_in_vector_env((1,), envs)
+        env.step = lambda action: (None, reward, done, done, {})
+        wrapper = gym.wrappers.vector.NormalizeReward(env)
+        steps["gymnasium"] = lambda: wrapper.step(None)[1]
+    with contextlib.suppress(ImportError):
+        theirs = vec_normalize((1,), envs)
+
+        def sb3_step() -> np.ndarray:
+            theirs._update_reward(reward)
+            scaled = theirs.normalize_reward(reward)
+            theirs.returns[done] = 0
+            return scaled
+
+        steps["SB3"] = sb3_step
+    return steps

@@ -1,0 +1,81 @@
+import pickle
+import types
+
+import gymnasium as gym
+import numpy as np
+import pytest
+
+from tests.support.truth import assert_close, two_pass
+from torchnorm import ObsNorm, RewardNorm
+from torchnorm.importers import from_gymnasium, to_gymnasium
+
+
+def wrapped(epsilon=1e-3):
+    env = gym.make("Pendulum-v1")
+    env = gym.wrappers.NormalizeObservation(env, epsilon=epsilon)
+    return gym.wrappers.NormalizeReward(env, gamma=0.9)
+
+
+def play(env):
+    env.action_space.seed(0)
+    return [env.reset(seed=0)[0], *(env.step(env.action_space.sample())[0] for _ in range(50))]
+
+
+@pytest.mark.parametrize("from_file", [False, True])
+def test_one_environment_gives_gymnasiums_outputs(from_file, tmp_path):
+    env, x = wrapped(), np.random.default_rng(0).normal(size=(9, 3))
+    play(env)
+    env.env.obs_rms.var[0] = 1e-9  # nearly constant, so the formula matters
+    (tmp_path / "file").write_bytes(pickle.dumps(env))
+    imported = from_gymnasium(tmp_path / "file" if from_file else env)
+    env.env.update_running_mean = False
+    assert_close(imported.obs_norm(x), env.env.observation(x))
+    assert_close(imported.reward_norm(1.0), 1 / np.sqrt(env.return_rms.var + 1e-8))
+    assert imported.reward_norm.gamma == 0.9
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("kind", [gym.vector.SyncVectorEnv, gym.vector.AsyncVectorEnv])
+def test_wrappers_of_all_sub_environments_are_pooled(kind):
+    envs = kind([wrapped] * 3)
+    play(envs)
+    norm = from_gymnasium(envs).obs_norm
+    envs.close()
+    mean, var, count = two_pass(np.concatenate(play(gym.make_vec("Pendulum-v1", 3))))
+    assert_close(norm.running_mean, mean, 1e-4)
+    assert_close(norm.running_var, var, 1e-4)
+    assert_close(norm.running_count, count + 3e-4)
+
+
+def test_bare_statistics_of_gymnasium_and_tianshou(tmp_path):
+    rms = gym.wrappers.utils.RunningMeanStd(shape=(1,))
+    rms.var[:] = 0
+    (tmp_path / "file").write_bytes(pickle.dumps(rms))
+    assert_close(from_gymnasium(tmp_path / "file").obs_norm([0.01]), [100], 1e-4)
+    tianshou = types.SimpleNamespace(**vars(rms), clip_max=10.0, eps=1e-4)
+    assert_close(from_gymnasium(tianshou).obs_norm([[0.01], [1]]), [[1], [10]])
+
+
+def test_tianshou_itself():
+    rms = pytest.importorskip("tianshou.utils.statistics").RunningMeanStd()
+    x = np.random.default_rng(0).normal([5, 0], [1e-4, 3], (99, 2))
+    rms.update(x)
+    assert_close(from_gymnasium(rms).obs_norm(x * [1, 9]), rms.norm(x * [1, 9]))
+
+
+def test_nothing_is_guessed_silently():
+    with pytest.warns(UserWarning, match="clip=10"):
+        from_gymnasium(gym.wrappers.TransformReward(wrapped(), np.sign))
+    with pytest.raises(ValueError, match="differ in"):
+        from_gymnasium([wrapped(), wrapped(epsilon=1)])
+    with pytest.raises(ValueError, match="holds no obs_rms"):
+        from_gymnasium(gym.make("Pendulum-v1"))
+
+
+def test_the_way_back():
+    env, obs_norm, reward_norm = wrapped(), ObsNorm(3, clip=None), RewardNorm(0.5, clip=None)
+    obs_norm.update(x := np.random.default_rng(0).normal(4, 2, (9, 3)))
+    reward_norm.update([1.0, 5.0], False)
+    to_gymnasium(env, obs_norm, reward_norm)
+    assert_close(env.env.observation(x[0] + 1), obs_norm.observe(x[0] + 1))
+    assert (env.return_rms.var, env.gamma) == (4, 0.5)

@@ -1,0 +1,111 @@
+"""Feeds damaged files to every reader, under a cap on memory and on time per file."""
+
+import collections
+import io
+import pickle
+import random
+import resource
+import signal
+import sys
+import warnings
+import zipfile
+from pathlib import Path
+
+import gymnasium as gym
+import stable_baselines3 as sb3
+import torch
+from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+
+import torchnorm
+from tests.support.runs import short_run
+from tests.support.truth import assert_same
+from torchnorm import importers
+
+SECONDS_PER_FILE = 20
+EXTRA_BYTES = 1 << 30
+
+
+class TooSlow(BaseException):
+    """Not an Exception, so that no reader can report it as a damaged file."""
+
+
+def damage_bytes(content, rng):
+    content, place = bytearray(content), rng.randrange(len(content))
+    way = rng.randrange(6)
+    if way == 0:
+        del content[place:]
+    elif way == 1:
+        del content[place : place + rng.randint(1, 40)]
+    elif way == 2:
+        content[place:place] = rng.randbytes(rng.randint(1, 40))
+    elif way == 3:
+        content[place : place + 4] = rng.choice([b"\xff\xff\xff\x7f", b"\xff" * 4, bytes(4)])
+    else:
+        for _ in range(rng.choice([1, 1, 5])):
+            content[rng.randrange(len(content))] ^= 1 << rng.randrange(8)
+    return bytes(content)
+
+
+def damage_member(content, rng):
+    """Damage behind a correct CRC, which reaches the parsers inside."""
+    source, result = zipfile.ZipFile(io.BytesIO(content)), io.BytesIO()
+    names = [name for name in source.namelist() if source.read(name)]
+    central = [name for name in names if name.endswith(("data.pkl", "policy.pth")) or name == "data"]
+    victim = rng.choice(central if rng.random() < 0.7 else names)
+    with zipfile.ZipFile(result, "w") as archive:
+        for name in source.namelist():
+            member = source.read(name)
+            archive.writestr(name, damage_bytes(member, rng) if name == victim else member)
+    return result.getvalue()
+
+
+def subjects(path):
+    """For each kind of file: its bytes, its reader, and whether it promises unchanged numbers."""
+    trainer = short_run("ppo", "Pendulum-v1", hidden_sizes=(4,)).learn(60)
+    env = VecNormalize(DummyVecEnv([lambda: gym.make("Pendulum-v1")]))
+    env.reset()
+    model = sb3.A2C("MlpPolicy", env, device="cpu", policy_kwargs={"net_arch": [4]})
+    peer = {"n._mean": torch.ones(1, 3), "n._std": torch.ones(1, 3), "n.count": torch.tensor(9)}
+    kinds = {
+        "trainer": (lambda: torchnorm.save(trainer, path), torchnorm.load, True),
+        "agent": (lambda: torchnorm.save(trainer.agent, path), torchnorm.load, True),
+        "torch.save": (lambda: torch.save(trainer.agent, path), torchnorm.load, False),
+        "sb3 pickle": (lambda: env.save(path), importers.from_sb3, False),
+        "sb3 zip": (lambda: model.save(path), importers.agent_from_sb3, False),
+        "obs_rms": (lambda: path.write_bytes(pickle.dumps(env.obs_rms)), importers.from_gymnasium, False),
+        "peer": (lambda: torch.save(peer, path), importers.from_state_dict, False),
+    }
+    for name, (write, read, promised) in kinds.items():
+        write()
+        yield name, path.read_bytes(), read, read(path).state_dict() if promised else None
+
+
+def give_up(number, frame):
+    raise TooSlow
+
+
+def main(files, folder):
+    warnings.simplefilter("ignore")
+    path, rng, outcomes = Path(folder) / "file.zip", random.Random(0), collections.Counter()
+    cases = list(subjects(path))
+    used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (used + EXTRA_BYTES,) * 2)
+    signal.signal(signal.SIGALRM, give_up)
+    for i in range(files):
+        name, content, read, expected = cases[i % len(cases)]
+        inside = content.startswith(b"PK") and rng.random() < 0.5
+        path.write_bytes((damage_member if inside else damage_bytes)(content, rng))
+        signal.alarm(SECONDS_PER_FILE)
+        try:
+            state = read(path).state_dict()
+        except torchnorm.CheckpointError as error:
+            assert not isinstance(error.__cause__, MemoryError), (i, name)
+            outcomes[name, "refused"] += 1
+        else:
+            assert_same(state, expected or state)
+            outcomes[name, "loaded"] += 1
+    print(f"{outcomes.total()} files", sorted(outcomes.items()))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), sys.argv[2])
