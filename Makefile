@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 export OMP_NUM_THREADS ?= 1
 
-.PHONY: demo test test-slow lint bench
+.PHONY: demo test test-slow test-versions lint bench
 
 $(READY): pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
@@ -20,6 +20,9 @@ test: $(READY)
 
 test-slow: $(READY)
 	$(BIN)/pytest -q -n 2 -m slow
+
+test-versions: test
+	scripts/version_sets.sh
 
 lint: $(READY)
 	$(BIN)/ruff check .

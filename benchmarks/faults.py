@@ -148,7 +148,10 @@ def outcomes(build) -> dict[str, str]:
 
 
 if __name__ == "__main__":
-    table = {name: outcomes(build) for name, build in {"torchnorm": peers.ours, **peers.LIBRARIES}.items()}
+    table = {
+        name: outcomes(build)
+        for name, build in {"torchnorm": peers.ours, **peers.LIBRARIES}.items()
+    }
     print(f"| | {' | '.join(table)} |\n{'|---' * (len(table) + 1)}|")
     for name in table["torchnorm"]:
         print(f"| {name} | {' | '.join(results[name] for results in table.values())} |")

@@ -28,7 +28,11 @@ def wrapper_overhead() -> None:
     for envs in (1, 64):
         x, done = np.random.default_rng(0).normal(size=(envs, 17)), np.zeros(envs, bool)
         if envs == 1:
-            env, step, libraries = gym.Env(), (x[0], 1.0, False, False, {}), (wrappers, gym.wrappers)
+            env, step, libraries = (
+                gym.Env(),
+                (x[0], 1.0, False, False, {}),
+                (wrappers, gym.wrappers),
+            )
             env.observation_space = gym.spaces.Box(-np.inf, np.inf, (17,), np.float64)
         else:
             env, step = stand_in_vector_env((17,), envs), (x, x[:, 0].copy(), done, done, {})
@@ -40,9 +44,14 @@ def wrapper_overhead() -> None:
                 stacks[name] = env
                 for kind in kinds:
                     stacks[name] = getattr(library, f"Normalize{kind}")(stacks[name])
-            us = medians({name: lambda stack=stack: stack.step(0) for name, stack in stacks.items()})
+            us = medians(
+                {name: lambda stack=stack: stack.step(0) for name, stack in stacks.items()}
+            )
             ours, theirs = us["ours"] - us["bare"], us["gymnasium"] - us["bare"]
-            print(f"{envs} env, {' + '.join(kinds)}: {ours:.1f} µs, gymnasium {theirs:.1f}, share {ours / theirs:.2f}")
+            print(
+                f"{envs} env, {' + '.join(kinds)}: {ours:.1f} µs, "
+                f"gymnasium {theirs:.1f}, share {ours / theirs:.2f}"
+            )
 
 
 def sb3_env(env_id: str):
@@ -67,10 +76,15 @@ def inference() -> None:
     options.intra_op_num_threads = torch.get_num_threads()
     with tempfile.TemporaryDirectory() as folder:
         model.save(f"{folder}/model.zip")
-        agent, bare = agent_from_sb3(f"{folder}/model.zip", env), agent_from_sb3(f"{folder}/model.zip")
+        agent, bare = (
+            agent_from_sb3(f"{folder}/model.zip", env),
+            agent_from_sb3(f"{folder}/model.zip"),
+        )
         torchnorm.export(agent, f"{folder}/agent.onnx")
         session = onnxruntime.InferenceSession(f"{folder}/agent.onnx", options)
-    compiled, compiled_bare = (torch.compile(a.requires_grad_(False), dynamic=False) for a in (agent, bare))
+    compiled, compiled_bare = (
+        torch.compile(a.requires_grad_(False), dynamic=False) for a in (agent, bare)
+    )
     for batch in (1, 4096):
         x = np.random.default_rng(1).normal(2, 3, (batch, 11)).astype(np.float32)
         contenders = {
@@ -81,17 +95,27 @@ def inference() -> None:
         }
         for function in contenders.values():
             np.testing.assert_allclose(function(), contenders["SB3"](), atol=1e-5)
-        contenders["compiled, no normalizer"] = lambda x=x: compiled_bare(torch.from_numpy(x)).numpy()
-        print(f"batch {batch}:", ", ".join(f"{k} {v:.0f} µs" for k, v in medians(contenders).items()))
+        contenders["compiled, no normalizer"] = lambda x=x: compiled_bare(
+            torch.from_numpy(x)
+        ).numpy()
+        print(
+            f"batch {batch}:", ", ".join(f"{k} {v:.0f} µs" for k, v in medians(contenders).items())
+        )
 
 
 def trainers() -> None:
     """Steps per second with equal hyperparameters and networks, in alternating stretches."""
     import stable_baselines3 as sb3
 
-    for name, env_id, steps in (("PPO", "Hopper-v5", 2048), ("PPO", "CartPole-v1", 2048), ("SAC", "Hopper-v5", 40)):
+    for name, env_id, steps in (
+        ("PPO", "Hopper-v5", 2048),
+        ("PPO", "CartPole-v1", 2048),
+        ("SAC", "Hopper-v5", 40),
+    ):
         ours = getattr(training, name)(env_id, device="cpu", progress=False).learn(max(steps, 200))
-        theirs = getattr(sb3, name)("MlpPolicy", sb3_env(env_id), device="cpu").learn(max(steps, 200))
+        theirs = getattr(sb3, name)("MlpPolicy", sb3_env(env_id), device="cpu").learn(
+            max(steps, 200)
+        )
         seconds = np.zeros((5 if name == "PPO" else 11, 2))
         for row in seconds:
             start = time.perf_counter()
@@ -111,7 +135,10 @@ def import_time() -> None:
 
 
 def scaling() -> None:
-    norm, batches = torchnorm.ObsNorm(128), [torch.randn(rows, 128) for rows in (131_072, 1_310_720)]
+    norm, batches = (
+        torchnorm.ObsNorm(128),
+        [torch.randn(rows, 128) for rows in (131_072, 1_310_720)],
+    )
     small, large = medians({len(x): lambda x=x: norm.observe(x) for x in batches}, 9).values()
     print(f"ten times the rows (64 to 640 MiB) take {large / small:.1f} times as long")
 

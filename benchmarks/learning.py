@@ -79,7 +79,8 @@ def main(args: Args) -> None:
         played = [result["evaluation"] for result in runs.values()]
         print(
             f"| {env_id} | {', '.join(f'{r:.0f}' for r in finals)} | {np.mean(finals):.0f} | "
-            f"{', '.join(f'{r:.0f}' for r in played)} | {' ± '.join(map(str, PUBLISHED[env_id]))} |",
+            f"{', '.join(f'{r:.0f}' for r in played)} | "
+            f"{' ± '.join(map(str, PUBLISHED[env_id]))} |",
             flush=True,
         )
     if args.plot:

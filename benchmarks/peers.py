@@ -40,7 +40,9 @@ def stand_in_vector_env(shape: Shape, envs: int = 1) -> Any:
 def gymnasium(shape: Shape, device: torch.device) -> Normalizer:
     import gymnasium as gym
 
-    learning, fixed = (gym.wrappers.vector.NormalizeObservation(stand_in_vector_env(shape)) for _ in "ab")
+    learning, fixed = (
+        gym.wrappers.vector.NormalizeObservation(stand_in_vector_env(shape)) for _ in "ab"
+    )
     fixed.obs_rms, fixed.update_running_mean = learning.obs_rms, False
     return Normalizer(learning.observations, fixed.observations, learning, takes_arrays=True)
 
@@ -50,7 +52,10 @@ def vec_normalize(shape: Shape, envs: int = 1) -> Any:
     from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
     env = gym.Env()
-    env.observation_space, env.action_space = gym.spaces.Box(-np.inf, np.inf, shape), gym.spaces.Discrete(2)
+    env.observation_space, env.action_space = (
+        gym.spaces.Box(-np.inf, np.inf, shape),
+        gym.spaces.Discrete(2),
+    )
     wrapper = VecNormalize(DummyVecEnv([lambda: env]))
     wrapper.returns = np.zeros(envs)
     return wrapper

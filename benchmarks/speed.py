@@ -1,5 +1,6 @@
 """torchnorm beside every installed peer, on the GPU if there is one. Outputs are checked first."""
 
+import copy
 import functools
 import json
 import warnings
@@ -18,7 +19,8 @@ from benchmarks.machine import describe_machine
 from benchmarks.timing import peak_bytes, race
 
 SHAPES = [(1, 17), (16, 17), (64, 376), (4096, 48), (4096, 235), (65536, 128)]
-NOT_LIBRARIES = ("torchnorm", "copy", "compiled torch", "plain torch")
+FROM_ARRAY = "torchnorm, NumPy in"
+NOT_LIBRARIES = ("torchnorm", FROM_ARRAY, "copy", "compiled torch", "plain torch")
 Case = tuple[str, dict[str, Callable[[], Any]], Callable[[str, Callable[[], Any]], float]]
 
 
@@ -71,9 +73,17 @@ def observation_case(name: str, verb: str, batches: list[torch.Tensor], args: Ar
                 function = functools.partial(lambda f, image: f(image.float()), function)
             calls.setdefault(library, []).append(functools.partial(function, prepare(x)))
     functions = {k: v[0] if len(v) == 1 else lambda v=v: [f() for f in v] for k, v in calls.items()}
+    if args.device == "cpu" and len(batches) == 1:
+        twin = copy.deepcopy(built[0]["torchnorm"].holder)
+        functions[FROM_ARRAY] = functools.partial(
+            twin.observe if verb == "observe" else twin, batches[0].numpy()
+        )
     functions["copy"] = batches[0].clone if args.device != "cpu" else batches[0].numpy().copy
     if len(batches) > 1:
-        entries, norm = dict(enumerate(batches)), torchnorm.ObsNorm({i: x.shape[1:] for i, x in enumerate(batches)})
+        entries, norm = (
+            dict(enumerate(batches)),
+            torchnorm.ObsNorm({i: x.shape[1:] for i, x in enumerate(batches)}),
+        )
         for i, normalizers in enumerate(built):
             norm[i].merge(normalizers["torchnorm"].holder)
         norm.to(args.device)
@@ -121,7 +131,7 @@ def cases(args: Args) -> Iterator[Case]:
 def measure(case: Case, device: torch.device) -> dict[str, dict]:
     name, functions, error = case
     errors = {k: float(error(k, f)) for k, f in functions.items() if k != "copy"}
-    if not errors["torchnorm"] < 1e-5:
+    if not max(errors["torchnorm"], errors.get(FROM_ARRAY, 0)) < 1e-5:
         raise SystemExit(f"torchnorm is wrong in {name}: off by {errors['torchnorm']}")
     results = race(functions)
     for library, result in results.items():
@@ -131,20 +141,24 @@ def measure(case: Case, device: torch.device) -> dict[str, dict]:
     return results
 
 
+def cell(result: dict) -> str:
+    time = result["median_us"]
+    return f"{time:.{int(time < 100)}f}{'†' if result['error'] is None else ''}"
+
+
 def table(results: dict[str, dict]) -> str:
     names = list(dict.fromkeys(name for result in results.values() for name in result))
+    names.sort(key=lambda name: not name.startswith("torchnorm"))
     lines = [f"| µs | {' | '.join(names)} | lead |", "|---" * (len(names) + 2) + "|"]
     for case, result in results.items():
-        cells = [
-            f"{result[n]['median_us']:.{int(result[n]['median_us'] < 100)}f}{'' if result[n]['error'] is not None else '†'}"
-            if n in result
-            else ""
-            for n in names
-        ]
+        cells = [cell(result[name]) if name in result else "" for name in names]
         rivals = [r["median_us"] for n, r in result.items() if n not in NOT_LIBRARIES]
-        lead = f"{min(rivals) / result['torchnorm']['median_us']:.1f}x" if rivals else ""
+        ours = [r["median_us"] for n, r in result.items() if n.startswith("torchnorm")]
+        lead = ", ".join(f"{min(rivals) / mine:.1f}" for mine in ours) if rivals else ""
         lines.append(f"| {case} | {' | '.join(cells)} | {lead} |")
-    return "\n".join([*lines, "", "lead: over the fastest library. †: its output was wrong."])
+    return "\n".join(
+        [*lines, "", "lead: the fastest library's time over ours. †: its output was wrong."]
+    )
 
 
 def draw(results: dict[str, dict], path: Path) -> None:
@@ -154,9 +168,14 @@ def draw(results: dict[str, dict], path: Path) -> None:
     figure = Figure(figsize=(11, 5), layout="constrained")
     for axes, (case, result) in zip(figure.subplots(2, 3).flat, shown.items(), strict=False):
         names = sorted(result, key=lambda name: -result[name]["median_us"])
-        colours = [{"torchnorm": "tab:red", "copy": "0.85"}.get(name, "0.55") for name in names]
+        colours = [
+            {"torchnorm": "tab:red", FROM_ARRAY: "tab:red", "copy": "0.85"}.get(name, "0.55")
+            for name in names
+        ]
         bars = axes.barh(names, [result[name]["median_us"] for name in names], color=colours)
-        axes.bar_label(bars, fmt=lambda value: f"{value:,.{int(value < 100)}f}", padding=2, fontsize=8)
+        axes.bar_label(
+            bars, fmt=lambda value: f"{value:,.{int(value < 100)}f}", padding=2, fontsize=8
+        )
         axes.set(title=f"{case}, µs", xticks=[])
         axes.margins(x=0.2)
         axes.spines[["top", "right", "bottom"]].set_visible(False)

@@ -21,5 +21,8 @@ if __name__ == "__main__":
             seconds.append(time.perf_counter() - start)
         sent = sum(norm.get_buffer(name).nbytes for norm in agent for name in norm._LEARNED)
         if dist.get_rank() == 0:
-            print(f"{features} features: {sent} bytes a rank, {1e3 * statistics.median(seconds):.1f} ms")
+            print(
+                f"{features} features: {sent} bytes a rank, "
+                f"{1e3 * statistics.median(seconds):.1f} ms"
+            )
     dist.destroy_process_group()

@@ -139,7 +139,9 @@ def train(agent: Agent, args: Args) -> None:
         (actor_loss + alpha_loss).backward(inputs=actor_optimizer.param_groups[0]["params"])
         actor_optimizer.step()
         with torch.no_grad():
-            for target, source in zip(targets.parameters(), agent.critics.parameters(), strict=True):
+            for target, source in zip(
+                targets.parameters(), agent.critics.parameters(), strict=True
+            ):
                 target.lerp_(source, args.tau)
 
 

@@ -2,9 +2,10 @@
 
 import functools
 import importlib
+import operator
 import os
 import warnings
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -51,25 +52,11 @@ class Binder:
         requested_backend()
         self.features = features
         self.inner = inner
+        self.shortcut: Any = None  # the back end's, for the checked state
         self._checked: State | None = None
 
     def __reduce__(self) -> tuple[type, tuple[int, int]]:
         return Binder, (self.features, self.inner)  # a copy must not inherit addresses
-
-    def shortcut_state(self, tensors: tuple[Tensor, ...]) -> State | None:
-        """The state, if it is checked already and its back end's `shortcut` may run."""
-        if is_recording():
-            return None
-        state = self._checked
-        if (
-            state is None
-            or state.backend.shortcut is None
-            or type(tensors[0]) is not Tensor
-            or tuple(map(_address, tensors)) != state.addresses
-        ):
-            return None
-        state.tensors = tensors
-        return state
 
     def bind(self, tensors: tuple[Tensor, ...], x: object) -> State:
         if (
@@ -84,8 +71,11 @@ class Binder:
             return State(tensors, self.features, self.inner, PLAIN_TORCH)
         addresses = tuple(map(_address, tensors))
         state = self._checked
-        if state is not None and addresses == state.addresses:
-            state.tensors = tensors
+        if (
+            state is not None
+            and addresses == state.addresses
+            and all(map(operator.is_, tensors, state.tensors))
+        ):
             return state
         _check_dtypes(tensors)
         _check_memory(tensors, self.features)
@@ -94,6 +84,7 @@ class Binder:
         # While these aliases live, no other tensor can take the checked addresses.
         state.owners = tuple(tensor.detach() for tensor in tensors)
         self._checked = state
+        self.shortcut = state.backend.Shortcut and state.backend.Shortcut(state)
         return state
 
 

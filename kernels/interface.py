@@ -40,7 +40,7 @@ class Backend(Protocol):
     """Masks and flags are boolean, with one element per outer row. Nothing is validated here."""
 
     TAKES_ARRAYS: bool
-    shortcut: Any  # a module like `numba_shortcut`, or None
+    Shortcut: Any  # a class like `numba_shortcut.Shortcut`, or None
 
     def observe(
         self, state: State, x: Any, mask: Any, learn: bool, out_dtype: torch.dtype | None

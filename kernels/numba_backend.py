@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from . import numba_kernels as kernels
 from . import numba_shortcut
@@ -17,7 +16,7 @@ from .torch_backend import work_dtype
 from .versions import bump_versions
 
 TAKES_ARRAYS = True
-shortcut = numba_shortcut
+Shortcut = numba_shortcut.Shortcut
 ELEMENTS_PER_THREAD = 1 << 19  # with fewer, waking a thread costs more than it saves
 
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)

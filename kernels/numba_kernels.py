@@ -11,7 +11,7 @@ import numpy as np
 
 from . import slots
 from .interface import ADVANCE_WHEN_IDLE, CLEAR_AFTER_DONE, CLEAR_BEFORE_TERMINAL, LEARN
-from .numba_pointers import (
+from .numba_primitives import (
     advance,
     as_work_type,
     data,
@@ -20,6 +20,7 @@ from .numba_pointers import (
     entry_without_gil,
     internal,
     keep_alive,
+    multiply_add,
     plain,
 )
 
@@ -62,7 +63,8 @@ def _accumulate(
             k = shift[j]
             a, b, c, d = first[j] - k, second[j] - k, third[j] - k, fourth[j] - k
             total[j] += (a + b) + (c + d)
-            squares[j] += (a * a + b * b) + (c * c + d * d)
+            partial = multiply_add(a, a, multiply_add(b, b, squares[j]))
+            squares[j] = multiply_add(c, c, multiply_add(d, d, partial))
         start += 4 * lanes
     while start < length:
         first = advance(x, start)
@@ -415,21 +417,23 @@ def reward_step(
         clear_before, clear_after = rule & CLEAR_BEFORE_TERMINAL != 0, rule & CLEAR_AFTER_DONE != 0
         scratch = np.empty(envs + 4)
         samples, moments = data(scratch), advance(data(scratch), envs)
+        peak, records = doubles_at(peak_at), 0
+        largest, masked = peak[0], mask.size > 0
+        stepping = mask if masked else terminated
         for i in range(envs):
             value, before = np.float64(reward[i]), returns[i]
             good = abs(value) <= max_abs
             current = 0.0 if clear_before & terminated[i] else before * gamma
             current += value if good else 0.0
             samples[i] = current if good else np.nan
+            records += abs(current) > largest
             current = 0.0 if clear_after & (terminated[i] | truncated[i]) else current
-            returns[i] = current if mask.size == 0 or mask[i] else before
+            returns[i] = before if masked & (not stepping[i]) else current
         if learning:
             one = plain(1)
             _block_moments(samples, mask, plain(0), envs, one, one, np.inf, moments)
             spoiled = _absorb(moments, one, one, mean_at, var_at, count_at, skipped_at, settings)
-            peak = doubles_at(peak_at)
-            largest = peak[0]
-            for i in range(envs):
+            for i in range(envs if records else 0):  # a float maximum would not vectorize
                 if abs(samples[i]) > largest and (mask.size == 0 or mask[i]):
                     largest = abs(samples[i])
             peak[0] = largest

@@ -1,6 +1,7 @@
-"""The commonest CPU calls with the fewest Python steps, since overhead rules small batches.
+"""The commonest CPU calls in one Python frame each, since overhead rules small batches.
 
-Each function returns None for anything unusual, valid or not; the general path then decides.
+The methods return None for anything unusual, valid or not; the general path then decides. Their
+checks are spelled out because a loop or a helper would cost as much as the kernel.
 """
 
 import functools
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 from numba import from_dtype, types
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from . import numba_kernels as kernels
 from .interface import State
@@ -20,87 +22,153 @@ SMALL = 1 << 19  # elements; larger batches may be worth threads
 _FLOAT32, _FLOAT64, _BOOL = np.dtype(np.float32), np.dtype(np.float64), np.dtype(np.bool_)
 _NO_MASK = np.empty(0, _BOOL)
 _FLAGS = types.boolean[::1]
+_TORCH_FLOAT32 = torch.float32
+_ndarray, _empty = np.ndarray, np.empty
+_jit_trace = torch._C._get_tracing_state
+_dispatch_modes = torch._C._len_torch_dispatch_stack
 
 
 @functools.cache
-def _observe_for(dtype: np.dtype) -> Any:
+def _observe_code(double: bool) -> Any:
     """The machine code itself, which skips numba's inspection of every argument's type."""
-    arrays = from_dtype(dtype)[::1], types.float32[::1], _FLAGS
-    return kernels.observe.compile((*arrays, types.boolean, *[types.intp] * 8))
+    x = from_dtype(_FLOAT64 if double else _FLOAT32)[::1]
+    return kernels.observe.compile(
+        (x, types.float32[::1], _FLAGS, types.boolean, *[types.intp] * 8)
+    )
 
 
 @functools.cache
-def _reward_step_for(dtype: np.dtype, wide: bool) -> Any:
-    out = types.float64 if wide else types.float32
-    arrays = from_dtype(dtype)[::1], out[::1], types.float64[::1], _FLAGS, _FLAGS, _FLAGS
-    return kernels.reward_step.compile((*arrays, *[types.intp] * 8))
-
-
-def observe(state: State, x: Any, shape: tuple[int, ...], learn: bool) -> np.ndarray | None:
-    if type(x) is Tensor:
-        if x.dtype is not torch.float32 or x.requires_grad:
-            return None
-        try:
-            x = x.numpy()
-        except (TypeError, RuntimeError):  # another device or layout
-            return None
-    elif type(x) is not np.ndarray:
-        return None
-    dtype, full_shape = x.dtype, x.shape
-    if (
-        (dtype is not _FLOAT32 and dtype is not _FLOAT64)
-        or full_shape[len(full_shape) - len(shape) :] != shape
-        or x.size > SMALL
-    ):
-        return None
-    out = np.empty(full_shape, _FLOAT32)
-    state.maybe_skipped = _observe_for(dtype)(
-        x.ravel(), out.ravel(), _NO_MASK, learn, state.features, state.inner, *state.addresses
+def _reward_code(double: bool, wide: bool) -> Any:
+    reward, out = (from_dtype(_FLOAT64 if flag else _FLOAT32)[::1] for flag in (double, wide))
+    return kernels.reward_step.compile(
+        (reward, out, types.float64[::1], *[_FLAGS] * 3, *[types.intp] * 8)
     )
-    if learn:
-        bump_versions(state.tensors[:4])
-    return out
 
 
-def reward_step(
-    state: State,
-    returns: Any,
-    reward: Any,
-    terminated: Any,
-    truncated: Any,
-    mask: Any,
-    rule: int,
-    wide: bool,
-) -> np.ndarray | None:
-    if truncated is None:
-        truncated = terminated
-    rows = terminated if mask is None else mask
-    if not (type(reward) is type(terminated) is type(truncated) is type(rows) is np.ndarray):
-        return None
-    written = state.tensors[:4] + state.tensors[6:]
-    if type(returns) is Tensor:
-        written += (returns,)
-        returns = returns.numpy()
-    dtype, shape = reward.dtype, reward.shape
-    if not (
-        (dtype is _FLOAT64 or dtype is _FLOAT32)
-        and terminated.dtype is truncated.dtype is rows.dtype is _BOOL
-        and returns.dtype is _FLOAT64
-        and shape == returns.shape == terminated.shape == truncated.shape == rows.shape
-        and returns.strides == (8,)
-        and reward.size
-    ):
-        return None
-    out = np.empty(shape, _FLOAT64 if wide else _FLOAT32)
-    state.maybe_skipped = _reward_step_for(dtype, wide)(
-        reward.ravel(),
-        out,
-        returns,
-        terminated.ravel(),
-        truncated.ravel(),
-        _NO_MASK if mask is None else mask.ravel(),
-        rule,
-        *state.addresses,
-    )
-    bump_versions(written)
-    return out
+class Shortcut:
+    """Valid while the module's buffers are the very tensors, at the addresses, of `state`."""
+
+    __slots__ = ("_returns", "_returns_array", "_returns_at", "_state", "_written", "skipped")
+
+    def __init__(self, state: State) -> None:
+        self.skipped = False  # whether the last call kept a value out
+        self._state = state
+        self._written = state.tensors[:4] + state.tensors[6:]
+        self._returns: Any = None
+        self._returns_array: Any = None
+        self._returns_at = 0
+
+    def observe(self, buffers: Any, x: Any, shape: tuple[int, ...], learn: bool) -> Any:
+        state = self._state
+        mean, var, count, skipped, settings, paused = state.tensors
+        mean_at, var_at, count_at, skipped_at, settings_at, paused_at = state.addresses
+        if (
+            buffers["running_mean"] is not mean
+            or buffers["running_var"] is not var
+            or buffers["running_count"] is not count
+            or buffers["skipped_count"] is not skipped
+            or buffers["settings"] is not settings
+            or buffers["pause_depth"] is not paused
+            or _dispatch_modes()
+            or _jit_trace()
+            or mean.data_ptr() != mean_at
+            or var.data_ptr() != var_at
+            or count.data_ptr() != count_at
+            or skipped.data_ptr() != skipped_at
+            or settings.data_ptr() != settings_at
+            or paused.data_ptr() != paused_at
+        ):
+            return None
+        if type(x) is Tensor:
+            if x.dtype is not _TORCH_FLOAT32 or x.requires_grad or forward_ad._current_level >= 0:
+                return None
+            try:
+                x = x.numpy()
+            except (TypeError, RuntimeError):  # another device or layout, or inside vmap
+                return None
+        elif type(x) is not _ndarray:
+            return None
+        dtype, full_shape = x.dtype, x.shape
+        if (
+            (dtype is not _FLOAT32 and dtype is not _FLOAT64)
+            or full_shape[len(full_shape) - len(shape) :] != shape
+            or x.size > SMALL
+        ):
+            return None
+        out = _empty(full_shape, _FLOAT32)
+        self.skipped = _observe_code(dtype is _FLOAT64)(
+            x.ravel(), out.ravel(), _NO_MASK, learn, state.features, state.inner,
+            mean_at, var_at, count_at, skipped_at, settings_at, paused_at,
+        )  # fmt: skip
+        if learn:
+            bump_versions(self._written)
+        return out
+
+    def reward_step(
+        self, buffers: Any, returns: Any, reward: Any, terminated: Any, truncated: Any, mask: Any,
+        rule: int, wide: bool,
+    ) -> Any:  # fmt: skip
+        state = self._state
+        mean, var, count, skipped, settings, paused, peak = state.tensors
+        mean_at, var_at, count_at, skipped_at, settings_at, paused_at, peak_at = state.addresses
+        if (
+            buffers["running_mean"] is not mean
+            or buffers["running_var"] is not var
+            or buffers["running_count"] is not count
+            or buffers["skipped_count"] is not skipped
+            or buffers["settings"] is not settings
+            or buffers["pause_depth"] is not paused
+            or buffers["running_peak"] is not peak
+            or _dispatch_modes()
+            or _jit_trace()
+            or mean.data_ptr() != mean_at
+            or var.data_ptr() != var_at
+            or count.data_ptr() != count_at
+            or skipped.data_ptr() != skipped_at
+            or settings.data_ptr() != settings_at
+            or paused.data_ptr() != paused_at
+            or peak.data_ptr() != peak_at
+            or type(reward) is not _ndarray
+        ):
+            return None
+        if type(returns) is not _ndarray:  # an array is a wrapper's own, and known to fit
+            if returns is not self._returns or returns.data_ptr() != self._returns_at:
+                return self._remember(returns)
+            returns = self._returns_array
+        dtype, shape = reward.dtype, returns.shape
+        if (dtype is not _FLOAT64 and dtype is not _FLOAT32) or reward.shape != shape:
+            return None
+        if (
+            type(terminated) is not _ndarray
+            or terminated.dtype is not _BOOL
+            or terminated.shape != shape
+        ):
+            return None
+        terminated = terminated.ravel()
+        if truncated is None:
+            truncated = terminated
+        elif type(truncated) is _ndarray and truncated.dtype is _BOOL and truncated.shape == shape:
+            truncated = truncated.ravel()
+        else:
+            return None
+        if mask is None:
+            mask = _NO_MASK
+        elif type(mask) is _ndarray and mask.dtype is _BOOL and mask.shape == shape:
+            mask = mask.ravel()
+        else:
+            return None
+        out = _empty(shape, _FLOAT64 if wide else _FLOAT32)
+        self.skipped = _reward_code(dtype is _FLOAT64, wide)(
+            reward.ravel(), out, returns, terminated, truncated, mask, rule,
+            mean_at, var_at, count_at, skipped_at, settings_at, paused_at, peak_at,
+        )  # fmt: skip
+        bump_versions(self._written)
+        return out
+
+    def _remember(self, returns: Tensor) -> None:
+        """Keep a view of these returns for the next step, if the kernel can use them."""
+        fits = returns.is_cpu and returns.dtype == torch.float64 and returns.stride() == (1,)
+        if type(returns) is Tensor and fits and returns.numel():
+            self._returns, self._returns_at = returns, returns.data_ptr()
+            self._returns_array = returns.numpy()
+            self._written = (*self._written[:5], returns)

@@ -12,7 +12,7 @@ from . import interface, slots
 from .interface import State
 
 TAKES_ARRAYS = False
-shortcut = None
+Shortcut = None
 
 
 def divisor(var: Tensor, settings: Tensor) -> Tensor:

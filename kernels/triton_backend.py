@@ -14,7 +14,7 @@ from .interface import State
 from .versions import bump_versions
 
 TAKES_ARRAYS = False
-shortcut = None
+Shortcut = None
 TILE_ELEMENTS = 1024  # larger tiles spill registers
 MAX_COLS = 32
 ONE_LAUNCH_TILES = 16  # past this, too few programs would share the work

@@ -7,6 +7,8 @@ would arrive as float32. No scalar condition is broadcast over a tile, because t
 gives it the wrong type. Pointers that are None switch their work off at compile time.
 """
 
+from typing import TypeAlias
+
 import triton
 import triton.language as tl
 
@@ -33,7 +35,7 @@ ADVANCE_WHEN_IDLE = tl.constexpr(interface.ADVANCE_WHEN_IDLE)
 
 PARTS_AT_ONCE = tl.constexpr(16)
 
-Block = tl.tensor  # a pointer, a scalar or a tile; Triton reads only `tl.constexpr` annotations
+Block: TypeAlias = tl.tensor  # a pointer, a scalar or a tile
 
 
 @triton.jit
@@ -128,7 +130,9 @@ def _absorb(
 
 
 @triton.jit
-def _load_four(a_ptr: Block, b_ptr: Block, c_ptr: Block, d_ptr: Block, at: Block, inside: Block) -> tuple:  # fmt: skip
+def _load_four(
+    a_ptr: Block, b_ptr: Block, c_ptr: Block, d_ptr: Block, at: Block, inside: Block
+) -> tuple:
     return (
         tl.load(a_ptr + at, inside, 0.0),
         tl.load(b_ptr + at, inside, 0.0),

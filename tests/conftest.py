@@ -1,3 +1,4 @@
+import importlib.util
 import os
 
 import pytest
@@ -9,6 +10,8 @@ if os.environ.get("TRITON_INTERPRET") == "1":
     BACKENDS = {"interpreter": ("triton", "cpu")}
 else:
     BACKENDS = {"numba": ("numba", "cpu"), "torch": ("torch", "cpu")}
+    if not importlib.util.find_spec("numba"):
+        del BACKENDS["numba"]
     if torch.cuda.is_available():
         BACKENDS |= {"triton-cuda": ("triton", "cuda"), "torch-cuda": ("torch", "cuda")}
 

@@ -94,9 +94,13 @@ def test_eval_prints_its_diagnosis_on_stderr(cli):
 def test_inspect_opens_a_scripts_state_dict_and_plots_it(cli):
     norm = torchnorm.ObsNorm(2)
     norm.update(torch.tensor([[1.0, 5.0], [3.0, 5.0]]))
-    torch.save({"step": 3, "model": torch.nn.ModuleDict({"$a^": norm, "b": norm}).state_dict()}, "a.pt")
+    torch.save(
+        {"step": 3, "model": torch.nn.ModuleDict({"$a^": norm, "b": norm}).state_dict()}, "a.pt"
+    )
     found = json.loads(cli("inspect a.pt --json --plot a.png").out)["normalizers"]
-    assert [(name, n["mean"], n["std"]) for name, n in found.items()] == [("model.$a^", [2, 5], [1, 0])]
+    assert [(name, n["mean"], n["std"]) for name, n in found.items()] == [
+        ("model.$a^", [2, 5], [1, 0])
+    ]
     assert Image.open("a.png").size == (1000, 260)
     torch.save(torch.nn.Linear(1, 1).state_dict(), "b.pt")
     assert "No torchnorm statistics" in cli("inspect b.pt").out

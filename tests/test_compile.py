@@ -41,7 +41,10 @@ CASES = {
     "obs": (lambda: ObsNorm(3), lambda n: (rows(n, 3), rows(n) > 99)),
     "image": (lambda: ObsNorm((3, 4, 5), channel_dim=0), lambda n: (rows(n, 3, 4, 5).byte(),)),
     "dict": (lambda: ObsNorm({"a": 3, "b": {"c": ()}}), lambda n: (entries(n),)),
-    "tensordict": (lambda: ObsNorm({"a": 3, "b": {"c": ()}}), lambda n: (TensorDict(entries(n), [n]),)),
+    "tensordict": (
+        lambda: ObsNorm({"a": 3, "b": {"c": ()}}),
+        lambda n: (TensorDict(entries(n), [n]),),
+    ),
     "reward": (lambda: RewardNorm(num_envs=6), lambda n: (rows(6), rows(6) > 102, rows(6) > 104)),
     "value": (ValueNorm, lambda n: (rows(n),)),
     "popart": (lambda: PopArt(nn.Linear(4, 3)), lambda n: (rows(n, 3),)),
@@ -197,7 +200,9 @@ def test_lerp_over_a_targets_whole_state():
     online.obs_norm.update(x)
     online.obs_norm.freeze()
     for weight, is_frozen in ((0.3, False), (0.4, True), (1.0, True)):
-        for mine, theirs in zip(target.state_dict().values(), online.state_dict().values(), strict=True):
+        for mine, theirs in zip(
+            target.state_dict().values(), online.state_dict().values(), strict=True
+        ):
             mine.lerp_(theirs, weight)
         target.load_state_dict(snapshot(target))
         assert target.obs_norm.is_frozen == is_frozen
@@ -205,7 +210,9 @@ def test_lerp_over_a_targets_whole_state():
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("convert", [torch.jit.script, lambda m: torch.jit.trace(m, torch.ones(2, 3))])
+@pytest.mark.parametrize(
+    "convert", [torch.jit.script, lambda m: torch.jit.trace(m, torch.ones(2, 3))]
+)
 def test_torchscript_of_a_users_module(convert, tmp_path):
     net, x = policy(), torch.randn(7, 3) * 30
     convert(net).save(tmp_path / "net.pt")

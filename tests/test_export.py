@@ -25,7 +25,8 @@ assert "torch" not in sys.modules
 RUN_PT2 = """
 import pathlib, sys, numpy as np, torch
 for path in pathlib.Path(sys.argv[1]).glob("*.pt2"):
-    inputs = {k: torch.from_numpy(v) for k, v in reversed(list(np.load(path.with_suffix(".npz")).items()))}
+    arrays = dict(np.load(path.with_suffix(".npz")))
+    inputs = {key: torch.from_numpy(arrays[key]) for key in reversed(arrays)}
     np.save(path.with_suffix(".npy"), torch.export.load(path).module()(inputs.get("obs", inputs)))
 assert "torchnorm" not in sys.modules
 """
@@ -37,7 +38,9 @@ def far_from_zero(env_id):
     return gym.wrappers.TransformObservation(env, lambda obs: obs + np.float32(1e4), space)
 
 
-@pytest.mark.parametrize("suffix,code", [(".onnx", RUN_ONNX), (".pt2", RUN_PT2)], ids=["onnx", "pt2"])
+@pytest.mark.parametrize(
+    "suffix,code", [(".onnx", RUN_ONNX), (".pt2", RUN_PT2)], ids=["onnx", "pt2"]
+)
 def test_a_process_without_torchnorm_reproduces_the_actions(suffix, code, tmp_path):
     cases = {
         "ppo": ("ppo", far_from_zero("Pendulum-v1")),
@@ -49,7 +52,9 @@ def test_a_process_without_torchnorm_reproduces_the_actions(suffix, code, tmp_pa
     for name, (kind, env) in cases.items():
         agent, obs = lively_agent(kind, env), observations(env, 9)
         torchnorm.export(agent, tmp_path / f"{name}{suffix}")
-        inputs = {**obs, "image": obs["image"].astype(np.float32)} if name == "dict" else {"obs": obs}
+        inputs = (
+            {**obs, "image": obs["image"].astype(np.float32)} if name == "dict" else {"obs": obs}
+        )
         np.savez(tmp_path / name, **inputs)
         expected[name] = agent.act(obs)
         assert expected[name].std() > 0.05

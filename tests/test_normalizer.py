@@ -163,7 +163,7 @@ def test_damaged_state_is_refused_by_name_and_changes_nothing(name, damage, caus
 
 
 def test_state_without_statistics_is_reported_as_missing():
-    with pytest.raises(RuntimeError, match="Missing key.*running_mean"):
+    with pytest.raises(RuntimeError, match=r"Missing key.*running_mean"):
         nn.Sequential(ObsNorm(4)).load_state_dict({})
 
 

@@ -11,7 +11,9 @@ BUILDERS = [ValueNorm, lambda: PopArt(nn.Linear(3, 1)), PercentileScale]
 
 
 def batches(count, *shape):
-    return [torch.randn(5 + i % 7, *shape, dtype=torch.float64) * (0.01 + i) + i for i in range(count)]
+    return [
+        torch.randn(5 + i % 7, *shape, dtype=torch.float64) * (0.01 + i) + i for i in range(count)
+    ]
 
 
 def debiased_moments(stream, beta):

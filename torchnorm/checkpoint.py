@@ -29,7 +29,7 @@ class CheckpointError(ValueError):
 
 @contextlib.contextmanager
 def blaming(path: FilePath) -> Iterator[None]:
-    """Whatever goes wrong while a file's content is interpreted is reported as that file's fault."""
+    """Reports whatever goes wrong while a file's content is interpreted as that file's fault."""
     try:
         yield
     except CheckpointError:
@@ -142,7 +142,9 @@ def _check_archive(file: BinaryIO) -> None:
             raise ValueError("it is a zip file, but not torch's. For SB3 models use import-sb3.")
         if (
             len(members) > MAX_MEMBERS
-            or any(m.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for m in members)
+            or any(
+                m.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for m in members
+            )
             or max(member.file_size for member in pickles) > MAX_PICKLE_BYTES
             or sum(member.file_size for member in members) > 4 * size + (1 << 20)
         ):

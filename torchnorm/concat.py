@@ -33,9 +33,9 @@ class ConcatObs(nn.Module):
         self._is_one_vector = self._parts == [((), (self.out_features,), self.out_features, [])]
 
     def forward(self, observation: Any) -> Tensor:
-        if self._is_one_vector and type(observation) is Tensor:
-            if observation.shape[-1:] == (self.out_features,):
-                return observation.float()
+        is_tensor = self._is_one_vector and type(observation) is Tensor
+        if is_tensor and observation.shape[-1:] == (self.out_features,):
+            return observation.float()
         values = [pick(observation, part[0]) for part in self._parts]
         devices = [v.device for v in values if isinstance(v, Tensor) and not v.is_cpu]
         columns = []

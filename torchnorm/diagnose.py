@@ -68,7 +68,11 @@ def diagnose(agent_or_norm: nn.Module, observations: Any) -> Report:
 
 
 def _obs_norm_in(module: nn.Module) -> ObsNorm:
-    norms = [m for m in module.modules() if isinstance(m, ObsNorm)] if isinstance(module, nn.Module) else []
+    norms = (
+        [m for m in module.modules() if isinstance(m, ObsNorm)]
+        if isinstance(module, nn.Module)
+        else []
+    )
     if not norms or len(norms) > len(list(norms[0].modules())):
         raise ValueError("diagnose takes an ObsNorm, or a module that holds exactly one.")
     return norms[0]
@@ -77,7 +81,9 @@ def _obs_norm_in(module: nn.Module) -> ObsNorm:
 def _gather(norm: ObsNorm, observations: Any, path: Path) -> torch.Tensor:
     cpu = torch.device("cpu")
     if isinstance(observations, list) and observations:
-        return torch.stack([as_tensor(pick(obs, path), cpu).detach().double() for obs in observations])
+        return torch.stack(
+            [as_tensor(pick(obs, path), cpu).detach().double() for obs in observations]
+        )
     return as_tensor(pick(observations, path), cpu).detach().double()
 
 
@@ -121,7 +127,9 @@ def _compare(norm: ObsNorm, x: np.ndarray) -> Iterator[Finding]:
         return
     sources = {int(usable[column]): int(usable[source]) for column, source in found.sources.items()}
     if sources:
-        pairs = ", ".join(f"{column} looks like {source}" for column, source in list(sources.items())[:12])
+        pairs = ", ".join(
+            f"{column} looks like {source}" for column, source in list(sources.items())[:12]
+        )
         yield _finding(
             "permuted",
             sources,
@@ -133,12 +141,15 @@ def _compare(norm: ObsNorm, x: np.ndarray) -> Iterator[Finding]:
         yield _finding(
             "changed_units",
             rescaled,
-            f"The units or the offset seem changed in {{}}. Feature {first} was {mean[first]:.3g} ± "
-            f"{std[first]:.3g} and is {np.nanmean(x[:, first]):.3g} ± {np.nanstd(x[:, first]):.3g}. "
+            f"The units or the offset seem changed in {{}}. Feature {first} was "
+            f"{mean[first]:.3g} ± {std[first]:.3g} and is "
+            f"{np.nanmean(x[:, first]):.3g} ± {np.nanstd(x[:, first]):.3g}. "
             "Convert it back, and check the environment's version.",
         )
     distance = np.abs(x - mean)
-    woken = np.flatnonzero(constant & ((distance > 100 * np.maximum(resolution, std)).mean(0) > 0.05))
+    woken = np.flatnonzero(
+        constant & ((distance > 100 * np.maximum(resolution, std)).mean(0) > 0.05)
+    )
     if woken.size:
         yield _finding(
             "constant_now_moves",
@@ -158,7 +169,9 @@ def _compare(norm: ObsNorm, x: np.ndarray) -> Iterator[Finding]:
             )
 
 
-def _trusted_bounds(norm: ObsNorm, mean: np.ndarray, std: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _trusted_bounds(
+    norm: ObsNorm, mean: np.ndarray, std: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     """The space's bounds, except where training's own data shows that they are not kept."""
     low, high = (bound.ravel() for bound in norm._spec.bounds())
     if len(low) != len(mean):  # statistics per channel

@@ -11,16 +11,16 @@ import dataclasses
 import numpy as np
 
 MAX_PERMUTED_FEATURES = 400
-COST_OF_NORMALIZED = 2.5
-COST_OF_PERMUTATION = 3.0
-COST_PER_MOVED_COLUMN = 0.6  # times the logarithm of their number
-COST_OF_UNITS = 9.0  # per feature
-SPREAD_SCALE = 0.35  # how far a healthy log(spread ratio) strays from the common one
-SHIFT_SCALE = 0.45  # how far a healthy mean strays, in standard deviations
-SPREAD_TAIL = 2.5
-SHIFT_TAIL = 2.0
-COST_OF_WIDENING = 1.0
-WORST_NORMALIZED = 4.0  # mean cost per feature
+COST_OF_NORMALIZED = 2.3
+COST_PER_NORMALIZED_COLUMN = 0.35
+WORST_NORMALIZED = 8.0  # the mean cost per feature past which input is no z-score
+COST_OF_PERMUTATION = 2.8
+COST_PER_BLOCK = 0.75  # times the logarithm of the number of columns
+COST_OF_UNITS = 10.0  # per feature
+COST_OF_WIDENING = 1.6
+# How far a healthy log(spread ratio) strays from the common one, and a mean from its own.
+SPREAD_SCALE, SPREAD_TAIL = 0.56, 1.15
+SHIFT_SCALE, SHIFT_TAIL = 1.5, 1.0
 COMMON_RATIOS = np.array([0.2, 0, -0.2, -0.4, -0.7, -1, -1.4, -1.9, -2.5, -3.2, -4, -5, -6])
 COMMON_COSTS = np.where(COMMON_RATIOS > 0, 4 * COMMON_RATIOS, np.log1p(COMMON_RATIOS**2))
 
@@ -35,7 +35,8 @@ class Explanation:
 class _Columns:
     def __init__(self, x: np.ndarray) -> None:
         self.mean, self.std = np.nanmean(x, 0), np.nanstd(x, 0)
-        self.low, self.median, self.high = np.nanquantile(x, [0.1, 0.5, 0.9], axis=0)
+        quantiles = np.nanquantile(x, [0, 0.1, 0.5, 0.9, 1], axis=0)
+        self.least, self.low, self.median, self.high, self.most = quantiles
         self.bulk = (self.high - self.low) / 2.56  # the spread without rare spikes
         # Features such as contact forces rest for whole episodes, and then say nothing.
         self.moving = self.bulk > 0
@@ -47,13 +48,20 @@ class _Columns:
         """Of each column (the last axis) under statistics that broadcast with it."""
         ratio, shift = self.log_ratio(std), (self.mean - mean) / std
         scale = SPREAD_SCALE * (1 + 0.3 * np.abs(common))
-        spread = SPREAD_TAIL * np.log1p(((ratio - common) / scale) ** 2) + np.log(scale / SPREAD_SCALE)
+        spread = SPREAD_TAIL * np.log1p(((ratio - common) / scale) ** 2) + np.log(
+            scale / SPREAD_SCALE
+        )
         place = SHIFT_TAIL * np.log1p((shift / SHIFT_SCALE) ** 2)
-        return np.asarray(np.where(self.moving, spread + COST_OF_WIDENING * np.maximum(ratio, 0), 0) + place)
+        return np.asarray(
+            np.where(self.moving, spread + COST_OF_WIDENING * np.maximum(ratio, 0), 0) + place
+        )
 
     def outside(self, low: np.ndarray, high: np.ndarray) -> np.ndarray:
-        slack = 0.02 * np.where(np.isfinite(high - low), high - low, 0)
-        return np.asarray((self.low < low - slack) | (self.high > high + slack))
+        """Often a little, or ever by far. Some environments overstep their bounds now and then."""
+        width = np.where(np.isfinite(high - low), high - low, 0)
+        often = (self.low < low - 0.02 * width) | (self.high > high + 0.02 * width)
+        far = (self.least < low - width) | (self.most > high + width)
+        return np.asarray(often | (far & (width > 0)))
 
 
 def explain(
@@ -66,18 +74,19 @@ def explain(
     outside = seen.outside(low, high)
     own = np.minimum(seen.cost(mean, std, commons) + COST_OF_UNITS * outside, COST_OF_UNITS)
     in_place = own.sum(1) + COMMON_COSTS
-    best, sources = float(in_place.min()), dict[int, int]()
+    permuted, sources = np.inf, dict[int, int]()
     if 1 < len(mean) <= MAX_PERMUTED_FEATURES:
-        misfits = COST_OF_UNITS * seen.outside(low[:, None], high[:, None])
-        for i in np.argsort(in_place)[:3]:
-            costs = (seen.cost(mean[:, None], std[:, None], commons[i]) + misfits).T
-            saving, moved = _best_permutation(costs, own[i])
-            if (total := in_place[i] - saving + COST_OF_PERMUTATION) < best:
-                best, sources = total, moved
+        permuted, sources = _best_permutation(seen, mean, std, low, high, own)
+    if permuted >= in_place.min():
+        sources = {}
 
     # The logarithms make densities in raw and in normalized units comparable.
-    as_z = (seen.cost(mean * 0, std * 0 + 1, commons).sum(1) + COMMON_COSTS).min()
-    if as_z + COST_OF_NORMALIZED < best + np.log(std[seen.moving]).sum() and as_z < WORST_NORMALIZED * len(mean):
+    moving = seen.moving
+    as_z = seen.cost(mean * 0, std * 0 + 1, commons)[:, moving].sum(1) + COMMON_COSTS
+    resting = own[in_place.argmin(), ~moving].sum()
+    normalized = as_z.min() + resting - np.log(std[moving]).sum()
+    normalized += COST_OF_NORMALIZED + COST_PER_NORMALIZED_COLUMN * len(mean)
+    if normalized < min(in_place.min(), permuted) and as_z.min() < WORST_NORMALIZED * moving.sum():
         return Explanation(already_normalized=True)
 
     ratio = seen.log_ratio(std)
@@ -89,21 +98,35 @@ def explain(
     return Explanation(sources=sources, rescaled=rescaled)
 
 
-def _best_permutation(costs: np.ndarray, staying: np.ndarray) -> tuple[float, dict[int, int]]:
-    """What moving columns saves, and where they go. Swaps that hardly matter are left out."""
-    costs = costs + COST_PER_MOVED_COLUMN * np.log(len(costs))
-    np.fill_diagonal(costs, staying)
-    assignment, total, moved = cheapest_assignment(costs), 0.0, {}
-    for cycle in _cycles(assignment):
-        saving = float(staying[cycle].sum() - costs[cycle, assignment[cycle]].sum())
-        if saving > 1:
-            total += saving
-            moved |= {column: int(assignment[column]) for column in cycle}
-    return total, dict(sorted(moved.items()))
+def _best_permutation(
+    seen: _Columns,
+    mean: np.ndarray,
+    std: np.ndarray,
+    low: np.ndarray,
+    high: np.ndarray,
+    own: np.ndarray,
+) -> tuple[float, dict[int, int]]:
+    """Its total cost, and where the moved columns go."""
+    columns, best = np.arange(len(mean)), (np.inf, dict[int, int]())
+    per_block = COST_PER_BLOCK * np.log(len(mean))
+    misfits = COST_OF_UNITS * seen.outside(low[:, None], high[:, None])
+    overall = seen.log_ratio(std)[seen.moving].mean()  # the same in any order
+    for i in np.argsort(np.abs(COMMON_RATIOS - overall))[:2]:
+        costs = (seen.cost(mean[:, None], std[:, None], COMMON_RATIOS[i]) + misfits).T
+        np.fill_diagonal(costs, own[i])
+        free = cheapest_assignment(costs + per_block * (columns[:, None] != columns))
+        for order in (free, columns[::-1], *(np.roll(columns, shift) for shift in columns[1:])):
+            # Dict entries move as blocks, so a block costs no more than a single column.
+            blocks = 1 + np.count_nonzero(np.abs(np.diff(order)) != 1)
+            moved = np.flatnonzero(order != columns)
+            total = costs[columns, order].sum() + COMMON_COSTS[i] + COST_OF_PERMUTATION
+            if moved.size and (total := total + per_block * min(blocks, moved.size)) < best[0]:
+                best = total, dict(zip(moved.tolist(), order[moved].tolist(), strict=True))
+    return best
 
 
 def cheapest_assignment(costs: np.ndarray) -> np.ndarray:
-    """The column for each row, by shortest augmenting paths. SciPy is too large to need for this."""
+    """The column for each row, by shortest augmenting paths. SciPy is too large a dependency."""
     size = len(costs)
     row_of, column_of, prices = np.full(size, -1), np.full(size, -1), np.zeros(size)
     for new_row in range(size):
@@ -120,14 +143,3 @@ def cheapest_assignment(costs: np.ndarray) -> np.ndarray:
             row = came_from[column]
             row_of[column], column_of[row], column = row, column, column_of[row]
     return column_of
-
-
-def _cycles(assignment: np.ndarray) -> list[list[int]]:
-    cycles, left = [], set(range(len(assignment)))
-    while left:
-        cycle = [min(left)]
-        while (following := int(assignment[cycle[-1]])) != cycle[0]:
-            cycle.append(following)
-        left -= set(cycle)
-        cycles.append(cycle)
-    return [cycle for cycle in cycles if len(cycle) > 1]

@@ -44,7 +44,9 @@ def export(module: nn.Module, path: checkpoint.FilePath, observation_space: Any 
     reference = copy.deepcopy(module).cpu().float().eval().requires_grad_(False)
     observers = [norm for norm in normalizers_in(reference) if isinstance(norm, ObsNorm)]
     if any(norm.running_count.max() < 1 and not norm.running_mean.any() for norm in observers):
-        warnings.warn("The ObsNorm has seen no data, so the export will not normalize.", stacklevel=2)
+        warnings.warn(
+            "The ObsNorm has seen no data, so the export will not normalize.", stacklevel=2
+        )
     probes = _probes(spec, observers)
     content, run = writers[suffix](_baked(copy.deepcopy(reference)), spec, probes)
     for rows in (slice(1), slice(None)):
@@ -184,7 +186,10 @@ def _to_onnx(module: nn.Module, spec: Spec, probes: list[Tensor]) -> tuple[bytes
         logger.setLevel(level)
     model = program.model_proto
     types = [value.type.tensor_type.elem_type for value in model.graph.value_info]
-    if onnx.TensorProto.DOUBLE in [*types, *(tensor.data_type for tensor in model.graph.initializer)]:
+    if onnx.TensorProto.DOUBLE in [
+        *types,
+        *(tensor.data_type for tensor in model.graph.initializer),
+    ]:
         raise RuntimeError("The module computes in float64, which many ONNX runtimes lack.")
     content = model.SerializeToString()
     session = runtime.InferenceSession(content, providers=["CPUExecutionProvider"])

@@ -13,7 +13,8 @@ if TYPE_CHECKING:
 else:
     Batch = Tensor  # what TorchScript must see on `forward`, which takes arrays and dicts as well
 
-_is_compiling = torch.compiler.is_dynamo_compiling
+is_compiling = torch.compiler.is_dynamo_compiling
+_from_numpy, _ndarray = torch.from_numpy, np.ndarray  # looking these up shows in small batches
 
 
 def read_values(x: Any, state: State) -> tuple[Values, torch.dtype]:
@@ -37,10 +38,7 @@ def read_flags(flags: Any, shape: tuple[int, ...], state: State, name: str) -> V
     values, _ = read_values(flags, state)
     if values.shape != shape:
         if values.ndim == 0:
-            if isinstance(values, Tensor):
-                values = values.expand(shape)
-            else:
-                values = np.full(shape, values)
+            values = values.expand(shape) if isinstance(values, Tensor) else np.full(shape, values)
         elif tuple(values.shape) != (*shape, 1) and (*values.shape, 1) != tuple(shape):
             raise ValueError(
                 f"{name} needs one value per row, shape {tuple(shape)}, got {tuple(values.shape)}."
@@ -64,7 +62,7 @@ def as_array(x: Any) -> np.ndarray:
 def as_tensor(x: Any, device: torch.device) -> Tensor:
     if isinstance(x, Tensor):
         return x.to(device)
-    if _is_compiling():
+    if is_compiling():
         return torch.as_tensor(x, dtype=torch.float64 if type(x) is float else None, device=device)
     array = as_array(x)
     # The copy cures read-only memory, negative strides, byte order and dtypes that torch lacks.
@@ -75,4 +73,4 @@ def as_tensor(x: Any, device: torch.device) -> Tensor:
 
 
 def to_tensor(result: Values) -> Tensor:
-    return torch.from_numpy(result) if isinstance(result, np.ndarray) else result
+    return _from_numpy(result) if isinstance(result, _ndarray) else result

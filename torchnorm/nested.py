@@ -26,7 +26,7 @@ def pick(container: Any, path: Path) -> Any:
             raise KeyError(
                 f"The observation has no {path_text(path[: depth + 1])}; it has {list(keys)}."
             )
-        container = container[key]  # type: ignore[index]
+        container = container[key]
     return container
 
 

@@ -22,7 +22,13 @@ _NEVER_NEGATIVE = ("running_var", "running_count", "running_peak", "skipped_coun
 class Normalizer(nn.Module):
     """The base of all normalizers. One for a dict has no buffers: its entries have them."""
 
-    __jit_unused_properties__: ClassVar[list[str]] = ["eps", "clip", "gamma", "skipped", "is_frozen"]
+    __jit_unused_properties__: ClassVar[list[str]] = [
+        "eps",
+        "clip",
+        "gamma",
+        "skipped",
+        "is_frozen",
+    ]
     _LEARNED: ClassVar[dict[str, float]]  # buffer names, with their values before any data
 
     running_count: Tensor
@@ -141,7 +147,7 @@ class Normalizer(nn.Module):
                     bump_versions((moved,))
             return moved
 
-        return super()._apply(keep_float64, recurse)  # type: ignore[no-any-return]
+        return super()._apply(keep_float64, recurse)
 
     def __getstate__(self) -> dict[str, Any]:
         state = dict(self.__dict__)

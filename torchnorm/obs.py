@@ -7,14 +7,12 @@ from typing import Any, cast
 
 import torch
 
-from torchnorm.inputs import Batch, to_tensor
+from torchnorm.inputs import Batch, is_compiling, to_tensor
 from torchnorm.kernels import torch_backend
 from torchnorm.nested import Path, path_text, pick, with_entries
 from torchnorm.normalizer import Normalizer
 from torchnorm.spaces import Spec, entry_name, to_spec
 from torchnorm.stats import Checked, RunningMeanStd
-
-_is_compiling = torch.compiler.is_dynamo_compiling
 
 
 class ObsNorm(RunningMeanStd):
@@ -98,7 +96,7 @@ class ObsNorm(RunningMeanStd):
                 statistics = self.running_mean, self.running_var, self.settings
                 return torch_backend.scripted(x, *statistics, self._script_shape, self._inner)
         else:
-            if not _is_compiling() and self._wrappers:
+            if not is_compiling() and self._wrappers:
                 self._warn_if_applied_by_wrapper()
             if self._is_nested:
                 return self._run_nested(x, None, False, _as_result)
@@ -111,14 +109,14 @@ class ObsNorm(RunningMeanStd):
 
     def observe(self, x: Any, mask: Any = None) -> Any:
         """Learn from `x` unless in eval mode, then normalize it with the new statistics."""
-        if not self.training:
+        if not (learn := self.training):
             for _, leaf in self._leaves():
                 leaf._warn_if_blank()
-        if not _is_compiling() and self._wrappers:
+        if not is_compiling() and self._wrappers:
             self._warn_if_applied_by_wrapper()
         if self._is_nested:
-            return self._run_nested(x, mask, self.training, _as_result)
-        return to_tensor(self._normalize(x, mask, self.training))
+            return self._run_nested(x, mask, learn, _as_result)
+        return to_tensor(self._normalize(x, mask, learn))
 
     def inverse(self, y: Any) -> Any:
         """The raw values of normalized `y`. What was clipped stays at the limit."""
@@ -137,7 +135,9 @@ class ObsNorm(RunningMeanStd):
             return [(path, self)]
         return [leaf for key in self._names for leaf in self[key]._leaves((*path, key))]
 
-    def _run_nested(self, x: Any, mask: Any, learn: bool, convert: Callable[[Any, Any], Any]) -> Any:
+    def _run_nested(
+        self, x: Any, mask: Any, learn: bool, convert: Callable[[Any, Any], Any]
+    ) -> Any:
         results = {
             path: convert(leaf._execute(batch, learn, True), pick(x, path))
             for path, leaf, batch in self._check_all(x, mask)

@@ -7,11 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchnorm.inputs import as_tensor, read_flags, read_values, to_tensor
+from torchnorm.inputs import as_tensor, is_compiling, read_flags, read_values, to_tensor
 from torchnorm.kernels import torch_backend
 from torchnorm.kernels.dispatch import Binder, is_readable
 from torchnorm.kernels.interface import CLEAR_AFTER_DONE, LEARN, State, Values
 from torchnorm.stats import Moments
+
+_OWN_RULE = LEARN | CLEAR_AFTER_DONE
 
 
 class RewardNorm(Moments):
@@ -77,15 +79,15 @@ class RewardNorm(Moments):
 
     def update(self, reward: Any, terminated: Any, truncated: Any = None, mask: Any = None) -> None:
         """Take one step, with one reward per environment. Rows whose `mask` is false don't."""
-        self._step(reward, terminated, truncated, mask, LEARN | CLEAR_AFTER_DONE, False)
+        self._step(reward, terminated, truncated, mask, _OWN_RULE, False)
 
     def observe(
         self, reward: Any, terminated: Any, truncated: Any = None, mask: Any = None
     ) -> Tensor:
         """`update` unless in eval mode, then scale `reward` with the new statistics."""
-        if not self.training:
+        rule = _OWN_RULE if self.training else 0
+        if not rule:
             self._warn_if_blank()
-        rule = LEARN | CLEAR_AFTER_DONE if self.training else 0
         return to_tensor(self._step(reward, terminated, truncated, mask, rule, True))
 
     def inverse(self, scaled: Any) -> Tensor:
@@ -142,14 +144,15 @@ class RewardNorm(Moments):
         wide: bool = False,
     ) -> Any:
         """A wrapper brings `returns` of its own, and asks for float64 output with `wide`."""
-        state = self._binder.shortcut_state(self._tensors())
-        if state and (returns is not None or not self._may_resize):
-            own = self._buffers["returns"] if returns is None else returns
-            result = state.backend.shortcut.reward_step(
-                state, own, reward, terminated, truncated, mask, rule, wide
+        shortcut = None if is_compiling() else self._binder.shortcut
+        if shortcut and (returns is not None or not self._may_resize):
+            buffers = self._buffers
+            own = buffers["returns"] if returns is None else returns
+            result = shortcut.reward_step(
+                buffers, own, reward, terminated, truncated, mask, rule, wide
             )
             if result is not None:
-                if state.maybe_skipped:
+                if shortcut.skipped:
                     self._warn_about_skips()
                 return result
         state = self._bind(reward)
@@ -171,6 +174,8 @@ class RewardNorm(Moments):
             returns = self._returns_for(envs, state)
         if returns is None:
             return state.backend.scale_rewards(state, reward, out_dtype) if emit else None
+        if returns.shape != (envs,):
+            raise ValueError(f"Expected {len(returns)} reward(s), one per environment, got {envs}.")
         if isinstance(returns, np.ndarray) and not state.backend.TAKES_ARRAYS:
             returns = torch.from_numpy(returns)
         result = state.backend.reward_step(
@@ -196,7 +201,11 @@ class RewardNorm(Moments):
             returns = self._size_returns(envs)
         if self._may_resize:
             self._may_resize = False
-        if returns.dtype != torch.float64 or returns.device != state.device or returns.stride() != (1,):
+        if (
+            returns.dtype != torch.float64
+            or returns.device != state.device
+            or returns.stride() != (1,)
+        ):
             raise TypeError("RewardNorm.returns was replaced. Write into it with copy_().")
         return returns
 

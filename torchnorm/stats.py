@@ -6,7 +6,7 @@ from typing import Any, ClassVar, cast
 import torch
 from torch import Tensor
 
-from torchnorm.inputs import as_tensor, read_flags, read_values
+from torchnorm.inputs import as_tensor, is_compiling, read_flags, read_values
 from torchnorm.kernels import torch_backend
 from torchnorm.kernels.dispatch import Binder
 from torchnorm.kernels.interface import State, Values
@@ -66,7 +66,7 @@ class Moments(Normalizer):
         self._overwrite(dict(zip(names, pooled, strict=True)))
 
     def _assign(self, **statistics: Any) -> None:
-        """Overwrite any of `mean`, `var` and `count`, all or none. One number fills all features."""
+        """Overwrite any of `mean`, `var` and `count`, all or none. A number fills all features."""
         checked = {}
         for short_name, given in statistics.items():
             name = f"running_{short_name}"
@@ -147,10 +147,10 @@ class RunningMeanStd(Moments):
 
     def _normalize(self, x: Any, mask: Any, learn: bool) -> Any:
         """The result is an array if that is what the back end made."""
-        if mask is None and (state := self._binder.shortcut_state(self._tensors())):
-            result = state.backend.shortcut.observe(state, x, self._shape, learn)
+        if not is_compiling() and mask is None and (shortcut := self._binder.shortcut):
+            result = shortcut.observe(self._buffers, x, self._shape, learn)
             if result is not None:
-                if state.maybe_skipped:
+                if shortcut.skipped:
                     self._warn_about_skips()
                 return result
         return self._execute(self._check(x, mask), learn, True)

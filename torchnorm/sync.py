@@ -22,7 +22,7 @@ _DISAGREEMENTS = (
 
 
 def prepare_ddp(model: Model) -> Model:
-    """Call before wrapping `model` in DDP, whose broadcasts would overwrite other ranks' samples."""
+    """Call before wrapping `model` in DDP, whose broadcasts would discard ranks' samples."""
     if isinstance(model, DistributedDataParallel):
         raise TypeError("Call prepare_ddp(model) before DistributedDataParallel(model), not after.")
     ignored = {*getattr(model, _IGNORE_LIST, ()), *_buffer_names(model)}
@@ -91,7 +91,7 @@ def _buffer_names(model: nn.Module, only: list[Normalizer] | None = None) -> lis
 
 
 def _is_broadcast_by_ddp(norms: list[Normalizer]) -> bool:
-    """A module doesn't know its wrapper, so this searches the heap: at call 1, 2, 4, 8 and so on."""
+    """A module doesn't know its wrapper, so this searches the heap: at call 1, 2, 4, and so on."""
     if not norms:
         return False
     calls = norms[0]._syncs + 1

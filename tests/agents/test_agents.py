@@ -41,7 +41,9 @@ SAVERS = {
         (SACAgent, Box(np.float32([10, -3]), np.float32([20, 1]))),
     ],
 )
-def test_actions_lie_in_the_space_for_one_observation_or_a_batch(observation_space, kind, action_space):
+def test_actions_lie_in_the_space_for_one_observation_or_a_batch(
+    observation_space, kind, action_space
+):
     agent = kind(observation_space, action_space, hidden_sizes=(8,))
     batch = gym.vector.utils.batch_space(observation_space, 20).sample()
     for deterministic in (True, False):
@@ -69,7 +71,9 @@ def test_log_probabilities_and_entropies_are_torchs():
     head, logits = PPOAgent(3, MultiDiscrete([2, 3])).actions, torch.randn(5).expand(20_000, 5)
     parts = [torch.distributions.Categorical(logits=part) for part in logits.split([2, 3], -1)]
     drawn = head.sample(logits)
-    assert_close(head.log_prob(logits, drawn), sum(p.log_prob(drawn[:, i]) for i, p in enumerate(parts)))
+    assert_close(
+        head.log_prob(logits, drawn), sum(p.log_prob(drawn[:, i]) for i, p in enumerate(parts))
+    )
     assert_close(head.entropy(logits), sum(part.entropy() for part in parts))
     assert_close(drawn[:, 1].bincount() / 20_000, parts[1].probs[0], 0.015)
 
@@ -179,4 +183,6 @@ def test_whole_save_keeps_mode_and_fixed_weights(tmp_path):
     torch.save(agent, tmp_path / "file")
     loaded = torch.load(tmp_path / "file")
     assert not loaded.training
-    assert [p.requires_grad for p in loaded.parameters()] == [p.requires_grad for p in agent.parameters()]
+    assert [p.requires_grad for p in loaded.parameters()] == [
+        p.requires_grad for p in agent.parameters()
+    ]

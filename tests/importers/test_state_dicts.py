@@ -36,7 +36,9 @@ def torchrl(decay):
     module = VecNormV2(["obs"], decay=decay, reduce_batch_dims=True)
 
     def step(x):
-        data = TensorDict(obs=x * torch.tensor([1e-2, 1, 1]) - torch.tensor([5e-3, 0, 0]), batch_size=[50])
+        data = TensorDict(
+            obs=x * torch.tensor([1e-2, 1, 1]) - torch.tensor([5e-3, 0, 0]), batch_size=[50]
+        )
         return module._step(data, data)["obs"]
 
     def apply(x):
@@ -46,7 +48,9 @@ def torchrl(decay):
 
 
 @pytest.mark.parametrize("from_file", [False, True])
-@pytest.mark.parametrize("peer", [rsl_rl, rl_games, skrl, lambda: torchrl(0.999), lambda: torchrl(1.0)])
+@pytest.mark.parametrize(
+    "peer", [rsl_rl, rl_games, skrl, lambda: torchrl(0.999), lambda: torchrl(1.0)]
+)
 def test_imported_statistics_give_the_peers_outputs(peer, from_file, tmp_path):
     module, learn, apply, options = peer()
     for _ in range(200):
@@ -62,7 +66,9 @@ def test_several_candidates_need_a_prefix():
     modules = {"running_mean_std": RunningMeanStd((3,)), "value_mean_std": RunningMeanStd((1,))}
     state = {"model": torch.nn.ModuleDict(modules).state_dict()}
     for prefix in (None, "other"):
-        with pytest.raises(ValueError, match=r"prefix=.*'model.running_mean_std'.*'model.value_mean"):
+        with pytest.raises(
+            ValueError, match=r"prefix=.*'model.running_mean_std'.*'model.value_mean"
+        ):
             from_state_dict(state, prefix)
     assert from_state_dict(state, "value_mean_std.").running_mean.shape == (1,)
     with pytest.raises(ValueError, match="no statistics"):

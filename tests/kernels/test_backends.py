@@ -114,7 +114,9 @@ def test_strided_input_works_and_is_not_written(device):
     assert_same(x, before)
 
 
-@pytest.mark.parametrize("shape,dim", [((3, 7, 9), 0), ((7, 9, 3), -1), ((2, 3, 5), 1), ((3, 70, 70), 0)])
+@pytest.mark.parametrize(
+    "shape,dim", [((3, 7, 9), 0), ((7, 9, 3), -1), ((2, 3, 5), 1), ((3, 70, 70), 0)]
+)
 def test_images_get_one_statistic_per_channel(device, shape, dim):
     x = torch.randint(0, 256, (5, *shape), dtype=torch.uint8)
     mask, norm = torch.tensor([False, True, True, False, True]), ObsNorm(shape, channel_dim=dim)
@@ -197,7 +199,9 @@ def test_frozen_reward_norm_changes_nothing(device):
     norm.update(reward, False)
     before = snapshot(norm)
     with frozen(norm):
-        assert_close(norm.observe(9 * reward, True), (9 * reward / reward.std(correction=0)).clamp(max=10))
+        assert_close(
+            norm.observe(9 * reward, True), (9 * reward / reward.std(correction=0)).clamp(max=10)
+        )
     assert_same(snapshot(norm), before)
 
 

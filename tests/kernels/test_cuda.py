@@ -31,7 +31,12 @@ def test_triton_is_chosen():
 @pytest.mark.parametrize("shape", [(1, 17), (16, 17), (64, 376), (4096, 235), (65536, 128)])
 def test_all_back_ends_agree_and_triton_repeats_itself(shape, monkeypatch):
     batches, results = [torch.randn(shape) + 1e3 * i for i in range(2)], []
-    for name, device in ("triton", "cuda"), ("triton", "cuda"), ("torch", "cuda"), ("numba", "cpu"):
+    for name, device in [
+        ("triton", "cuda"),
+        ("triton", "cuda"),
+        ("torch", "cuda"),
+        ("auto", "cpu"),
+    ]:
         monkeypatch.setenv("TORCHNORM_BACKEND", name)
         norm = ObsNorm(shape[1]).to(device)
         results.append([norm.observe(x) for x in batches][-1])

@@ -20,7 +20,7 @@ def test_numba_is_chosen_on_the_cpu():
 
 def test_unknown_back_end_is_refused(monkeypatch):
     monkeypatch.setenv("TORCHNORM_BACKEND", "cuda")
-    with pytest.raises(ValueError, match="TORCHNORM_BACKEND is 'cuda'.*numba"):
+    with pytest.raises(ValueError, match=r"TORCHNORM_BACKEND is 'cuda'.*numba"):
         ObsNorm(3)
 
 
@@ -62,7 +62,9 @@ def test_forward_mode_gradients_are_not_dropped():
         assert_close(torch.autograd.forward_ad.unpack_dual(y).tangent, [0.5, 0.5])
 
 
-@pytest.mark.parametrize("misfit", [torch.zeros(3), torch.zeros(2).double(), torch.zeros(6).double()[::2]])
+@pytest.mark.parametrize(
+    "misfit", [torch.zeros(3), torch.zeros(2).double(), torch.zeros(6).double()[::2]]
+)
 def test_a_swapped_buffer_that_does_not_fit_never_reaches_a_kernel(misfit):
     norm = ObsNorm(3)
     norm.observe(torch.randn(4, 3))

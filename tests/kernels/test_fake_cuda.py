@@ -28,7 +28,10 @@ def use_everything():
                 obs_norm.update(x, mask=x.sum(1) > 0)
                 outputs += [obs_norm.observe(x), obs_norm(x), obs_norm.inverse(x)]
             reward = torch.randn(600)
-            outputs += [reward_norm.observe(reward, flags, flags.float(), flags), reward_norm(reward)]
+            outputs += [
+                reward_norm.observe(reward, flags, flags.float(), flags),
+                reward_norm(reward),
+            ]
             outputs += [reward_norm.observe(reward, False), obs_norm.observe(x, mask=True)]
             reward_norm.reset_returns(flags)
             with frozen(obs_norm):

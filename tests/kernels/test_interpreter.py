@@ -17,7 +17,9 @@ INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 def test_triton_passes_the_back_end_tests_in_the_interpreter():
     planted = f"{__file__}::test_a_wrong_merge_is_caught"
     suites = [Path(__file__).with_name(f"test_{name}.py") for name in ("backends", "properties")]
-    result = python("-m", "pytest", "-v", "--tb=short", *suites, planted, env={"TRITON_INTERPRET": "1"})
+    result = python(
+        "-m", "pytest", "-v", "--tb=short", *suites, planted, env={"TRITON_INTERPRET": "1"}
+    )
     assert "test_a_wrong_merge_is_caught[interpreter] PASSED" in result.stdout
 
 

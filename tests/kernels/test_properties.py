@@ -11,7 +11,17 @@ from tests.support.truth import as_numpy, assert_close, assert_statistics, norma
 from torchnorm import ObsNorm, frozen
 
 DTYPES = [torch.float32, torch.float64, torch.uint8, torch.int16, torch.int64]
-OPERATIONS = ["observe", "observe", "update", "merge", "freeze", "frozen", "reload", "copy", "reset"]
+OPERATIONS = [
+    "observe",
+    "observe",
+    "update",
+    "merge",
+    "freeze",
+    "frozen",
+    "reload",
+    "copy",
+    "reset",
+]
 
 
 def random_batch(rng, shape, offset):

@@ -50,7 +50,9 @@ def damage_member(content, rng):
     """Damage behind a correct CRC, which reaches the parsers inside."""
     source, result = zipfile.ZipFile(io.BytesIO(content)), io.BytesIO()
     names = [name for name in source.namelist() if source.read(name)]
-    central = [name for name in names if name.endswith(("data.pkl", "policy.pth")) or name == "data"]
+    central = [
+        name for name in names if name.endswith(("data.pkl", "policy.pth")) or name == "data"
+    ]
     victim = rng.choice(central if rng.random() < 0.7 else names)
     with zipfile.ZipFile(result, "w") as archive:
         for name in source.namelist():
@@ -72,7 +74,11 @@ def subjects(path):
         "torch.save": (lambda: torch.save(trainer.agent, path), torchnorm.load, False),
         "sb3 pickle": (lambda: env.save(path), importers.from_sb3, False),
         "sb3 zip": (lambda: model.save(path), importers.agent_from_sb3, False),
-        "obs_rms": (lambda: path.write_bytes(pickle.dumps(env.obs_rms)), importers.from_gymnasium, False),
+        "obs_rms": (
+            lambda: path.write_bytes(pickle.dumps(env.obs_rms)),
+            importers.from_gymnasium,
+            False,
+        ),
         "peer": (lambda: torch.save(peer, path), importers.from_state_dict, False),
     }
     for name, (write, read, promised) in kinds.items():

@@ -33,7 +33,7 @@ def faults(norm, x, rng):
     stuck.running_var[column] = 0
     yield "constant_now_moves", stuck, x
     tight = copy.deepcopy(norm)
-    tight.clip = float(norm(x).abs().quantile(0.4, 0).max())
+    tight.clip = 0.99 * float(norm(x).abs().quantile(0.4, 0).max())
     yield "heavy_clipping", tight, x
     yield "skipped_values", norm, np.where(only & (np.arange(len(x)) == 3)[:, None], np.nan, x)
 

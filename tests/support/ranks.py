@@ -78,7 +78,9 @@ def a_nan_on_one_rank():
 def value_normalizers():
     torch.manual_seed(0)
     popart, features = PopArt(nn.Linear(4, 1), momentum=0.1), torch.randn(5, 4)
-    family = nn.ModuleList([ValueNorm(momentum=0.1), ObsNorm((), momentum=0.1), popart, PercentileScale()])
+    family = nn.ModuleList(
+        [ValueNorm(momentum=0.1), ObsNorm((), momentum=0.1), popart, PercentileScale()]
+    )
     alone, outputs = ValueNorm(momentum=0.1), popart.inverse(popart.layer(features))
     for round_ in range(4):
         x = torch.randn(SIZE, 8) + torch.arange(SIZE)[:, None] + round_

@@ -47,7 +47,9 @@ def lively_agent(kind="ppo", env=None, **options):
     """An agent with statistics, whose actions depend visibly on the observation."""
     env = env or Camera()
     agent_type = {"ppo": PPOAgent, "sac": SACAgent}[kind]
-    agent = agent_type(env.observation_space, env.action_space, **{"hidden_sizes": (16,), **options})
+    agent = agent_type(
+        env.observation_space, env.action_space, **{"hidden_sizes": (16,), **options}
+    )
     agent.obs_norm.update(observations(env, 50, seed=100))
     torch.nn.init.normal_(agent.actor.layers[-1].weight, std=0.15)
     return agent

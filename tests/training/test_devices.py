@@ -15,8 +15,10 @@ RUNS = [("ppo", Camera), ("ppo", lambda: gym.make("CartPole-v1")), ("sac", Camer
 
 
 def gradient_steps(trainer):
-    return trainer._update() if hasattr(trainer, "_advantages") else trainer._update(
-        torch.zeros(16, dtype=torch.long, device=trainer._device)
+    return (
+        trainer._update()
+        if hasattr(trainer, "_advantages")
+        else trainer._update(torch.zeros(16, dtype=torch.long, device=trainer._device))
     )
 
 

@@ -77,7 +77,9 @@ class Skip(gym.Wrapper):
 
 @pytest.mark.parametrize("env_fn", [None, lambda: Skip(gym.make("Pendulum-v1"), 2)])
 def test_another_environment_is_never_silent(env_fn, tmp_path):
-    trainer = short_run("ppo", env_fn=lambda: Skip(gym.make("Pendulum-v1"), 4), out=tmp_path / "run")
+    trainer = short_run(
+        "ppo", env_fn=lambda: Skip(gym.make("Pendulum-v1"), 4), out=tmp_path / "run"
+    )
     trainer.learn(5)
     with pytest.raises(ValueError, match=r"trained on Pendulum-v1.* in Skip\(skip=4\)"):
         resume(tmp_path / "run", env_fn=env_fn)
@@ -117,7 +119,9 @@ class Signalling(gym.Wrapper):
         return self.env.step(action)
 
 
-@pytest.mark.parametrize("number,effect", [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)])
+@pytest.mark.parametrize(
+    "number,effect", [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)]
+)
 def test_signals_save_an_exact_file_and_then_take_effect(number, effect, tmp_path):
     def env_fn():
         return Signalling(gym.make("Pendulum-v1"))
@@ -132,7 +136,9 @@ def test_signals_save_an_exact_file_and_then_take_effect(number, effect, tmp_pat
     assert_same(resumed.learn(30).agent.state_dict(), unbroken.agent.state_dict())
 
 
-def test_saving_a_million_hopper_steps_needs_little_memory_and_an_empty_buffer_little_disk(tmp_path):
+def test_saving_a_million_hopper_steps_needs_little_memory_and_an_empty_buffer_little_disk(
+    tmp_path,
+):
     code = """
 import json, os, resource, sys, torchnorm
 from torchnorm.training import SAC

@@ -25,9 +25,13 @@ def test_advantages_match_a_plain_loop_that_bootstraps_only_on_truncation():
     value, next_value, expected = torch.randn(48, 3), torch.randn(48, 3), torch.zeros(49, 3)
     for t in reversed(range(48)):
         for i in range(3):
-            expected[t, i] = reward[t, i] - value[t, i] + (0 if terminated[t, i] else 0.99 * next_value[t, i])
+            expected[t, i] = (
+                reward[t, i] - value[t, i] + (0 if terminated[t, i] else 0.99 * next_value[t, i])
+            )
             expected[t, i] += 0 if ended[t, i] else 0.99 * 0.95 * expected[t + 1, i]
-    assert_close(trainer._advantages(value.flatten(), next_value.flatten()), expected[:48].flatten())
+    assert_close(
+        trainer._advantages(value.flatten(), next_value.flatten()), expected[:48].flatten()
+    )
 
 
 @pytest.mark.parametrize("kind", ["ppo", "sac"])
@@ -48,7 +52,9 @@ def test_probability_ratio_is_1_before_the_first_gradient_step():
 
     def recording_choose(obs):
         action, for_env = choose(obs)
-        when_acting[action[0, 0].item()] = agent.actions.log_prob(agent.actor(agent.obs_norm(obs)), action)
+        when_acting[action[0, 0].item()] = agent.actions.log_prob(
+            agent.actor(agent.obs_norm(obs)), action
+        )
         return action, for_env
 
     def recording_descend(obs, action, old_log_prob, *rest):
@@ -88,7 +94,9 @@ def test_one_sac_update_matches_sb3(tmp_path, monkeypatch):
         assert_close(ours.agent.state_dict()[name], expected)
         assert name.startswith("actions") or (expected - before[name]).abs().max() > 2e-4
     assert_close(ours._log_alpha, theirs.log_ent_coef[0], 1e-8)
-    for mine, expected in zip(ours._target.parameters(), theirs.critic_target.parameters(), strict=True):
+    for mine, expected in zip(
+        ours._target.parameters(), theirs.critic_target.parameters(), strict=True
+    ):
         assert_close(mine, expected, 2e-7)
 
 
@@ -122,7 +130,9 @@ def test_progress_and_tensorboard_report_returns(tmp_path, capsys):
     assert f"mean_return={trainer.mean_return:.1f}" in capsys.readouterr().err
     log = EventAccumulator(str(tmp_path)).Reload()
     episodes = log.Scalars("charts/episodic_return")
-    assert np.cumsum([event.value for event in episodes]).tolist() == [event.step for event in episodes]
+    assert np.cumsum([event.value for event in episodes]).tolist() == [
+        event.step for event in episodes
+    ]
     assert [event.step for event in log.Scalars("losses/value_loss")] == [48, 96, 144, 192]
 
 
@@ -132,7 +142,10 @@ def test_progress_and_tensorboard_report_returns(tmp_path, capsys):
         ({"env_id": "Nowhere-v0"}, "Cannot make the environment 'Nowhere-v0'"),
         ({}, "Give either"),
         ({"env_fn": lambda: NormalizeObservation(gym.make("Pendulum-v1"))}, "already normalizes"),
-        ({"env_fn": lambda: gym.wrappers.NormalizeReward(gym.make("Pendulum-v1"))}, "already normalizes"),
+        (
+            {"env_fn": lambda: gym.wrappers.NormalizeReward(gym.make("Pendulum-v1"))},
+            "already normalizes",
+        ),
         ({"env_fn": lambda: gym.make_vec("Pendulum-v1", 2)}, "one gymnasium.Env"),
         ({"env_id": "Pendulum-v1", "gamma": 2}, "gamma must be between"),
         ({"env_id": "Pendulum-v1", "num_envs": 0}, "num_envs must be"),

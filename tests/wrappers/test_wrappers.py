@@ -216,7 +216,9 @@ def test_two_wrappers_warn(library):
     with pytest.warns(UserWarning, match="observations are normalized twice"):
         NormalizeObservation(library.NormalizeObservation(pendulum()))
     with pytest.warns(UserWarning, match="rewards are normalized twice"):
-        vector.NormalizeReward(gym.vector.SyncVectorEnv([lambda: library.NormalizeReward(pendulum())]))
+        vector.NormalizeReward(
+            gym.vector.SyncVectorEnv([lambda: library.NormalizeReward(pendulum())])
+        )
 
 
 def test_a_wrapper_and_a_network_warn():

@@ -36,7 +36,9 @@ class BoxActions(nn.Module):
         if mapping == "tanh" and not bounded.all():
             raise ValueError(f"Squashed actions need finite bounds, got {spec}.")
         scaled = bounded & (mapping != "clip")
-        centre = np.where(scaled, (high + low) / 2, 0.0 if mapping == "clip" else np.clip(0, low, high))
+        centre = np.where(
+            scaled, (high + low) / 2, 0.0 if mapping == "clip" else np.clip(0, low, high)
+        )
         buffers = {"low": low, "high": high, "centre": centre}
         for name, values in {**buffers, "radius": np.where(scaled, (high - low) / 2, 1)}.items():
             self.register_buffer(name, torch.tensor(values, dtype=torch.float32))
@@ -101,7 +103,9 @@ class CategoricalActions(nn.Module):
         return [part.log_softmax(-1) for part in logits.split(self.choices, -1)]
 
     def log_prob(self, logits: Tensor, indices: Tensor) -> Tensor:
-        picked = [p.gather(-1, indices[..., i : i + 1]) for i, p in enumerate(self._log_probs(logits))]
+        picked = [
+            p.gather(-1, indices[..., i : i + 1]) for i, p in enumerate(self._log_probs(logits))
+        ]
         return torch.cat(picked, -1).sum(-1)
 
     def entropy(self, logits: Tensor) -> Tensor:

@@ -25,7 +25,7 @@ _MAX_SPACE_SIZE = 1 << 24
 
 
 class Agent(nn.Module):
-    """`agent(obs)` takes raw observations and gives the deterministic action for the environment."""
+    """`agent(obs)` takes raw observations and gives the deterministic action, ready to use."""
 
     _KIND: ClassVar[str]
 

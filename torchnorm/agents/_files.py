@@ -17,7 +17,7 @@ def save(agent_or_trainer: Any, path: checkpoint.FilePath) -> None:
         source._save(path)
     else:
         raise TypeError(
-            f"torchnorm.save takes a PPOAgent, a SACAgent or a trainer, got {type(source).__name__}."
+            f"torchnorm.save takes a torchnorm agent or trainer, got {type(source).__name__}."
             " For a module of your own, torch.save(module.state_dict(), path) holds everything."
         )
 

@@ -69,7 +69,9 @@ class ImageEncoder(nn.Module):
         self.shape, self.channels_last = leaf.shape, image_channel_dim(leaf) == 2
         self.scale = 1 / 255 if leaf.dtype == "uint8" and not normalized else 1.0
         channels, *sides = leaf.shape[::-1] if self.channels_last else leaf.shape
-        plan = [(32, 8, 4), (64, 4, 2), (64, 3, 1)] if min(sides) >= 36 else [(16, 3, 2), (32, 3, 1)]
+        plan = (
+            [(32, 8, 4), (64, 4, 2), (64, 3, 1)] if min(sides) >= 36 else [(16, 3, 2), (32, 3, 1)]
+        )
         layers: list[nn.Module] = []
         for width, kernel, stride in plan:
             layers += [nn.Conv2d(channels, width, kernel, stride), nn.ReLU()]
@@ -85,7 +87,7 @@ class ImageEncoder(nn.Module):
         batch = x.reshape(-1, *self.shape)
         # Contiguous, so that the input's memory layout cannot choose another convolution.
         batch = (batch.permute(0, 3, 1, 2) if self.channels_last else batch).contiguous()
-        return self.layers(batch).reshape(*x.shape[:-3], IMAGE_FEATURES)  # type: ignore[no-any-return]
+        return self.layers(batch).reshape(*x.shape[:-3], IMAGE_FEATURES)
 
 
 class Encoder(nn.Module):
@@ -105,7 +107,7 @@ class Encoder(nn.Module):
         concat = self._modules.get("concat")
         parts = [] if concat is None else [concat(observation)]
         if not self.image_paths:
-            return parts[0]  # type: ignore[no-any-return]
+            return parts[0]
         for path, encoder in zip(self.image_paths, self.images, strict=True):
             parts.append(encoder(pick(observation, path)))
         return torch.cat([part.to(parts[-1]) for part in parts], -1)
@@ -129,4 +131,4 @@ class Network(nn.Module):
 
     def forward(self, observation: Any) -> Tensor:
         layers = self.layers
-        return layers(self.encoder(observation).to(next(layers.parameters())))  # type: ignore[no-any-return]
+        return layers(self.encoder(observation).to(next(layers.parameters())))

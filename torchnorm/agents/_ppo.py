@@ -61,7 +61,9 @@ class PPOAgent(Agent):
         elif self._action_spec.kind in ("Discrete", "MultiDiscrete"):
             self.actions = CategoricalActions(self._action_spec)
         else:
-            raise TypeError(f"PPO takes Box, Discrete or MultiDiscrete actions, got {action_space}.")
+            raise TypeError(
+                f"PPO takes Box, Discrete or MultiDiscrete actions, got {action_space}."
+            )
         self.actor = self._network(options["hidden_sizes"], self.actions.size, last_gain=0.01)
         self.critic = self._network(options["critic_sizes"], 1, last_gain=1.0)
         self._seal()
@@ -78,7 +80,7 @@ class PPOAgent(Agent):
 
     def forward(self, obs: Any) -> Tensor:
         actions = self.actions
-        return actions(actions.mode(self.actor(self._normalized(obs))))  # type: ignore[no-any-return]
+        return actions(actions.mode(self.actor(self._normalized(obs))))
 
     def value(self, obs: Any) -> Tensor:
         """The critic's estimate for raw observations, in the units of the scaled rewards."""
@@ -86,7 +88,7 @@ class PPOAgent(Agent):
         return output if self.value_norm is None else self.value_norm.inverse(output)
 
     def _sample_action(self, obs: Any) -> Tensor:
-        return self.actions(self.actions.sample(self.actor(self._normalized(obs))))  # type: ignore[no-any-return]
+        return self.actions(self.actions.sample(self.actor(self._normalized(obs))))
 
 
 STOCK[PPOAgent._KIND] = PPOAgent

@@ -81,7 +81,7 @@ class SACAgent(Agent):
         return mean if limit is None else mean.clamp(-limit, limit), log_std
 
     def forward(self, obs: Any) -> Tensor:
-        return self.actions(self._gaussian(self._normalized(obs))[0])  # type: ignore[no-any-return]
+        return self.actions(self._gaussian(self._normalized(obs))[0])
 
     def _sample(
         self, normalized: Any, generator: torch.Generator | None = None

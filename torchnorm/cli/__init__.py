@@ -56,7 +56,11 @@ def _run(name: str, argv: list[str]) -> None:
         except Exception as error:
             if os.environ.get("TORCHNORM_TRACEBACK"):
                 raise
-            expected = isinstance(error, ValueError | TypeError | OSError | ImportError | RuntimeError)
-            hint = "" if expected else f" ({type(error).__name__}; TORCHNORM_TRACEBACK=1 shows where)"
+            expected = isinstance(
+                error, ValueError | TypeError | OSError | ImportError | RuntimeError
+            )
+            hint = (
+                "" if expected else f" ({type(error).__name__}; TORCHNORM_TRACEBACK=1 shows where)"
+            )
             say(f"torchnorm: error: {error}{hint}")
             sys.exit(1)

@@ -17,7 +17,9 @@ def import_env_fn(name: str | None) -> Callable[[], Any] | None:
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())  # as `python -m torchnorm` does
     try:
-        function: Any = functools.reduce(getattr, attribute.split("."), importlib.import_module(module))
+        function: Any = functools.reduce(
+            getattr, attribute.split("."), importlib.import_module(module)
+        )
     except (ImportError, AttributeError) as error:
         raise ValueError(f"Cannot find --env-fn {name}: {error}.") from error
-    return function  # type: ignore[no-any-return]
+    return function

@@ -60,7 +60,9 @@ def evaluate(
     sample = _EvenSample(max(64, min(MOST_OBSERVATIONS, (1 << 23) // values)))
     with contextlib.closing(make()) as env:
         if not named and (difference := environments.difference(agent._env_record, env)):
-            raise ValueError(f"{difference} Give the original with --env-fn, or choose with --env-id.")
+            raise ValueError(
+                f"{difference} Give the original with --env-fn, or choose with --env-id."
+            )
         result = play(agent, env, episodes, seed, sample.offer)
     if json:
         print(json_format.dumps({"returns": result.returns, "mean_return": result.mean_return}))
@@ -83,7 +85,9 @@ def export(file: Path, out: Path, /) -> None:
     say(f"Wrote {out}, after checking it against the agent.")
 
 
-def import_sb3(model: Path, /, out: Path, stats: Path | None = None, overwrite: bool = False) -> None:
+def import_sb3(
+    model: Path, /, out: Path, stats: Path | None = None, overwrite: bool = False
+) -> None:
     """Turn an SB3 model and its VecNormalize statistics into one file.
 
     Args:

@@ -60,7 +60,11 @@ def _summarize(content: Any) -> dict[str, Any]:
     if checkpoint.is_ours(content):
         summary |= {"contents": "agent", "format_version": content[checkpoint.MARKER]}
         if run := content.get("trainer"):
-            summary |= {"contents": "trainer", "steps": run["steps"], "hyperparameters": run["config"]}
+            summary |= {
+                "contents": "trainer",
+                "steps": run["steps"],
+                "hyperparameters": run["config"],
+            }
         saved, here = content["system"], checkpoint.system_info()
         summary["system"] = saved
         summary["system_differences"] = {
@@ -108,7 +112,9 @@ def _lines(summary: dict[str, Any]) -> list[str]:
         changes = [f"{name} {pair['file']} (here {pair['here']})" for name, pair in differences]
         lines.append(f"differs from this machine in: {', '.join(changes) or 'nothing'}")
     for name, norm in summary["normalizers"].items():
-        flags = (", frozen" if norm["frozen"] else "") + ("" if norm["count"] else ", NEVER UPDATED")
+        flags = (", frozen" if norm["frozen"] else "") + (
+            "" if norm["count"] else ", NEVER UPDATED"
+        )
         lines.append(
             f"{name}: shape {tuple(norm['shape'])}, {norm['count']:,.0f} samples, "
             f"{norm['skipped']:.0f} skipped, eps {norm['eps']:g}, clip {norm['clip']}{flags}"
@@ -131,7 +137,9 @@ def _draw(normalizers: dict[str, dict[str, Any]], path: Path) -> None:
         raise ValueError(f"Nothing to plot. {_NO_STATISTICS}")
     shown = list(normalizers.items())[:MOST_PANELS]
     figure = Figure(figsize=(10, 2.6 * len(shown)), layout="constrained")
-    for (left, right), (name, norm) in zip(figure.subplots(len(shown), 2, squeeze=False), shown, strict=True):
+    for (left, right), (name, norm) in zip(
+        figure.subplots(len(shown), 2, squeeze=False), shown, strict=True
+    ):
         features, std = np.arange(len(norm["mean"])), np.array(norm["std"])
         left.errorbar(features, norm["mean"], std, fmt="o", markersize=3, linewidth=1)
         left.set_title(f"{printable(name)[:50]}: mean ± std", loc="left", parse_math=False)

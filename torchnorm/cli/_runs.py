@@ -70,9 +70,14 @@ def resume(
         total_timesteps: A new length for the run, which also stretches its schedules.
         allow_other_env: Go on in an environment that differs from the file's.
     """
-    changes: dict[str, Any] = {"total_timesteps": total_timesteps, "allow_other_env": allow_other_env}
+    changes: dict[str, Any] = {
+        "total_timesteps": total_timesteps,
+        "allow_other_env": allow_other_env,
+    }
     with _placement(run) as where:
-        _learn(training.resume(file, run.env_id, out=out or file, **changes, **where), run, out or file)
+        _learn(
+            training.resume(file, run.env_id, out=out or file, **changes, **where), run, out or file
+        )
 
 
 @contextlib.contextmanager
@@ -97,7 +102,9 @@ def _placement(run: Run) -> Iterator[dict[str, Any]]:
 def _learn(trainer: Any, run: Run, out: Path) -> None:
     total = trainer.config.total_timesteps
     if run.stop_at is not None and not trainer.steps <= run.stop_at <= total:
-        raise ValueError(f"--stop-at must be between {trainer.steps} and {total}, got {run.stop_at}.")
+        raise ValueError(
+            f"--stop-at must be between {trainer.steps} and {total}, got {run.stop_at}."
+        )
     with contextlib.closing(trainer):
         try:
             trainer.learn(None if run.stop_at is None else run.stop_at - trainer._goal)

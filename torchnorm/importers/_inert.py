@@ -113,7 +113,9 @@ def _cheap_key(key: Any) -> Any:
 
 
 def class_name(source: Any) -> str:
-    return source.name.rpartition(".")[2] if isinstance(source, Described) else type(source).__name__
+    return (
+        source.name.rpartition(".")[2] if isinstance(source, Described) else type(source).__name__
+    )
 
 
 def attributes(source: Any) -> dict[str, Any]:

@@ -69,10 +69,15 @@ def to_sb3(
             if set(target.obs_rms) != set(obs_norm._names):
                 raise ValueError(f"The keys differ: {[*target.obs_rms]}, {[*obs_norm._names]}.")
             pairs = [(rms, obs_norm[key]) for key, rms in target.obs_rms.items()]
-        edits += [(rms, plain_statistics(norm, rms.mean.shape, "VecNormalize")) for rms, norm in pairs]
+        edits += [
+            (rms, plain_statistics(norm, rms.mean.shape, "VecNormalize")) for rms, norm in pairs
+        ]
         edits.append((target, {"clip_obs": obs_norm.clip or float("inf")}))
     if reward_norm is not None:
         settings = {"clip_reward": reward_norm.clip or float("inf"), "gamma": reward_norm.gamma}
-        edits += [(target.ret_rms, plain_statistics(reward_norm, (), "VecNormalize")), (target, settings)]
+        edits += [
+            (target.ret_rms, plain_statistics(reward_norm, (), "VecNormalize")),
+            (target, settings),
+        ]
     for holder, values in edits:
         vars(holder).update(values)

@@ -86,7 +86,9 @@ def _spec(space: Any) -> Spec:
     if low.shape != high.shape or low.ndim > 2 or not (low <= high).all():
         raise ValueError(f"its {kind} space of shape {low.shape} is an image, or damaged.")
     dtype = low.dtype.name if kind == "Box" else "int64"
-    return Spec(kind, low.shape, dtype, *(tuple(b.astype(float).ravel().tolist()) for b in (low, high)))
+    return Spec(
+        kind, low.shape, dtype, *(tuple(b.astype(float).ravel().tolist()) for b in (low, high))
+    )
 
 
 def _build(data: dict[str, Any], weights: dict[str, Tensor], imported: Imported) -> Agent:
@@ -99,7 +101,9 @@ def _build(data: dict[str, Any], weights: dict[str, Tensor], imported: Imported)
     spaces = _spec(_entry(data, "observation_space")), _spec(_entry(data, "action_space"))
     obs_norm = imported.obs_norm
     if obs_norm is not None and (obs_norm._is_nested or obs_norm._shape != spaces[0].shape):
-        raise ValueError(f"its observations are {spaces[0]}, which the statistics, {obs_norm}, do not fit.")
+        raise ValueError(
+            f"its observations are {spaces[0]}, which the statistics, {obs_norm}, do not fit."
+        )
     shared: dict[str, Any] = {
         "normalize_obs": obs_norm is not None,
         "normalize_reward": imported.norm_reward,
@@ -124,7 +128,9 @@ def _build(data: dict[str, Any], weights: dict[str, Tensor], imported: Imported)
 def _take(weights: dict[str, Tensor], prefix: str) -> list[Layer]:
     """Remove the linear layer, or the sequence of them, that is named `prefix`."""
     pattern = re.compile(re.escape(prefix) + r"(\.\d+)?\.weight")
-    names = sorted((k[: -len("weight")] for k in weights if pattern.fullmatch(k)), key=lambda k: (len(k), k))
+    names = sorted(
+        (k[: -len("weight")] for k in weights if pattern.fullmatch(k)), key=lambda k: (len(k), k)
+    )
     return [(weights.pop(name + "weight"), weights.pop(name + "bias")) for name in names]
 
 
@@ -132,7 +138,9 @@ def _hidden(layers: list[Layer]) -> list[int]:
     return [len(bias) for _, bias in layers[:-1]]
 
 
-def _materialize(agent_type: Any, spaces: Any, stacks: dict[str, list[Layer]], **options: Any) -> Any:
+def _materialize(
+    agent_type: Any, spaces: Any, stacks: dict[str, list[Layer]], **options: Any
+) -> Any:
     """Shapes are compared on the meta device first, so that a damaged space allocates nothing."""
     with torch.device("meta"):
         plan = agent_type(*spaces, **options)
@@ -168,7 +176,10 @@ def _ppo(weights: dict[str, Tensor], spaces: Any, options: Any, shared: Any) -> 
 def _sac(weights: dict[str, Tensor], spaces: Any, options: Any, shared: Any) -> Agent:
     body, (mean,) = _take(weights, "actor.latent_pi"), _take(weights, "actor.mu")
     if options["use_sde"]:
-        spread = torch.zeros_like(mean[0]), _per_action(weights.pop("actor.log_std")).expand_as(mean[1])
+        spread = (
+            torch.zeros_like(mean[0]),
+            _per_action(weights.pop("actor.log_std")).expand_as(mean[1]),
+        )
     else:
         (spread,) = _take(weights, "actor.log_std")
     actor = [*body, (torch.cat([mean[0], spread[0]]), torch.cat([mean[1], spread[1]]))]

@@ -87,7 +87,11 @@ def _candidates(entries: Mapping[str, Any]) -> dict[str, tuple[str, list[str]]]:
         ending = _TORCHRL_SEPARATOR + entry if entry else ""
         for peer, (names, *_) in _PEERS.items():
             keys = [owner + dot + other + ending for other in names]
-            if name == names[0] and all(k in entries for k in keys) and bool(entry) == (peer == "TorchRL"):
+            if (
+                name == names[0]
+                and all(k in entries for k in keys)
+                and bool(entry) == (peer == "TorchRL")
+            ):
                 found[".".join([owner, *entry.split(_TORCHRL_SEPARATOR)]).strip(".")] = peer, keys
     return found
 
@@ -125,16 +129,22 @@ def _convert(
     else:
         mean = mean.float()  # they subtract the rounded mean, which shows in near-constant features
     _, eps_place, default_eps, default_clip = _PEERS[peer]
-    norm = ObsNorm(tuple(mean.shape), eps=0, clip=finite_or_none(default_clip if clip is None else clip))
+    norm = ObsNorm(
+        tuple(mean.shape), eps=0, clip=finite_or_none(default_clip if clip is None else clip)
+    )
     norm._configure(**{eps_place: default_eps if eps is None else eps})
     norm._assign(mean=mean, var=var, count=count)
     return norm
 
 
-def _debiased(loc: Tensor, squares: Tensor, count: Tensor, decay: float | None) -> tuple[Tensor, Tensor]:
+def _debiased(
+    loc: Tensor, squares: Tensor, count: Tensor, decay: float | None
+) -> tuple[Tensor, Tensor]:
     """In the source's precision: its variance is a difference, and the rounding is part of it."""
     if decay is None:
-        warnings.warn("TorchRL does not save its decay; assuming 0.9999. Pass decay=.", stacklevel=4)
+        warnings.warn(
+            "TorchRL does not save its decay; assuming 0.9999. Pass decay=.", stacklevel=4
+        )
         decay = 0.9999
     if not 0 < decay <= 1:
         raise ValueError(f"decay must be above 0 and at most 1, got {decay}")

@@ -58,7 +58,9 @@ def finite_or_none(clip: Any) -> float | None:
 def plain_statistics(norm: Any, shape: tuple[int, ...], target: str) -> dict[str, Any]:
     """For a library that divides by `sqrt(var + eps)` and keeps statistics per element."""
     if any(norm._setting(name) for name in ("std_offset", "std_floor", "return_bound")):
-        raise ValueError(f"{target} has no divisor like this normalizer's; its outputs would differ.")
+        raise ValueError(
+            f"{target} has no divisor like this normalizer's; its outputs would differ."
+        )
     own_shape = getattr(norm, "_shape", ())
     if getattr(norm, "_is_nested", False) or own_shape != tuple(shape):
         raise ValueError(f"{target} has statistics of shape {shape}, which {norm} does not fit.")

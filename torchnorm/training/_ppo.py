@@ -7,9 +7,9 @@ from torch import Tensor
 
 from torchnorm.agents import PPOAgent
 from torchnorm.nested import pick
+from torchnorm.spaces import assemble
 from torchnorm.training._config import PPOConfig
 from torchnorm.training._storage import Storage
-from torchnorm.spaces import assemble
 from torchnorm.training._trainer import Rows, Trainer
 
 
@@ -57,7 +57,9 @@ class PPO(Trainer):
                 self._ranks.sync(agent.value_norm)
                 target, value = agent.value_norm(target), agent.value_norm(value)
         entries = [pick(obs, path) for path, _ in agent._obs_spec.leaves()]
-        scalars = torch.stack([log_prob, value, advantage, target, storage.columns["valid"].float()])
+        scalars = torch.stack(
+            [log_prob, value, advantage, target, storage.columns["valid"].float()]
+        )
 
         parts = self._gradient.split([parameter.numel() for parameter in self._parameters])
         for parameter, part in zip(self._parameters, parts, strict=True):
@@ -76,10 +78,12 @@ class PPO(Trainer):
         return losses
 
     def _advantages(self, value: Tensor, next_value: Tensor) -> Tensor:
-        """GAE. A truncated episode bootstraps from its last observation; a terminated one doesn't."""
+        """GAE. Only a truncated episode bootstraps from its last observation."""
         config, columns = self.config, self._storage.columns
         future = config.gamma * next_value * ~columns["terminated"]
-        advantage = ((columns["reward"] + future - value) * columns["valid"]).view(config.num_steps, -1)
+        advantage = ((columns["reward"] + future - value) * columns["valid"]).view(
+            config.num_steps, -1
+        )
         carry = (config.gamma * config.gae_lambda * ~columns["ended"]).view_as(advantage)
         # A[t] += carry[t] * A[t + 1], in log(T) passes that each double the horizon covered.
         reach = 1
@@ -123,7 +127,10 @@ class PPO(Trainer):
         norm = torch.linalg.vector_norm(self._gradient)
         self._gradient.mul_((config.max_grad_norm / (norm + 1e-6)).clamp_(max=1))
         self._optimizers["agent"].step()
-        return {"losses/policy_loss": policy_loss.detach(), "losses/value_loss": value_loss.detach()}
+        return {
+            "losses/policy_loss": policy_loss.detach(),
+            "losses/value_loss": value_loss.detach(),
+        }
 
     def _restore_local(self, state: dict[str, Any]) -> list[int]:
         lost = super()._restore_local(state)

@@ -62,7 +62,9 @@ class SAC(Trainer):
         for _ in range(config.gradient_steps or self._untrained_steps):
             size = (config.batch_size,)
             metrics = self._update(
-                torch.randint(self._storage.size, size, generator=self._generator, device=self._device)
+                torch.randint(
+                    self._storage.size, size, generator=self._generator, device=self._device
+                )
             )
         logged = self.steps % 100 < self._untrained_steps
         self._untrained_steps = 0
@@ -72,7 +74,8 @@ class SAC(Trainer):
         agent, storage = self.agent, self._storage
         obs, next_obs = (agent._normalized(storage.observations(k, rows)) for k in ("obs", "next"))
         action, reward, terminated = (
-            storage.columns[name].index_select(0, rows) for name in ("action", "reward", "terminated")
+            storage.columns[name].index_select(0, rows)
+            for name in ("action", "reward", "terminated")
         )
         new_action, log_prob = agent._sample(obs, self._generator)
         with torch.no_grad():
@@ -92,7 +95,10 @@ class SAC(Trainer):
 
         with torch.no_grad():
             torch._foreach_lerp_(self._target_parameters, self._critic_parameters, self.config.tau)
-        losses = {"losses/critic_loss": critic_loss.detach(), "losses/actor_loss": actor_loss.detach()}
+        losses = {
+            "losses/critic_loss": critic_loss.detach(),
+            "losses/actor_loss": actor_loss.detach(),
+        }
         return {**losses, "charts/alpha": alpha}
 
     def _descend(self, name: str, loss: Tensor, parameters: list[Tensor]) -> None:

@@ -14,9 +14,7 @@ from torchnorm.spaces import Spec, assemble
 class Storage:
     """A ring of raw transitions. Entry i of an observation is in the columns `obs_i`, `next_i`."""
 
-    def __init__(
-        self, capacity: int, spec: Spec, action: Tensor, device: torch.device
-    ) -> None:
+    def __init__(self, capacity: int, spec: Spec, action: Tensor, device: torch.device) -> None:
         """`action` is an example, for its shape and dtype."""
         layout: dict[str, tuple[Sequence[int], torch.dtype]] = {
             "action": (action.shape, action.dtype),
@@ -34,7 +32,9 @@ class Storage:
             for name, (shape, dtype) in layout.items()
         }
         self.data = TensorDict(self.columns, [capacity], device=device)
-        self._arrays = {n: c.numpy() for n, c in self.columns.items()} if device.type == "cpu" else {}
+        self._arrays = (
+            {n: c.numpy() for n, c in self.columns.items()} if device.type == "cpu" else {}
+        )
         self._spec = spec
         self.capacity, self.size, self.position = capacity, 0, 0
 
@@ -60,11 +60,15 @@ class Storage:
     def observations(self, which: str, rows: Tensor | None = None) -> Any:
         """`which` is "obs" or "next". Without `rows`, the storage must be full."""
         columns = (self.columns[f"{which}_{i}"] for i in self._entries)
-        return assemble(self._spec, (c if rows is None else c.index_select(0, rows) for c in columns))
+        return assemble(
+            self._spec, (c if rows is None else c.index_select(0, rows) for c in columns)
+        )
 
     def state(self) -> dict[str, Any]:
         # A slice would drag the whole storage into the file, and a clone would double the memory.
-        filled = {n: torch.from_numpy(c[: self.size].cpu().numpy()) for n, c in self.columns.items()}
+        filled = {
+            n: torch.from_numpy(c[: self.size].cpu().numpy()) for n, c in self.columns.items()
+        }
         return {"columns": filled, "position": self.position}
 
     def restore(self, state: dict[str, Any]) -> None:

@@ -22,12 +22,12 @@ from torchnorm.agents._base import uncompiled
 from torchnorm.agents._files import agent_content
 from torchnorm.evaluate import evaluate
 from torchnorm.kernels.interface import CLEAR_AFTER_DONE, LEARN
+from torchnorm.spaces import assemble
 from torchnorm.training._episodes import Episodes
 from torchnorm.training._ranks import Ranks
 from torchnorm.training._reporting import Reporter
 from torchnorm.training._signals import deferred_signals, exit_for
 from torchnorm.training._storage import Storage
-from torchnorm.spaces import assemble
 
 Self = TypeVar("Self", bound="Trainer")
 Rows = dict[str, np.ndarray]
@@ -73,7 +73,12 @@ class Trainer:
         self.config = self._CONFIG(**hyperparameters)
         self._device = _chosen_device(device)
         self._ranks = Ranks(distributed, self._device)
-        self._out, self._overwrite, self._log_dir, self._progress = out, overwrite, log_dir, progress
+        self._out, self._overwrite, self._log_dir, self._progress = (
+            out,
+            overwrite,
+            log_dir,
+            progress,
+        )
         self._ranks.on_first(self._refuse_to_overwrite)
         self._env_fn = env_factory(env_id, env_fn, env_kwargs)
         envs = [self._env_fn() for _ in range(self.config.num_envs)]
@@ -83,7 +88,10 @@ class Trainer:
             raise ValueError("env_fn must make a new environment each time it is called.")
         self.agent = self._take_agent(agent, envs[0])
 
-        specs, key = (self.agent._obs_spec, self.agent._action_spec), (self.config.seed, self._ranks.rank)
+        specs, key = (
+            (self.agent._obs_spec, self.agent._action_spec),
+            (self.config.seed, self._ranks.rank),
+        )
         self._envs = [
             Episodes(env, specs, (*key, i), self.config.whole_history) for i, env in enumerate(envs)
         ]
@@ -211,18 +219,22 @@ class Trainer:
             stored, action = self._choose(obs)
             actions = self.agent._to_env(action)
         if not np.isfinite(actions).all():
-            raise RuntimeError("The policy gives NaN actions: training diverged. Lower learning_rate.")
+            raise RuntimeError(
+                "The policy gives NaN actions: training diverged. Lower learning_rate."
+            )
         rows = {"action": stored.cpu().numpy().copy()}
         steps = [env.step(action) for env, action in zip(self._envs, actions, strict=True)]
         next_obs, *columns = zip(*steps, strict=True)
-        rows.update(zip(("reward", "terminated", "ended", "valid"), map(np.array, columns), strict=True))
+        rows.update(
+            zip(("reward", "terminated", "ended", "valid"), map(np.array, columns), strict=True)
+        )
         for i, (entry, after) in enumerate(zip(entries, zip(*next_obs, strict=True), strict=True)):
             rows[f"obs_{i}"], rows[f"next_{i}"] = entry, np.array(after)
         self.steps += self._stride
         if skipped := columns[-1].count(False):
             if not self.skipped_steps:
                 warnings.warn(
-                    f"At step {self.steps} the environment gave NaN, infinity or a value past 1e20. "
+                    f"At step {self.steps} the environment gave NaN, infinity or a huge value. "
                     "Such steps are left out and end their episode; see `skipped_steps`.",
                     RuntimeWarning,
                     stacklevel=4,
@@ -292,7 +304,9 @@ class Trainer:
         self.steps, self._goal = state["steps"], state["goal"]
         self.evaluations = list(state["evaluations"])
         for name, optimizer in self._optimizers.items():
-            optimizer.load_state_dict({**optimizer.state_dict(), "state": state["optimizers"][name]})
+            optimizer.load_state_dict(
+                {**optimizer.state_dict(), "state": state["optimizers"][name]}
+            )
 
     def _local_state(self) -> dict[str, Any]:
         """What differs from rank to rank."""

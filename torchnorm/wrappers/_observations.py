@@ -138,6 +138,7 @@ def _normalized_space(space: Any, norm: ObsNorm, place: str) -> Any:
         if space.shape != norm._shape:
             raise ValueError(f"{place} is {space}, but norm= is for shape {norm._shape}.")
         return gym.spaces.Box(-np.inf, np.inf, space.shape, np.float32)
+    entries: dict[Any, Any]
     if isinstance(space, gym.spaces.Tuple):
         entries = dict(enumerate(space.spaces))
     else:

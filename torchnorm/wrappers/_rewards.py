@@ -12,6 +12,7 @@ from torchnorm.kernels import interface
 from torchnorm.reward import RewardNorm
 from torchnorm.wrappers._shared import Normalizing, check_epsilon, reset_mask
 
+_ndarray = np.ndarray
 _GYMNASIUM_RULE = interface.CLEAR_BEFORE_TERMINAL | interface.ADVANCE_WHEN_IDLE
 
 
@@ -93,10 +94,9 @@ class RewardNormalizing(Normalizing):
     def _scale(self, reward: Any, terminated: Any, truncated: Any) -> Any:
         """Arrays come back in float64, as gymnasium's do; tensors stay tensors."""
         norm, statistics = self._reward_norm, self._statistics
-        is_array = type(reward) is np.ndarray or not isinstance(reward, Tensor)
-        settings = norm._buffers["settings"]
-        assert settings is not None
-        if not (is_array and settings.is_cpu and type(self._returns) is np.ndarray):
+        is_array = type(reward) is _ndarray or not isinstance(reward, Tensor)
+        settings: Any = norm._buffers["settings"]
+        if not (is_array and settings.is_cpu and type(self._returns) is _ndarray):
             self._follow_device(reward)
         if statistics.foreign:
             statistics.pull()
@@ -108,15 +108,15 @@ class RewardNormalizing(Normalizing):
             statistics.push()
         if self._collect_only:
             return reward
-        if type(scaled) is np.ndarray:
+        if type(scaled) is _ndarray:
             return scaled
         return scaled.cpu().numpy() if is_array else scaled.to(reward.device)
 
     def _follow_device(self, reward: Any) -> None:
         norm = self._reward_norm
-        if isinstance(reward, Tensor) and not self._is_borrowed:
-            if norm.settings.device != reward.device:
-                norm.to(reward.device)
+        elsewhere = isinstance(reward, Tensor) and reward.device != norm.settings.device
+        if elsewhere and not self._is_borrowed:
+            norm.to(reward.device)
         if isinstance(self._returns, np.ndarray) and not self._returns.any():
             self._returns = norm.settings.new_zeros(len(self._returns))  # no copy from the host
         self._returns = as_tensor(self._returns, norm.settings.device)

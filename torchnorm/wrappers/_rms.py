@@ -63,7 +63,9 @@ class Statistics:
     def _add(self, mean: Any, var: Any, count: Any) -> None:
         like = self._norm.running_mean
         if np.shape(mean) != like.shape:
-            raise ValueError(f"Expected samples of shape {tuple(like.shape)}, got {np.shape(mean)}.")
+            raise ValueError(
+                f"Expected samples of shape {tuple(like.shape)}, got {np.shape(mean)}."
+            )
         given = {"running_mean": mean, "running_var": var, "running_count": count}
         moments = {name: as_tensor(value, like.device).double() for name, value in given.items()}
         self._norm._merge({**moments, "skipped_count": torch.zeros_like(like)})

@@ -42,7 +42,9 @@ def check_epsilon(epsilon: float) -> None:
 
 def is_batched(env: Any) -> bool:
     """Vector environments, and GPU simulators that are a `gym.Env` with `num_envs`."""
-    return isinstance(env, gym.vector.VectorEnv) or all(hasattr(env.unwrapped, name) for name in ("num_envs", "single_observation_space"))
+    return isinstance(env, gym.vector.VectorEnv) or all(
+        hasattr(env.unwrapped, name) for name in ("num_envs", "single_observation_space")
+    )
 
 
 def reset_mask(options: dict[str, Any] | None, envs: int) -> Any:
@@ -76,7 +78,11 @@ class Normalizing(gym.utils.RecordConstructorArgs):
         if not isinstance(norm, kind):
             raise TypeError(f"norm= must be a {kind.__name__}, got {type(norm).__name__}.")
         for name, value in arguments.items():
-            if value is not None and not isinstance(value, Default) and value != getattr(norm, name):
+            if (
+                value is not None
+                and not isinstance(value, Default)
+                and value != getattr(norm, name)
+            ):
                 raise ValueError(
                     f"The wrapper got {name}={value}, but norm= has {getattr(norm, name)}. "
                     "Set it on the module alone."
@@ -92,7 +98,9 @@ class Normalizing(gym.utils.RecordConstructorArgs):
             for leaf in normalizers_in(norm):
                 leaf.running_count.fill_(GYMNASIUM_PRIOR)
                 leaf._mark_as_history()
-            if isinstance(device := getattr(self.env.unwrapped, "device", None), str | torch.device):
+            if isinstance(
+                device := getattr(self.env.unwrapped, "device", None), str | torch.device
+            ):
                 norm.to(device)
         if self._collect_only:
             recorded["collect_only"] = True

@@ -1,12 +1,15 @@
-"""Typed C pointers for numba. Unlike array views, they cost no reference counting or wraparound."""
+"""What the kernels need of numba beyond plain Python: how they compile, and C-like primitives.
+
+Unlike array views, pointers cost no reference counting and no test for negative indices.
+"""
 
 from collections.abc import Callable
 from typing import Any
 
 import numba
+from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
-
 
 # No fastmath: even a subset of its flags lets NaN pass the tests for bad values.
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True}
@@ -86,3 +89,15 @@ def plain(_: Any, number: Any) -> Any:
         return args[0]
 
     return types.intp(types.intp), emit
+
+
+@intrinsic
+def multiply_add(_: Any, a: Any, b: Any, c: Any) -> Any:
+    """`a * b + c` in float64, as one instruction where the processor has it."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        double = args[0].type
+        shape = ir.FunctionType(double, [double] * 3)
+        return builder.call(builder.module.declare_intrinsic("llvm.fmuladd", [double], shape), args)
+
+    return types.float64(types.float64, types.float64, types.float64), emit

@@ -1,0 +1,41 @@
+"""The example scripts: train, save, and evaluate in a fresh process."""
+
+import re
+
+import pytest
+import torch
+
+from tests.support.processes import ROOT, python
+
+
+def run(script, *arguments):
+    return python(ROOT / "examples" / f"{script}.py", *arguments).stdout.splitlines()
+
+
+def mean_return(line):
+    return float(re.search(r"return[^:,]*?:? (-?[\d.]+)(,|$)", line)[1])
+
+
+@pytest.mark.parametrize(
+    "script,steps,least",
+    [
+        ("ppo_continuous_action", 4096, 0),
+        ("sac_continuous_action", 1050, -2000),
+        pytest.param("ppo_continuous_action", 100_000, 900, marks=pytest.mark.slow),
+        pytest.param("sac_continuous_action", 20_000, -250, marks=pytest.mark.slow),
+    ],
+)
+def test_the_reloaded_agent_has_identical_returns(script, steps, least, tmp_path):
+    (before,) = run(script, "--model", tmp_path / "agent.pt", "--total-timesteps", steps)
+    after, *rest = run(script, "--model", tmp_path / "agent.pt", "--eval-only")
+    assert after == before.replace("before saving", "after loading")
+    assert mean_return(after) >= least
+    assert all(mean_return(without_statistics) < mean_return(after) for without_statistics in rest)
+
+
+@pytest.mark.slow
+def test_compiled_ppo_learns_and_saves_plain_keys(tmp_path):
+    (line,) = run("ppo_compiled", "--model", tmp_path / "agent.pt", "--total-timesteps", 61_440)
+    state = torch.load(tmp_path / "agent.pt")
+    assert mean_return(line) >= 300
+    assert state["obs_norm.running_count"][0] == state["reward_norm.running_count"] == 61_440
