@@ -72,7 +72,7 @@ def test_real_rollouts_raise_no_alarm_and_19_of_20_faults_are_named():
     cases = [
         ((env_id, stop), *case)
         for env_id in envs
-        for stop, case in zip(stops, rollouts(env_id, 7, stops), strict=True)
+        for stop, case in zip(stops, rollouts(env_id, 11, stops), strict=True)
     ]
     alarms, missed, planted = score(cases)
     print(f"{len(alarms)} alarms in {len(cases)} agents; missed {len(missed)} of {planted}", missed)

@@ -116,8 +116,9 @@ def _compare(norm: ObsNorm, x: np.ndarray) -> Iterator[Finding]:
     from_prior = 1.01e-4 * (1 + mean**2) / np.maximum(norm.running_count.flatten().cpu().numpy(), 1)
     constant = (std <= resolution) | ((var <= from_prior) & (var >= 0.97 * from_prior))
     usable = np.flatnonzero(~constant & ~np.isnan(x).all(0))
+    count = float(norm.running_count.max())
     low, high = _trusted_bounds(norm, mean, std)
-    found = explain(x[:, usable], *(values[usable] for values in (mean, std, low, high)))
+    found = explain(x[:, usable], *(values[usable] for values in (mean, std, low, high)), count)
     if found.already_normalized:
         yield Finding(
             "already_normalized",

@@ -11,16 +11,18 @@ import dataclasses
 import numpy as np
 
 MAX_PERMUTED_FEATURES = 400
-COST_OF_NORMALIZED = 2.3
+COST_OF_NORMALIZED = 2.5
 COST_PER_NORMALIZED_COLUMN = 0.35
 WORST_NORMALIZED = 8.0  # the mean cost per feature past which input is no z-score
-COST_OF_PERMUTATION = 2.8
+COST_OF_PERMUTATION = 3.0
 COST_PER_BLOCK = 0.75  # times the logarithm of the number of columns
-COST_OF_UNITS = 10.0  # per feature
-COST_OF_WIDENING = 1.6
+COST_OF_UNITS = 7.1  # per feature
+COST_OF_WIDENING = 1.45
+# Statistics of a few rollouts describe a policy that has since changed completely.
+YOUNG_SAMPLES, BENEFIT_OF_YOUTH = 10_000, 2.0
 # How far a healthy log(spread ratio) strays from the common one, and a mean from its own.
-SPREAD_SCALE, SPREAD_TAIL = 0.56, 1.15
-SHIFT_SCALE, SHIFT_TAIL = 1.5, 1.0
+SPREAD_SCALE, SPREAD_TAIL = 0.56, 1.25
+SHIFT_SCALE, SHIFT_TAIL = 1.7, 1.0
 COMMON_RATIOS = np.array([0.2, 0, -0.2, -0.4, -0.7, -1, -1.4, -1.9, -2.5, -3.2, -4, -5, -6])
 COMMON_COSTS = np.where(COMMON_RATIOS > 0, 4 * COMMON_RATIOS, np.log1p(COMMON_RATIOS**2))
 
@@ -65,7 +67,7 @@ class _Columns:
 
 
 def explain(
-    x: np.ndarray, mean: np.ndarray, std: np.ndarray, low: np.ndarray, high: np.ndarray
+    x: np.ndarray, mean: np.ndarray, std: np.ndarray, low: np.ndarray, high: np.ndarray, count: float
 ) -> Explanation:
     """`x` is (samples, features), every `std` is above 0, and the bounds are the space's."""
     seen, commons = _Columns(x), COMMON_RATIOS[:, None]
@@ -77,7 +79,8 @@ def explain(
     permuted, sources = np.inf, dict[int, int]()
     if 1 < len(mean) <= MAX_PERMUTED_FEATURES:
         permuted, sources = _best_permutation(seen, mean, std, low, high, own)
-    if permuted >= in_place.min():
+    healthy = in_place.min() - (BENEFIT_OF_YOUTH if count < YOUNG_SAMPLES else 0)
+    if permuted >= healthy:
         sources = {}
 
     # The logarithms make densities in raw and in normalized units comparable.
@@ -86,14 +89,16 @@ def explain(
     resting = own[in_place.argmin(), ~moving].sum()
     normalized = as_z.min() + resting - np.log(std[moving]).sum()
     normalized += COST_OF_NORMALIZED + COST_PER_NORMALIZED_COLUMN * len(mean)
-    if normalized < min(in_place.min(), permuted) and as_z.min() < WORST_NORMALIZED * moving.sum():
+    if normalized < min(healthy, permuted) and as_z.min() < WORST_NORMALIZED * moving.sum():
         return Explanation(already_normalized=True)
 
     ratio = seen.log_ratio(std)
     stray = np.where(seen.moving, ratio - np.median(ratio[seen.moving]), 0)
     far = np.abs(seen.median - mean) > 10 * std
     wide = (seen.bulk > 10 * std) | ((stray > 3) & (ratio > -1.5))
-    narrow = (stray < -3.7) & (ratio < -3.7)
+    # A joint may rest by itself. Smaller units shrink the mean too, and leave the others moving.
+    same_shape = np.abs(seen.mean - mean * np.exp(ratio)) < seen.std
+    narrow = (stray < -3.7) & (ratio - stray > -1) & (ratio < -3.7) & same_shape
     rescaled = [int(i) for i in np.flatnonzero(outside | far | wide | narrow) if i not in sources]
     return Explanation(sources=sources, rescaled=rescaled)
 
