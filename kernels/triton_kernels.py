@@ -41,7 +41,9 @@ Block: TypeAlias = tl.tensor  # a pointer, a scalar or a tile
 @triton.jit
 def _widen(x: Block) -> Block:
     """float64 where float32 would lose digits before the mean is subtracted, else float32."""
-    if x.dtype.primitive_bitwidth == 64 or (x.dtype.primitive_bitwidth == 32 and x.dtype.is_int()):
+    # Named, because Triton 3.0 compares only constexprs. int32 counts as 33 bits.
+    BITS: tl.constexpr = x.dtype.primitive_bitwidth + x.dtype.is_int()
+    if BITS > 32:
         wide = x.to(tl.float64)
     else:
         wide = x.to(tl.float32)

@@ -16,8 +16,8 @@ oldest() {  # CleanRL's own pins. Installing torchnorm must not move them.
     prepare oldest "${PYTHON_OLDEST:-python3.10}" --editable . pytest safetensors tensorboard \
         torch==2.4.1 gymnasium==0.29.1 mujoco==2.3.3 imageio 'numpy<2'
     .venv-oldest/bin/python -m pytest -q tests/test_{normalizer,obs,reward,nested}.py \
-        tests/kernels/test_{backends,properties}.py tests/stories/test_old_versions.py \
-        --deselect tests/test_nested.py::test_network_input_is_the_same_for_any_key_order_and_hash_seed
+        tests/kernels/test_{backends,properties,compilation}.py tests/stories/test_old_versions.py \
+        -k 'not (sm_100 or gfx942)'  # targets that this Triton cannot build
 }
 
 host() {  # Nothing but torch, Triton and NumPy; the GPU report brings the rest along.

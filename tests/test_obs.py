@@ -116,3 +116,10 @@ def test_output_follows_a_stream_that_jumps_only_with_momentum():
     assert abs(followed.mean()) < 0.15
     assert abs(followed.std() - 1) < 0.1
     assert lagging.mean() > 0.9
+
+
+def test_until_counts_images_not_pixels():
+    norm = ObsNorm((3, 4, 4), channel_dim=0, until=5)
+    for _ in range(8):
+        norm.update(torch.rand(3, 4, 4))
+    assert norm.running_count.tolist() == [5 * 16] * 3

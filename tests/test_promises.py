@@ -4,6 +4,7 @@ import dataclasses
 import importlib
 import inspect
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -26,7 +27,7 @@ def signature(function):
     full = inspect.signature(function)
     bare = [p.replace(annotation=p.empty) for p in full.parameters.values() if p.name != "self"]
     text = str(inspect.Signature(bare))
-    return text.replace(repr(importlib.import_module("torchnorm.importers._gymnasium")._UNSAID), "...")
+    return re.sub(r"<object object at \w+>", "...", text)
 
 
 def own_members(cls):
@@ -47,7 +48,9 @@ def surface():
                 attribute = getattr(value, member)
                 yield f"{path}.{member}{signature(attribute) if callable(attribute) else ''}"
     for options in (PPO._CONFIG, SAC._CONFIG, _runs.Run):
-        yield from (f"{options.__name__}.{f.name}={f.default!r}" for f in dataclasses.fields(options))
+        yield from (
+            f"{options.__name__}.{f.name}={f.default!r}" for f in dataclasses.fields(options)
+        )
     yield from (f"torchnorm {name} {signature(function)}" for name, function in _COMMANDS.items())
 
 
@@ -59,7 +62,9 @@ def expected(name):
     return json.loads((FILES / "expected.json").read_text())[name]
 
 
-@pytest.mark.parametrize("name", ["state_dict.pt", "whole_agent.pt", "ppo_trainer.pt", "sac_trainer.pt"])
+@pytest.mark.parametrize(
+    "name", ["state_dict.pt", "whole_agent.pt", "ppo_trainer.pt", "sac_trainer.pt"]
+)
 def test_format_1_agents_act_as_they_did(name):
     case = expected(name)
     assert_close(torchnorm.load(FILES / name).act(case["obs"]), case["actions"])

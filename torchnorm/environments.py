@@ -1,7 +1,11 @@
 """Makes environments, and records as plain data which one an agent was trained on."""
 
+import dataclasses
+import enum
+import functools
 import hashlib
 import inspect
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -30,6 +34,19 @@ def make_registered(env_id: str, **kwargs: Any) -> Any:
         return gym.make(env_id, **kwargs)
     except (gym.error.Error, ImportError) as error:
         raise ValueError(f"Cannot make the environment {env_id!r}: {error}") from error
+
+
+def env_factory(
+    env_id: str | None, env_fn: Callable[[], Any] | None, env_kwargs: dict[str, Any] | None = None
+) -> Callable[[], Any]:
+    if isinstance(env_id, str) and env_fn is None:
+        return functools.partial(make_registered, env_id, **(env_kwargs or {}))
+    if env_id is None and callable(env_fn) and not env_kwargs:
+        return env_fn
+    raise TypeError(
+        "Give either an environment id (with env_kwargs= if needed), or env_fn=, "
+        "a function that makes a new environment."
+    )
 
 
 def factory_for(record: Record | None) -> Callable[[], Any]:
@@ -74,7 +91,9 @@ def record_of(env: Any) -> Record:
     }
     wrappers, limits = [], []
     for layer in reversed(layers(env)):
-        if is_a(layer, "TimeLimit"):
+        if is_a(layer, "TimeLimit") and wrappers:  # outside a frame skip, it counts other steps
+            wrappers.append(f"TimeLimit({int(layer._max_episode_steps)})")
+        elif is_a(layer, "TimeLimit"):
             limits.append(int(layer._max_episode_steps))
         elif is_a(layer, "Wrapper") and not is_a(layer, *_WITHOUT_EFFECT):
             arguments = ", ".join(f"{k}={_plain(v)!r}" for k, v in _arguments(layer).items())
@@ -111,7 +130,8 @@ def _arguments(layer: Any) -> dict[str, Any]:
         name: own.get(name, own.get(f"_{name}"))
         for name in inspect.signature(type(layer).__init__).parameters
     }
-    return {name: value for name, value in kept.items() if isinstance(value, int | float | str)}
+    kinds = int | float | str | list | tuple | np.number | enum.Enum | os.PathLike
+    return {k: v for k, v in kept.items() if isinstance(v, kinds) or dataclasses.is_dataclass(v)}
 
 
 def _plain(value: Any) -> Any:
@@ -125,4 +145,11 @@ def _plain(value: Any) -> Any:
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, np.ndarray) and value.dtype != object:
         return f"{_OPAQUE}array {hashlib.sha256(value.tobytes()).hexdigest()[:8]}>"
+    if isinstance(value, enum.Enum):
+        return f"{_OPAQUE}{type(value).__name__}.{value.name}>"
+    if isinstance(value, os.PathLike):
+        return f"{_OPAQUE}path {os.fspath(value)}>"
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        fields = {f.name: _plain(getattr(value, f.name, None)) for f in dataclasses.fields(value)}
+        return f"{_OPAQUE}{type(value).__name__} {fields}>"
     return f"{_OPAQUE}{type(value).__name__}>"

@@ -8,9 +8,14 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 
 from torchnorm import environments
-from torchnorm.agents._base import Agent, uncompiled
+from torchnorm.agents._base import Agent
+from torchnorm.agents._compiled import uncompiled
+from torchnorm.inputs import as_tensor
+from torchnorm.nested import pick
+from torchnorm.normalizer import frozen
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +58,7 @@ def play(
         for module in agent.modules():
             cleanup.callback(setattr, module, "training", module.training)
         agent.eval()
+        cleanup.enter_context(frozen(agent))  # a wrapper in `env` may hold the agent's normalizer
         played = [_episode(agent, env, seed + i, on_observation) for i in range(episodes)]
     return Evaluation([total for total, _ in played], [length for _, length in played])
 
@@ -65,7 +71,7 @@ def _episode(
     while not done:
         on_observation(obs)
         action = agent.act(obs)
-        if usable := np.isfinite(action).all():
+        if usable := np.isfinite(action).all() and not _hides_nan(agent, obs):
             obs, reward, terminated, truncated, _ = env.step(action)
         if not (usable and np.isfinite(reward)):
             warnings.warn(
@@ -77,3 +83,11 @@ def _episode(
             break
         total, length, done = total + float(reward), length + 1, terminated or truncated
     return total, length
+
+
+def _hides_nan(agent: Agent, obs: Any) -> bool:
+    """A discrete action is an argmax, which looks fine even where the network's input was NaN."""
+    if agent._action_spec.kind == "Box":
+        return False
+    seen, cpu = agent._normalized(obs), torch.device("cpu")
+    return any(as_tensor(pick(seen, p), cpu).isnan().any() for p, _ in agent._obs_spec.leaves())

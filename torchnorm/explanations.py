@@ -67,7 +67,12 @@ class _Columns:
 
 
 def explain(
-    x: np.ndarray, mean: np.ndarray, std: np.ndarray, low: np.ndarray, high: np.ndarray, count: float
+    x: np.ndarray,
+    mean: np.ndarray,
+    std: np.ndarray,
+    low: np.ndarray,
+    high: np.ndarray,
+    count: float,
 ) -> Explanation:
     """`x` is (samples, features), every `std` is above 0, and the bounds are the space's."""
     seen, commons = _Columns(x), COMMON_RATIOS[:, None]

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from torchnorm import checkpoint
-from torchnorm.agents._base import Agent, uncompiled
+from torchnorm.agents._base import Agent
+from torchnorm.agents._compiled import uncompiled
 from torchnorm.kernels import torch_backend
 from torchnorm.nested import with_entries
 from torchnorm.normalizer import normalizers_in

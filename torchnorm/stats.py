@@ -127,8 +127,11 @@ class RunningMeanStd(Moments):
             statistics_shape = (shape[channel_dim],)
             self._inner = math.prod(shape[channel_dim + 1 :])
             self._rows_per_sample = math.prod(shape[:channel_dim])
+        self._channel_dim = channel_dim
         self._binder = Binder(math.prod(statistics_shape), self._inner)
         self._create_state(statistics_shape, **settings)
+        if channel_dim is not None and settings["until"]:  # the count is of pixels, not images
+            self._configure(until=settings["until"] * self._inner * self._rows_per_sample)
 
     def update(self, x: Any, mask: Any = None) -> None:
         """Learn from `x`, shaped (..., *shape). Rows whose `mask` is false are left out."""
@@ -187,4 +190,7 @@ class RunningMeanStd(Moments):
         return torch_backend.denormalize(y, mean, var, settings, self._inner).to(out_dtype)
 
     def extra_repr(self) -> str:
-        return f"shape={self._shape}" if self._buffers else ""
+        if not self._buffers:
+            return ""
+        channels = "" if self._channel_dim is None else f", channel_dim={self._channel_dim}"
+        return f"shape={self._shape}{channels}"

@@ -177,12 +177,64 @@ def test_a_custom_agent_never_comes_back_as_the_stock_one(way, build, tmp_path):
     assert_same(copy.deepcopy(agent)(obs), agent(obs))
 
 
-def test_whole_save_keeps_mode_and_fixed_weights(tmp_path):
+@pytest.mark.parametrize("way", SAVERS)
+def test_a_file_keeps_mode_and_fixed_weights(way, tmp_path):
     agent = lively_agent().eval()
     agent.critic.requires_grad_(False)
-    torch.save(agent, tmp_path / "file")
-    loaded = torch.load(tmp_path / "file")
+    SAVERS[way](agent, tmp_path / "file")
+    loaded = torchnorm.load(tmp_path / "file")
     assert not loaded.training
     assert [p.requires_grad for p in loaded.parameters()] == [
         p.requires_grad for p in agent.parameters()
     ]
+
+
+@pytest.mark.parametrize("way", SAVERS)
+def test_a_swapped_normalizer_makes_a_custom_agent(way, tmp_path):
+    space = Box(0, 255, (8, 8, 8), np.uint8)
+    agent = PPOAgent(space, Discrete(2))
+    agent.obs_norm = torchnorm.ObsNorm(space, channel_dim=2)
+    SAVERS[way](agent, tmp_path / "file")
+    with pytest.raises(torchnorm.CheckpointError, match=r"modified agent|Python objects"):
+        torchnorm.load(tmp_path / "file")
+
+
+@pytest.mark.parametrize("way", SAVERS)
+def test_a_hook_or_a_label_does_not_lock_a_file_and_is_not_lost_silently(way, tmp_path):
+    agent = lively_agent()
+    agent.run_name = "seventh try"
+    agent.actor.register_forward_hook(lambda *_: None)
+    SAVERS[way](agent, tmp_path / "file")
+    with pytest.warns(RuntimeWarning, match="attribute run_name.*hook on actor"):
+        assert_same(snapshot(torchnorm.load(tmp_path / "file")), snapshot(agent))
+
+
+def test_a_refused_state_dict_changes_nothing():
+    agent, state = lively_agent(), lively_agent(env=Camera(True)).state_dict()
+    before = snapshot(agent)
+    state["obs_norm.key_velocity.running_mean"] += 1
+    state["reward_norm.running_var"].fill_(-1)
+    with pytest.raises(RuntimeError, match="negative"):
+        agent.load_state_dict(state)
+    assert_same(snapshot(agent), before)
+
+
+def test_load_state_dict_brings_the_environment_record():
+    trained = short_run("ppo", "CartPole-v1").agent
+    agent = PPOAgent(4, Discrete(2), **trained._options)
+    agent.load_state_dict(trained.state_dict())
+    with pytest.warns(UserWarning, match="trained on CartPole-v1"):
+        torchnorm.evaluate(agent, gym.make("CartPole-v1", max_episode_steps=9), 1)
+
+
+@pytest.mark.parametrize("way", SAVERS)
+def test_a_compiled_agent_saves_and_loads_as_a_plain_one(way, tmp_path):
+    saved = lively_agent()
+    SAVERS[way](torch.compile(saved), tmp_path / "file")
+    assert_same(snapshot(torchnorm.load(tmp_path / "file")), snapshot(saved))
+    for state in (saved.state_dict(), torch.compile(saved).state_dict()):
+        agent = lively_agent()
+        torch.compile(agent).load_state_dict(state)
+        assert_same(snapshot(agent), snapshot(saved))
+    with pytest.raises(ValueError, match="activation"):
+        torch.compile(lively_agent(activation="relu")).load_state_dict(saved.state_dict())

@@ -65,5 +65,6 @@ def test_a_break_is_caught(compile_for, monkeypatch, tmp_path):
     compile_for("sm_90")
     line = "        offered += active.to(tl.int32)\n"
     plant_fault(monkeypatch, tmp_path, line, f"{line}        if start < 0:\n            break\n")
-    with pytest.raises(CompilationError):
+    with pytest.raises(CompilationError) as caught:
         ObsNorm(17).observe(torch.zeros(1, 17))
+    assert "break" in f"{caught.value} {caught.value.__cause__}".lower()

@@ -16,7 +16,9 @@ from tests.support.processes import ROOT
 
 def run(*command, cwd, **environment):
     variables = {k: v for k, v in os.environ.items() if k != "PYTHONPATH"} | environment
-    result = subprocess.run(list(map(str, command)), cwd=cwd, env=variables, capture_output=True, text=True)
+    result = subprocess.run(
+        list(map(str, command)), cwd=cwd, env=variables, capture_output=True, text=True
+    )
     assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-2000:]
     return result.stdout
 
@@ -30,7 +32,9 @@ def package(kind, folder):
     return next((folder / "source" / "dist").iterdir())
 
 
-@pytest.mark.parametrize("kind", ["wheel", *(pytest.param(k, marks=pytest.mark.slow) for k in ("sdist", "git"))])
+@pytest.mark.parametrize(
+    "kind", ["wheel", *(pytest.param(k, marks=pytest.mark.slow) for k in ("sdist", "git"))]
+)
 def test_the_readme_and_the_command_work_after_an_install(kind, tmp_path):
     venv.create(tmp_path / "venv")
     programs = tmp_path / "venv" / "bin"
@@ -45,14 +49,23 @@ def test_the_readme_and_the_command_work_after_an_install(kind, tmp_path):
     assert (site / "torchnorm" / "py.typed").exists() and not (site / "kernels").exists()
     train = "train ppo --env-id CartPole-v1 --total-timesteps 128 --num-steps 64 --out run.pt"
     run(programs / "torchnorm", *train.split(), cwd=tmp_path)
-    assert json.loads(run(programs / "torchnorm", "eval", "run.pt", "--json", cwd=tmp_path))["mean_return"] > 5
+    assert (
+        json.loads(run(programs / "torchnorm", "eval", "run.pt", "--json", cwd=tmp_path))[
+            "mean_return"
+        ]
+        > 5
+    )
 
 
 def test_kernels_work_where_no_folder_is_writable(tmp_path):
     """Files stand where the folders would go, since permissions would not stop root."""
-    shutil.copytree(ROOT / "torchnorm", tmp_path / "torchnorm", ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copytree(
+        ROOT / "torchnorm", tmp_path / "torchnorm", ignore=shutil.ignore_patterns("__pycache__")
+    )
     blocked = tmp_path / "torchnorm" / "kernels" / "__pycache__"
     blocked.touch()
-    code = "import torchnorm; print(torchnorm.ObsNorm(()).observe([1.0, 3.0]).tolist(), torchnorm.__file__)"
+    code = "import torchnorm as t; print(t.ObsNorm(()).observe([1.0, 3.0]).tolist(), t.__file__)"
     homeless = {"HOME": str(blocked), "XDG_CACHE_HOME": str(blocked), "TORCHNORM_BACKEND": "numba"}
-    assert run(sys.executable, "-c", code, cwd=tmp_path, **homeless).startswith(f"[-1.0, 1.0] {tmp_path}")
+    assert run(sys.executable, "-c", code, cwd=tmp_path, **homeless).startswith(
+        f"[-1.0, 1.0] {tmp_path}"
+    )

@@ -21,7 +21,9 @@ on_old_gymnasium = pytest.mark.skipif(gym.__version__ >= "1", reason="needs gymn
 
 def test_single_wrappers_normalize_and_save():
     raw, norm = gym.make("Pendulum-v1"), ObsNorm(3)
-    env = wrappers.NormalizeReward(wrappers.NormalizeObservation(gym.make("Pendulum-v1"), norm=norm))
+    env = wrappers.NormalizeReward(
+        wrappers.NormalizeObservation(gym.make("Pendulum-v1"), norm=norm)
+    )
     seen, action = [raw.reset(seed=0)[0]], np.ones(1, np.float32)
     env.reset(seed=0)
     for _ in range(20):
@@ -59,7 +61,9 @@ def with_the_readmes_change(source):
 def test_cleanrls_own_script_trains_saves_and_reloads(tmp_path, monkeypatch):
     (tmp_path / "ppo.py").write_text(with_the_readmes_change(CLEANRL.read_text()))
     monkeypatch.chdir(tmp_path)
-    arguments = "ppo.py --env-id InvertedPendulum-v4 --total-timesteps 12288 --num-envs 4 --num-steps 512"
+    arguments = (
+        "ppo.py --env-id InvertedPendulum-v4 --total-timesteps 12288 --num-envs 4 --num-steps 512"
+    )
     monkeypatch.setattr(sys, "argv", arguments.split())
     script = runpy.run_path("ppo.py", run_name="__main__")
     torch.save(script["agent"].state_dict(), "agent.pt")

@@ -3,6 +3,7 @@
 import re
 import subprocess
 import tempfile
+from pathlib import Path
 
 import triton
 from triton.backends.compiler import GPUTarget
@@ -45,7 +46,7 @@ def resources(compiled):
         with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
             file.write(compiled.asm["cubin"])
             file.flush()
-            tool = triton.knobs.nvidia.cuobjdump.path
+            tool = Path(triton.__file__).parent / "backends" / "nvidia" / "bin" / "cuobjdump"
             text = subprocess.check_output([tool, "-res-usage", file.name], text=True)
         patterns = r"REG:(\d+)", r"STACK:(\d+)"
     return tuple(int(re.search(pattern, text)[1]) for pattern in patterns)

@@ -28,10 +28,11 @@ def on_fake_tensors(kind, env_fn, monkeypatch, fault=lambda output: None):
     adam = sys.modules["torch.optim.adam"]
     monkeypatch.setattr(adam, "_device_dtype_check_for_fused", lambda parameter: None)
     env = env_fn()
-    agent_type = type(short_run(kind, env_fn=env_fn).agent)
+    real = short_run(kind, env_fn=env_fn).agent
+    agent_type, options = type(real), real._options
     with FakeTensorMode(allow_non_fake_inputs=True):  # torch.tensor stays a plain meta tensor
         with torch.device("meta"):
-            agent = agent_type(env.observation_space, env.action_space, **EXTRA[kind])
+            agent = agent_type(env.observation_space, env.action_space, **options)
         monkeypatch.setattr(agent, "to", lambda device: agent)
         agent.actor.register_forward_hook(lambda module, inputs, output: fault(output))
         trainer = short_run(kind, env_fn=env_fn, agent=agent, device="meta")
@@ -39,9 +40,6 @@ def on_fake_tensors(kind, env_fn, monkeypatch, fault=lambda output: None):
             optimizer.param_groups[0]["fused"] = True  # as on a GPU
         with OneDeviceOnly():
             return trainer, gradient_steps(trainer)
-
-
-EXTRA = {"ppo": {"normalize_value": True}, "sac": {}}
 
 
 @pytest.mark.parametrize("kind,env_fn", RUNS)

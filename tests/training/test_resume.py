@@ -1,6 +1,7 @@
 import json
 import os
 import signal
+from pathlib import Path
 
 import gymnasium as gym
 import pytest
@@ -10,7 +11,8 @@ import torchnorm
 from tests.support.envs import Camera, wrapped_camera
 from tests.support.processes import python
 from tests.support.runs import saved_state, short_run
-from tests.support.truth import assert_same
+from tests.support.truth import assert_same, snapshot
+from torchnorm.environments import record_of
 from torchnorm.training import resume
 
 RESUME_ALL = """
@@ -157,3 +159,37 @@ print(json.dumps([small, os.path.getsize(sys.argv[1]), extra]))
     assert small < 100_000
     assert full > 180_000_000
     assert extra_memory < full / 4
+
+
+@pytest.mark.parametrize("kind", ["ppo", "sac"])
+@pytest.mark.parametrize("part", ["actor.layers.0", "critic"])
+def test_fixed_weights_stay_fixed_across_a_resume(kind, part, tmp_path):
+    trainer = short_run(kind, "Pendulum-v1", out=tmp_path / "run")
+    before = snapshot(trainer.agent.get_submodule(part).requires_grad_(False))
+    trainer.learn(100)
+    resumed = resume(tmp_path / "run", progress=False, device="cpu").learn(100)
+    assert_same(snapshot(resumed.agent), snapshot(trainer.learn(100).agent))
+    assert_same(snapshot(resumed.agent.get_submodule(part)), before)
+
+
+def test_one_environment_object_can_train_and_resume_but_not_also_evaluate(tmp_path):
+    env = gym.make("Pendulum-v1")
+    env.close = lambda: pytest.fail("the training environment was closed")
+    with pytest.raises(ValueError, match="new environment each time"):
+        short_run("ppo", env_fn=lambda: env, eval_every=10)
+    short_run("ppo", env_fn=lambda: env, out=tmp_path / "run").learn(10)
+    assert resume(tmp_path / "run", env_fn=lambda: env, progress=False).learn(5).steps == 15
+
+
+@pytest.mark.parametrize(
+    "one,other",
+    [([1, 2], [1, 3]), (Path("a.xml"), Path("b.xml")), (signal.SIGINT, signal.SIGTERM)],
+)
+def test_arguments_of_any_plain_kind_tell_environments_apart(one, other):
+    record = record_of(Skip(Camera(), one))
+    assert record == record_of(Skip(Camera(), one)) != record_of(Skip(Camera(), other))
+
+
+def test_a_time_limit_inside_a_wrapper_differs_from_one_outside():
+    limit = gym.wrappers.TimeLimit
+    assert record_of(limit(Skip(Camera(), 4), 9)) != record_of(Skip(limit(Camera(), 9), 4))

@@ -9,6 +9,7 @@ import torchnorm
 from tests.support.envs import Glitch
 from tests.support.runs import short_run
 from tests.support.truth import assert_close, assert_same, assert_statistics, snapshot
+from torchnorm.agents import PPOAgent
 from torchnorm.importers import agent_from_sb3
 from torchnorm.training import PPO, SAC
 from torchnorm.wrappers import NormalizeObservation
@@ -174,3 +175,68 @@ def test_evaluation_gives_raw_returns_and_changes_nothing():
         torchnorm.evaluate(agent, gym.wrappers.NormalizeObservation(env))
     with pytest.raises(ValueError, match="does not fit"):
         torchnorm.evaluate(agent, "Pendulum-v1")
+
+
+def test_a_wrapper_that_holds_the_agents_normalizer_never_updates_it():
+    agent = short_run("ppo", "CartPole-v1").learn(48).agent
+    env = NormalizeObservation(gym.make("CartPole-v1"), norm=agent.obs_norm, collect_only=True)
+    with pytest.warns(UserWarning, match="trained on"):
+        torchnorm.evaluate(agent, env, 1)
+    with pytest.raises(ValueError, match="count twice"):
+        PPO(env_fn=lambda: env, agent=agent)
+    assert agent.obs_norm.running_count[0] == 48
+
+
+def test_a_diverged_run_stops_and_keeps_its_last_checkpoint(tmp_path):
+    trainer = short_run("ppo", "CartPole-v1", out=tmp_path / "run", checkpoint_every=48).learn(48)
+    before = snapshot(trainer.agent)
+    next(trainer.agent.actor.parameters()).register_hook(lambda gradient: gradient * np.nan)
+    with pytest.raises(RuntimeError, match="diverged"):
+        trainer.learn()
+    with pytest.raises(RuntimeError, match="diverged"):
+        torchnorm.save(trainer, tmp_path / "run")
+    assert trainer.steps == 96
+    assert_same(snapshot(torchnorm.load(tmp_path / "run")), before)
+
+
+def test_a_given_agent_brings_its_options_and_none_is_ignored():
+    agent = PPOAgent(4, gym.spaces.Discrete(2), hidden_sizes=(8,), gamma=0.9)
+    config = PPO("CartPole-v1", agent=agent).config
+    assert (config.hidden_sizes, config.gamma, agent.reward_norm.gamma) == ((8,), 0.9, 0.9)
+    with pytest.raises(ValueError, match="the agent has True"):
+        PPO("CartPole-v1", agent=agent, normalize_obs=False)
+    with pytest.warns(UserWarning, match="trained on CartPole-v1"):
+        PPO("CartPole-v1", env_kwargs={"max_episode_steps": 9}, agent=agent)
+
+
+def test_value_clipping_starts_at_the_critics_own_output():
+    trainer = short_run("ppo", "Pendulum-v1")
+    descend, gaps = trainer._descend, []
+
+    def recording_descend(obs, action, log_prob, old_value, *rest):
+        gaps.append(trainer.agent.critic(obs).detach()[:, 0] - old_value)
+        return descend(obs, action, log_prob, old_value, *rest)
+
+    trainer._descend = recording_descend
+    trainer.learn(48)
+    assert_close(gaps[0], torch.zeros(16))
+
+
+class BadFirstReset(gym.Wrapper):
+    resets = 0
+
+    def reset(self, **arguments):
+        obs, info = self.env.reset(**arguments)
+        self.resets += 1
+        return obs * (np.nan if self.resets == 1 else 1), info
+
+
+def test_nan_at_a_reset_is_reported_also_where_actions_are_discrete():
+    def env_fn():
+        return BadFirstReset(gym.make("CartPole-v1"))
+
+    with pytest.warns(RuntimeWarning, match="A reset gave NaN"):
+        agent = short_run("ppo", env_fn=env_fn).learn(48).agent
+    with pytest.warns(RuntimeWarning, match="seed 0 ended early"):
+        lengths = torchnorm.evaluate(agent, env_fn, 2).lengths
+    assert lengths[0] == 0 < lengths[1]

@@ -13,6 +13,7 @@ from tests.support.envs import Camera, Glitch, TensorSimulator
 from tests.support.fake_cuda import OneDeviceOnly, fake_device
 from tests.support.truth import assert_close, assert_same, assert_statistics, normalized
 from torchnorm import ObsNorm, RewardNorm, frozen, wrappers
+from torchnorm.agents import PPOAgent
 from torchnorm.wrappers import NormalizeObservation, NormalizeReward, find_normalizers, vector
 
 
@@ -245,9 +246,10 @@ def test_a_module_that_does_not_fit_is_refused(make, arguments, cause):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("context", ["fork", "spawn"])
 def test_a_shared_module_in_an_async_worker_is_refused(context):
-    norm = ObsNorm(3)
+    agent = PPOAgent(3, gym.spaces.Discrete(2))
     envs = gym.vector.AsyncVectorEnv(
-        [lambda: NormalizeObservation(gym.make("Pendulum-v1"), norm=norm)], context=context
+        [lambda: NormalizeObservation(gym.make("Pendulum-v1"), norm=agent.obs_norm)],
+        context=context,
     )
     with pytest.raises(ValueError, match="out of reach"):
         find_normalizers(envs)

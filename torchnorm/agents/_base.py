@@ -3,6 +3,7 @@
 import copy
 from collections import OrderedDict
 from collections.abc import Mapping
+from multiprocessing.context import get_spawning_popen
 from typing import Any, ClassVar, SupportsIndex, TypeVar
 
 import numpy as np
@@ -10,7 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from torchnorm import checkpoint
+from torchnorm.agents import _changes
+from torchnorm.agents._compiled import INNER, plain_key, watch_for_wrappers
 from torchnorm.agents._networks import channel_dims
+from torchnorm.normalizer import Normalizer
 from torchnorm.obs import ObsNorm
 from torchnorm.reward import RewardNorm
 from torchnorm.spaces import Spec, to_spec
@@ -19,7 +23,6 @@ Self = TypeVar("Self", bound="Agent")
 Description = dict[str, Any]
 
 STOCK: dict[str, type["Agent"]] = {}
-_COMPILED = "_orig_mod"
 _METADATA_KEY = "torchnorm_agent"
 _MAX_SPACE_SIZE = 1 << 24
 
@@ -46,10 +49,13 @@ class Agent(nn.Module):
         self.reward_norm = RewardNorm(gamma) if options["normalize_reward"] else None
         self._register_state_dict_hook(_attach_description)
         self._stock_structure: list[str] = []
+        self._stock_attachments: list[str] = []
+        watch_for_wrappers(Agent)
 
     def _seal(self) -> None:
         """The last step of a stock constructor. Later changes make this a custom agent."""
-        self._stock_structure = self._structure()
+        self._stock_structure = _changes.structure(self)
+        self._stock_attachments = _changes.attachments(self)
 
     def _normalized(self, obs: Any) -> Any:
         norm = self._modules.get("obs_norm")
@@ -110,34 +116,38 @@ class Agent(nn.Module):
                 )
         if description["custom"] and self._is_stock():
             raise ValueError(_custom_complaint(description))
+        _changes.warn_about_missing(description["attachments"], self)
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
     ) -> None:
-        if _METADATA_KEY in metadata:
-            self._require_same_design(metadata[_METADATA_KEY])
-        compiled = f"{prefix}{_COMPILED}."
+        compiled = f"{prefix}{INNER}."
         for key in [key for key in state_dict if key.startswith(compiled)]:
             state_dict[prefix + key.removeprefix(compiled)] = state_dict.pop(key)
+        self._prepare_load(state_dict, prefix, metadata)
         super()._load_from_state_dict(state_dict, prefix, metadata, *rest)
 
-    def _structure(self) -> list[str]:
-        found = sorted(name for name in vars(self) if not name.startswith("_"))
-        for name, module in self.named_modules():
-            if _COMPILED not in module._modules:
-                hooks = len(module._forward_hooks) + len(module._forward_pre_hooks)
-                own = [*module._parameters, *module._buffers, hooks, "forward" in vars(module)]
-                found.append(f"{plain_key(name + '.')} {type(module)} {module.extra_repr()} {own}")
-        return found
+    def _prepare_load(self, state_dict: dict[str, Any], prefix: str, metadata: Any) -> None:
+        """Our refusals come before torch copies anything."""
+        if description := metadata.get(_METADATA_KEY):
+            self._require_same_design(description)
+        for name, child in self.named_children():
+            if isinstance(child, Normalizer):
+                child._check_state(state_dict, f"{prefix}{name}.")
+        if description:
+            self._env_record = description["environment"]
 
     def _is_stock(self) -> bool:
-        return type(self) is STOCK[self._KIND] and self._structure() == self._stock_structure
+        return type(self) is STOCK[self._KIND] and _changes.structure(self) == self._stock_structure
 
     def _describe(self) -> Description:
+        attached = _changes.attachments(self)
         return {
             "version": checkpoint.FORMAT_VERSION,
             "kind": self._KIND,
             "custom": None if self._is_stock() else type(self).__name__,
+            "attachments": [item for item in attached if item not in self._stock_attachments],
+            "fixed": [plain_key(k) for k, p in self.named_parameters() if not p.requires_grad],
             "observation_space": self._obs_spec.to_plain(),
             "action_space": self._action_spec.to_plain(),
             "options": self._options,
@@ -148,9 +158,16 @@ class Agent(nn.Module):
     def _plain_state(self, keep_vars: bool = False) -> dict[str, Tensor]:
         return {plain_key(k): v for k, v in self.state_dict(keep_vars=keep_vars).items()}
 
+    def _fix_weights(self, names: list[str]) -> None:
+        for name, parameter in self.named_parameters():
+            parameter.requires_grad_(plain_key(name) not in names)
+
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        """Plain data, which a default `torch.load` accepts. A custom agent is pickled as usual."""
-        if not self._is_stock():
+        """Plain data, which a default `torch.load` accepts.
+
+        A custom agent is pickled as usual, and so is one that is on its way to a child process.
+        """
+        if not self._is_stock() or get_spawning_popen() is not None:
             return super().__reduce_ex__(protocol)
         return rebuild_agent, (self._describe(), self._plain_state(keep_vars=True))
 
@@ -158,14 +175,6 @@ class Agent(nn.Module):
         twin = memo[id(self)] = type(self).__new__(type(self))
         twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
         return twin
-
-
-def plain_key(key: str) -> str:
-    return key.replace(f"{_COMPILED}.", "")
-
-
-def uncompiled(module: Any) -> Any:
-    return getattr(module, _COMPILED, module)
 
 
 def _attach_description(agent: Agent, state: Any, prefix: str, metadata: dict[str, Any]) -> None:
@@ -196,10 +205,9 @@ def rebuild_agent(description: Description, state: Mapping[str, Tensor]) -> Agen
     with torch.inference_mode(False):
         with torch.device("meta"):  # draws no random numbers, and allocates nothing
             agent: Agent = build(*_spaces(description), **description["options"])
-        fixed = [key for key, v in state.items() if type(v) is nn.Parameter and not v.requires_grad]
         agent.load_state_dict(OrderedDict(state), assign=True)
-    for key in fixed:
-        agent.get_parameter(key).requires_grad_(False)
+    agent._fix_weights(description["fixed"])
+    _changes.warn_about_missing(description["attachments"], agent)
     agent._env_record = description["environment"]
     return agent.train(description["training"])
 
@@ -213,7 +221,7 @@ def unpack(content: Any) -> tuple[Description | None, Mapping[str, Tensor]]:
     if not (content and isinstance(content, dict) and all(map(torch.is_tensor, content.values()))):
         raise ValueError("it holds neither a torchnorm agent nor a state_dict.")
     metadata = getattr(content, "_metadata", {})
-    description = {**metadata.get("", {}), **metadata.get(_COMPILED, {})}.get(_METADATA_KEY)
+    description = {**metadata.get("", {}), **metadata.get(INNER, {})}.get(_METADATA_KEY)
     return description, {plain_key(key): value for key, value in content.items()}
 
 

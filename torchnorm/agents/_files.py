@@ -5,7 +5,8 @@ from typing import Any
 import torch
 
 from torchnorm import checkpoint
-from torchnorm.agents._base import Agent, rebuild_agent, uncompiled, unpack
+from torchnorm.agents._base import Agent, rebuild_agent, unpack
+from torchnorm.agents._compiled import uncompiled
 
 
 def save(agent_or_trainer: Any, path: checkpoint.FilePath) -> None:

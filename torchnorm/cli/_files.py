@@ -12,7 +12,6 @@ from torchnorm import environments, importers
 from torchnorm.cli._env_fn import import_env_fn
 from torchnorm.cli._terminal import say
 from torchnorm.evaluate import play
-from torchnorm.training._trainer import env_factory
 
 MOST_OBSERVATIONS = 4096
 
@@ -53,7 +52,7 @@ def evaluate(
     agent = torchnorm.load(file)
     named = env_id is not None or env_fn is not None
     if named:
-        make = env_factory(env_id, import_env_fn(env_fn))
+        make = environments.env_factory(env_id, import_env_fn(env_fn))
     else:
         make = environments.factory_for(agent._env_record)
     values = sum(leaf.size for _, leaf in agent._obs_spec.leaves())

@@ -9,6 +9,7 @@ import numpy as np
 from torchnorm import checkpoint
 from torchnorm.importers._inert import attributes, class_name, field, read_pickle
 from torchnorm.importers._statistics import Imported, fill, obs_norm_from, plain_statistics
+from torchnorm.normalizer import normalizers_in
 from torchnorm.obs import ObsNorm
 from torchnorm.reward import RewardNorm
 from torchnorm.stack import is_a, layers, workers_have
@@ -64,6 +65,8 @@ def _convert(source: Any, eps: float | None, clip: Any) -> Imported:
                 pooled[name] = norm
             else:
                 pooled[name].merge(norm)
+                for leaf in normalizers_in(pooled[name]):
+                    leaf._mark_as_history()  # or `sync` would count them once per rank
         if len(formulas) > 1:
             raise ValueError(f"The wrappers' {name} differ in (epsilon, clip, gamma): {formulas}.")
     return Imported(pooled["obs_rms"], pooled["return_rms"])

@@ -4,6 +4,7 @@ Pickling would silently lose a MuJoCo environment's state, so restoring plays th
 """
 
 import math
+import warnings
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -70,6 +71,9 @@ class Episodes:
             if obs is not None:
                 self.obs, self.total = obs, 0.0
                 return
+            warnings.warn(
+                "A reset gave NaN or infinity; trying again.", RuntimeWarning, stacklevel=1
+            )
         raise RuntimeError(f"{RESET_ATTEMPTS} resets in a row gave NaN or infinite observations.")
 
     def step(self, action: Any) -> Step:

@@ -23,7 +23,7 @@ class PPO(Trainer):
         head, capacity = self.agent.actions, self.config.num_steps * self.config.num_envs
         example = head.mode(torch.zeros(head.size))
         self._storage = Storage(capacity, self.agent._obs_spec, example, self._device)
-        self._parameters = [p for p in self.agent.parameters() if p.requires_grad]
+        self._parameters = list(self.agent.parameters())
         self._optimizers = {"agent": self._adam(self._parameters, eps=1e-5)}
         # All gradients are views of one vector, which is cleared, exchanged and clipped at once.
         self._gradient = self._parameters[0].new_zeros(sum(p.numel() for p in self._parameters))
@@ -55,7 +55,8 @@ class PPO(Trainer):
             if agent.value_norm is not None:
                 agent.value_norm.update(target, storage.columns["valid"])
                 self._ranks.sync(agent.value_norm)
-                target, value = agent.value_norm(target), agent.value_norm(value)
+                # The value clip is around the critic's own output, whatever the statistics are now.
+                target, value = agent.value_norm(target), agent.critic(obs).squeeze(-1)
         entries = [pick(obs, path) for path, _ in agent._obs_spec.leaves()]
         scalars = torch.stack(
             [log_prob, value, advantage, target, storage.columns["valid"].float()]
@@ -63,7 +64,7 @@ class PPO(Trainer):
 
         parts = self._gradient.split([parameter.numel() for parameter in self._parameters])
         for parameter, part in zip(self._parameters, parts, strict=True):
-            parameter.grad = part.view_as(parameter)
+            parameter.grad = part.view_as(parameter) if parameter.requires_grad else None
         for _ in range(config.update_epochs):
             order = torch.randperm(storage.capacity, generator=self._generator, device=self._device)
             for rows in order.tensor_split(config.num_minibatches):

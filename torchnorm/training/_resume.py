@@ -1,6 +1,5 @@
 """Continues a run from its file."""
 
-import contextlib
 import os
 import warnings
 from collections.abc import Callable
@@ -9,11 +8,12 @@ from typing import Any
 import torch
 
 from torchnorm import checkpoint, environments
-from torchnorm.agents._base import uncompiled, unpack
+from torchnorm.agents._base import unpack
+from torchnorm.agents._compiled import uncompiled
 from torchnorm.agents._files import agent_in
 from torchnorm.training._ppo import PPO
 from torchnorm.training._sac import SAC
-from torchnorm.training._trainer import Trainer, env_factory
+from torchnorm.training._trainer import Trainer
 
 TRAINERS: dict[str, type[Trainer]] = {"ppo": PPO, "sac": SAC}
 
@@ -52,7 +52,9 @@ def resume(
         if agent is None:
             agent = agent_in(content)
         else:
-            uncompiled(agent)._restore(*unpack(content))
+            agent = uncompiled(agent)
+            agent._restore(*unpack(content))
+            agent._fix_weights(content["agent"]["description"]["fixed"])
         kind = TRAINERS[agent._KIND]
         # Through the dataclass, so that a file can name hyperparameters and no other argument.
         config = dict(vars(kind._CONFIG(**saved["config"])))
@@ -61,18 +63,18 @@ def resume(
     if env_id is None and env_fn is None:
         env_fn = environments.factory_for(agent._env_record)
     else:
-        env_fn = env_factory(env_id, env_fn)
-    with contextlib.closing(env_fn()) as env:
-        environments.require_raw(env)
-        difference = environments.difference(agent._env_record, env)
-    if difference and not allow_other_env:
+        env_fn = environments.env_factory(env_id, env_fn)
+    made = [env_fn()]  # the trainer's first, since `env_fn` may have only one to give
+    environments.require_raw(made[0])
+    if not allow_other_env and (difference := environments.difference(agent._env_record, made[0])):
+        made[0].close()
         raise ValueError(
             f"{difference} Give the original with env_fn= or --env-fn, or accept the change with "
             "allow_other_env=True or --allow-other-env."
         )
     same_file = out is not None and os.path.exists(out) and os.path.samefile(out, path)
     trainer = kind(
-        env_fn=env_fn,
+        env_fn=lambda: made.pop() if made else env_fn(),
         agent=agent,
         device=device,
         out=out,
@@ -84,7 +86,7 @@ def resume(
     )
     with checkpoint.blaming(path):
         notes = _restore(trainer, saved)
-    for note in filter(None, [difference, *notes]):
+    for note in notes:
         warnings.warn(note, stacklevel=2)
     return trainer
 

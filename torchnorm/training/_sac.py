@@ -104,8 +104,9 @@ class SAC(Trainer):
     def _descend(self, name: str, loss: Tensor, parameters: list[Tensor]) -> None:
         for parameter in parameters:
             parameter.grad = None
-        loss.backward(inputs=[parameter for parameter in parameters if parameter.requires_grad])
-        self._optimizers[name].step()
+        if learning := [parameter for parameter in parameters if parameter.requires_grad]:
+            loss.backward(inputs=learning)
+            self._optimizers[name].step()
 
     def _shared_state(self) -> dict[str, Any]:
         return {

@@ -4,8 +4,6 @@ No random generator's state is saved. One generator is seeded anew at every step
 seed and the step count, and every episode has a seed of its own.
 """
 
-import dataclasses
-import functools
 import os
 import statistics
 import warnings
@@ -18,11 +16,11 @@ import torch
 from torch import Tensor
 
 from torchnorm import checkpoint, environments
-from torchnorm.agents._base import uncompiled
 from torchnorm.agents._files import agent_content
 from torchnorm.evaluate import evaluate
 from torchnorm.kernels.interface import CLEAR_AFTER_DONE, LEARN
 from torchnorm.spaces import assemble
+from torchnorm.training import _setup
 from torchnorm.training._episodes import Episodes
 from torchnorm.training._ranks import Ranks
 from torchnorm.training._reporting import Reporter
@@ -33,6 +31,7 @@ Self = TypeVar("Self", bound="Trainer")
 Rows = dict[str, np.ndarray]
 
 EVALUATION_SEED = 1 << 31  # training episodes' seeds are all below it
+_DIVERGED = "Training diverged; the last checkpoint is unchanged. Lower learning_rate."
 
 
 class Trainer:
@@ -71,27 +70,24 @@ class Trainer:
         **hyperparameters: Any,
     ) -> None:
         self.config = self._CONFIG(**hyperparameters)
-        self._device = _chosen_device(device)
+        self._device = _setup.chosen_device(device)
         self._ranks = Ranks(distributed, self._device)
-        self._out, self._overwrite, self._log_dir, self._progress = (
-            out,
-            overwrite,
-            log_dir,
-            progress,
-        )
+        self._out, self._overwrite = out, overwrite
+        self._log_dir, self._progress = log_dir, progress
         self._ranks.on_first(self._refuse_to_overwrite)
-        self._env_fn = env_factory(env_id, env_fn, env_kwargs)
-        envs = [self._env_fn() for _ in range(self.config.num_envs)]
-        for env in envs:
-            environments.require_raw(env)
-        if len({id(env.unwrapped) for env in envs}) < len(envs):
-            raise ValueError("env_fn must make a new environment each time it is called.")
-        self.agent = self._take_agent(agent, envs[0])
+        self._env_fn = environments.env_factory(env_id, env_fn, env_kwargs)
+        envs = _setup.make_envs(self._env_fn, self.config)
+        if agent is None:
+            agent = _setup.new_agent(self._AGENT, envs[0], self.config)
+        self.agent = _setup.checked_agent(agent, self._AGENT, envs[0])
+        self.config = _setup.config_for(self.agent, self.config, hyperparameters)
+        if self.agent.reward_norm is not None:
+            self.agent.reward_norm.gamma = self.config.gamma
+        self.agent._env_record = environments.record_of(envs[0])
+        self._ranks.share_weights(self.agent.to(self._device))
 
-        specs, key = (
-            (self.agent._obs_spec, self.agent._action_spec),
-            (self.config.seed, self._ranks.rank),
-        )
+        specs = self.agent._obs_spec, self.agent._action_spec
+        key = self.config.seed, self._ranks.rank
         self._envs = [
             Episodes(env, specs, (*key, i), self.config.whole_history) for i, env in enumerate(envs)
         ]
@@ -106,26 +102,6 @@ class Trainer:
         self.skipped_steps = 0
         self.evaluations: list[tuple[int, float]] = []
         self._set_up()
-
-    def _take_agent(self, agent: Any, env: Any) -> Any:
-        spaces = env.observation_space, env.action_space
-        if agent is None:
-            names = ("hidden_sizes", "activation", "gamma")
-            options = {k: v for k, v in vars(self.config).items() if k in names or "normalize" in k}
-            with torch.random.fork_rng(devices=[]), torch.device("cpu"):
-                torch.default_generator.manual_seed(self.config.seed)
-                agent = self._AGENT(*spaces, **options)
-        agent = uncompiled(agent)
-        if not isinstance(agent, self._AGENT):
-            raise TypeError(f"agent must be a {self._AGENT.__name__}, got {type(agent).__name__}.")
-        agent._require_fit(*spaces)
-        known = vars(self.config).keys() & agent._options.keys()
-        self.config = dataclasses.replace(self.config, **{k: agent._options[k] for k in known})
-        if agent.reward_norm is not None:
-            agent.reward_norm.gamma = self.config.gamma
-        agent._env_record = environments.record_of(env)
-        self._ranks.share_weights(agent.to(self._device))
-        return agent
 
     def _set_up(self) -> None:
         """Create the storage and the optimizers."""
@@ -193,6 +169,7 @@ class Trainer:
             self._mid_step = False
             reporter.advance(self._stride)
             if metrics:
+                self._require_finite_weights()  # discrete actions would never show it
                 reporter.log(self.steps, {**metrics, "charts/skipped_steps": self.skipped_steps})
             if self._is_due(config.eval_every) and self._ranks.rank == 0:
                 result = evaluate(self.agent, self._env_fn, config.eval_episodes, EVALUATION_SEED)
@@ -204,6 +181,10 @@ class Trainer:
             if self._ranks.size == 1 or metrics:
                 stop = self._ranks.largest(max(signals, default=0))
         return stop
+
+    def _require_finite_weights(self) -> None:
+        if not torch.stack([p.isfinite().all() for p in self.agent.parameters()]).all():
+            raise RuntimeError(f"The weights hold NaN or infinity. {_DIVERGED}")
 
     def _is_due(self, period: int) -> bool:
         return period > 0 and self.steps % period < self._stride
@@ -219,9 +200,7 @@ class Trainer:
             stored, action = self._choose(obs)
             actions = self.agent._to_env(action)
         if not np.isfinite(actions).all():
-            raise RuntimeError(
-                "The policy gives NaN actions: training diverged. Lower learning_rate."
-            )
+            raise RuntimeError(f"The policy gives NaN actions. {_DIVERGED}")
         rows = {"action": stored.cpu().numpy().copy()}
         steps = [env.step(action) for env, action in zip(self._envs, actions, strict=True)]
         next_obs, *columns = zip(*steps, strict=True)
@@ -287,6 +266,7 @@ class Trainer:
                 "The trainer was stopped inside a step, so a file would not resume exactly. "
                 "Resume the last checkpoint, or save trainer.agent alone."
             )
+        self._require_finite_weights()
         ranks = self._ranks.gather(self._local_state())
         trainer = {"config": vars(self.config), **self._shared_state(), "ranks": ranks}
         content = {"agent": agent_content(self.agent), "trainer": trainer}
@@ -304,9 +284,11 @@ class Trainer:
         self.steps, self._goal = state["steps"], state["goal"]
         self.evaluations = list(state["evaluations"])
         for name, optimizer in self._optimizers.items():
-            optimizer.load_state_dict(
-                {**optimizer.state_dict(), "state": state["optimizers"][name]}
-            )
+            saved, parameters = state["optimizers"][name], optimizer.param_groups[0]["params"]
+            for i, entry in saved.items():  # fused Adam would write past the end of a misfit
+                if not entry["exp_avg"].shape == entry["exp_avg_sq"].shape == parameters[i].shape:
+                    raise ValueError("its optimizer state does not fit the agent's weights.")
+            optimizer.load_state_dict({**optimizer.state_dict(), "state": saved})
 
     def _local_state(self) -> dict[str, Any]:
         """What differs from rank to rank."""
@@ -335,24 +317,3 @@ class Trainer:
         lost = [i for i, saved in enumerate(state["envs"]) if not self._envs[i].restore(saved)]
         self._returns[lost] = 0
         return lost
-
-
-def env_factory(
-    env_id: str | None, env_fn: Callable[[], Any] | None, env_kwargs: dict[str, Any] | None = None
-) -> Callable[[], Any]:
-    if isinstance(env_id, str) and env_fn is None:
-        return functools.partial(environments.make_registered, env_id, **(env_kwargs or {}))
-    if env_id is None and callable(env_fn) and not env_kwargs:
-        return env_fn
-    raise TypeError(
-        "Give either an environment id (with env_kwargs= if needed), or env_fn=, "
-        "a function that makes a new environment."
-    )
-
-
-def _chosen_device(device: str | torch.device | None) -> torch.device:
-    if device is None:
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    if torch.device(device).type == "cuda" and not torch.cuda.is_available():
-        raise ValueError(f"There is no GPU for device {str(device)!r}. Use 'cpu'.")
-    return torch.device(device)
