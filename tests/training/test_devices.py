@@ -35,7 +35,7 @@ def on_fake_tensors(kind, env_fn, monkeypatch, fault=lambda output: None):
             agent = agent_type(env.observation_space, env.action_space, **options)
         monkeypatch.setattr(agent, "to", lambda device: agent)
         agent.actor.register_forward_hook(lambda module, inputs, output: fault(output))
-        trainer = short_run(kind, env_fn=env_fn, agent=agent, device="meta")
+        trainer = short_run(kind, env_fn=env_fn, agent=agent, device="meta", gamma=0.99)
         for optimizer in trainer._optimizers.values():
             optimizer.param_groups[0]["fused"] = True  # as on a GPU
         with OneDeviceOnly():
