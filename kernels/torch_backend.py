@@ -46,7 +46,8 @@ def coefficients(mean: Tensor, var: Tensor, settings: Tensor, dtype: torch.dtype
 
 
 def apply_coefficients(x: Tensor, table: Tensor, inner: int) -> Tensor:
-    if inner == 1:
+    # Channels may also be followed by dimensions of size 1, which must not broadcast.
+    if inner == 1 and (table.dim() == 1 or x.size(-1) == table.size(-1)):
         return ((x - table[0]) - table[1]) * table[2]
     table = table.unsqueeze(-1)
     return (((x.reshape(-1, table.size(1), inner) - table[0]) - table[1]) * table[2]).view_as(x)
@@ -55,7 +56,8 @@ def apply_coefficients(x: Tensor, table: Tensor, inner: int) -> Tensor:
 def normalize(x: Tensor, mean: Tensor, var: Tensor, settings: Tensor, inner: int) -> Tensor:
     dtype = work_dtype(x)
     table = coefficients(mean, var, settings, dtype)
-    return limit(apply_coefficients(x.to(dtype), table, inner), settings)
+    # A trace keeps no shape check, but `view_as` fails there if the input was broadcast.
+    return limit(apply_coefficients(x.to(dtype), table, inner), settings).view_as(x)
 
 
 def scripted(

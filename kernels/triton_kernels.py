@@ -43,11 +43,7 @@ def _widen(x: Block) -> Block:
     """float64 where float32 would lose digits before the mean is subtracted, else float32."""
     # Named, because Triton 3.0 compares only constexprs. int32 counts as 33 bits.
     BITS: tl.constexpr = x.dtype.primitive_bitwidth + x.dtype.is_int()
-    if BITS > 32:
-        wide = x.to(tl.float64)
-    else:
-        wide = x.to(tl.float32)
-    return wide
+    return x.to(tl.float64 if BITS > 32 else tl.float32)
 
 
 @triton.jit

@@ -58,6 +58,8 @@ def test_own_environment_must_be_named_again(cli):
         ("eval a.pt --env-fn nowhere:make", "Cannot find --env-fn"),
         ("resume agent.pt", "no trainer"),
         ("resume a.pt --out agent.pt", "exists"),
+        ("resume a.pt --total-timesteps 0", "length of the whole run"),
+        ("train ppo --out b.pt", "--env-id"),
         ("export a.pt a.txt", ".onnx or .pt2"),
         ("train ppo --env-id CartPole-v1 --out a.pt", "exists"),
         ("train ppo --env-id CartPole-v1 --out a.pt/b.pt --no-progress", "Cannot write"),

@@ -163,6 +163,16 @@ def test_a_twin_shares_statistics_settings_and_freezing():
     assert net[0].running_count[0] == 30
 
 
+def test_a_snapshot_restored_inside_frozen_leaves_frozen_working():
+    norm = ObsNorm(3)
+    saved = tensordict.from_module(norm).clone()
+    for _ in range(2):
+        with frozen(norm):
+            norm.update(torch.ones(3))
+            assert not norm.running_count.any()
+            tensordict.from_module(norm).update_(saved)
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_tensordict_module_and_cuda_graph_module():
     norm, batches = ObsNorm(3).to(DEVICE), [rows(5, 3) for _ in range(6)]
@@ -221,6 +231,8 @@ def test_torchscript_of_a_users_module(convert, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_scripted_normalizer_refuses_to_broadcast():
+def test_scripted_and_traced_normalizers_refuse_to_broadcast():
+    with pytest.raises(RuntimeError, match="invalid for input"):
+        torch.jit.trace(ObsNorm(3), torch.ones(5, 3))(torch.ones(5, 1))
     with pytest.raises(torch.jit.Error, match="trailing shape"):
         torch.jit.script(ObsNorm(3))(torch.ones(5, 1))

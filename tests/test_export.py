@@ -73,6 +73,23 @@ def test_a_users_own_module_exports(tmp_path):
     assert_close(session.run(None, {"obs": x.numpy()})[0], net(x))
 
 
+def test_keys_may_be_named_like_operations_and_forward_may_observe(tmp_path):
+    class Policy(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm = ObsNorm({"sub": 1, "mul": 1})
+
+        def forward(self, obs):
+            obs = self.norm.observe(obs)
+            return obs["sub"] - obs["mul"]
+
+    policy, x = Policy(), {"sub": torch.randn(9, 1), "mul": torch.randn(9, 1)}
+    expected = policy(x)
+    torchnorm.export(policy, tmp_path / "net.onnx", observation_space={"sub": 1, "mul": 1})
+    session = onnxruntime.InferenceSession(tmp_path / "net.onnx")
+    assert_close(session.run(None, {key: value.numpy() for key, value in x.items()})[0], expected)
+
+
 def test_a_normalizer_without_data_warns(tmp_path):
     with pytest.warns(UserWarning, match="seen no data"):
         torchnorm.export(ObsNorm(3), tmp_path / "norm.pt2")

@@ -1,5 +1,7 @@
 """Dicts, TensorDicts and tuples in `ObsNorm` and `ConcatObs`."""
 
+import collections
+import functools
 from collections import OrderedDict
 
 import numpy as np
@@ -112,3 +114,12 @@ print(list(y), torchnorm.ConcatObs(space)(y).tolist())
 """
     outputs = {python("-c", code, seed, env={"PYTHONHASHSEED": seed}).stdout for seed in "12"}
     assert len(outputs) == 1
+
+
+@pytest.mark.parametrize(
+    "kind", [collections.UserDict, functools.partial(collections.defaultdict, int)]
+)
+def test_other_kinds_of_dict_come_back_as_they_came(kind):
+    x = kind({"a": torch.tensor([1.0, 3.0])})
+    y = ObsNorm({"a": ()}).observe(x)
+    assert (type(y), y["a"].tolist(), x["a"].tolist()) == (type(x), [-1, 1], [1, 3])

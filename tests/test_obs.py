@@ -123,3 +123,23 @@ def test_until_counts_images_not_pixels():
     for _ in range(8):
         norm.update(torch.rand(3, 4, 4))
     assert norm.running_count.tolist() == [5 * 16] * 3
+
+
+@pytest.mark.parametrize("shape,channel_dim", [((3, 1), 0), ((3, 1, 1), 0), ((4, 3, 1), 1)])
+def test_dimensions_of_size_1_after_the_channels_do_not_broadcast(device, shape, channel_dim):
+    x = torch.randn(5, *shape)
+    y = ObsNorm(shape, channel_dim=channel_dim).to(device).observe(x)
+    assert y.shape == x.shape
+    assert_close(y.reshape(-1, 3), normalized(x.reshape(-1, 3), x.reshape(-1, 3)))
+
+
+def test_a_memory_format_leaves_the_statistics_usable():
+    norm, x = ObsNorm((2, 3, 4, 5)), torch.randn(6, 2, 3, 4, 5)
+    assert_close(norm.to(memory_format=torch.channels_last).observe(x), normalized(x, x))
+
+
+def test_nan_in_a_state_of_parameters_is_refused():
+    state = {name: torch.nn.Parameter(value) for name, value in ObsNorm(2).state_dict().items()}
+    state["running_var"].data[0] = torch.nan
+    with pytest.raises(RuntimeError, match="NaN"):
+        ObsNorm(2).load_state_dict(state)

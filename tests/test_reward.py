@@ -77,3 +77,10 @@ def test_reset_returns():
 def test_bad_arguments_are_named(arguments):
     with pytest.raises(ValueError, match=f"{next(iter(arguments))} must be"):
         RewardNorm(**arguments)
+
+
+@pytest.mark.parametrize("flag", [1, 1.0, np.float32(1), np.array(1), torch.tensor(1)])
+def test_a_flag_may_be_a_number(device, flag):
+    norm = RewardNorm().to(device)
+    norm.update(3.0, flag, mask=flag)
+    assert (norm.running_count.item(), norm.returns.item()) == (1, 0)

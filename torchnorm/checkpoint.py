@@ -132,14 +132,17 @@ def _check_archive(file: BinaryIO) -> None:
     """torch checks no CRC, and would inflate a member of any size."""
     size = file.seek(0, os.SEEK_END)
     file.seek(0)
-    if file.read(4) != b"PK\x03\x04":
-        raise ValueError("it was not written by torch.save or torchnorm.save.")
+    if (start := file.read(4)) != b"PK\x03\x04":
+        hint = " For pickled statistics, see torchnorm.importers." * (start[:1] == b"\x80")
+        raise ValueError(f"it was not written by torch.save or torchnorm.save.{hint}")
     try:
         archive = zipfile.ZipFile(file)
         members = archive.infolist()
         pickles = [member for member in members if member.filename.endswith("/data.pkl")]
         if not pickles:
-            raise ValueError("it is a zip file, but not torch's. For SB3 models use import-sb3.")
+            raise ValueError(
+                "it is a zip file, but not torch.save's. For SB3 models use import-sb3."
+            )
         if (
             len(members) > MAX_MEMBERS
             or any(

@@ -118,7 +118,7 @@ def _compare(norm: ObsNorm, x: np.ndarray) -> Iterator[Finding]:
     usable = np.flatnonzero(~constant & ~np.isnan(x).all(0))
     count = float(norm.running_count.max())
     low, high = _trusted_bounds(norm, mean, std)
-    found = explain(x[:, usable], *(values[usable] for values in (mean, std, low, high)), count)
+    found = explain(x[:, usable], mean[usable], std[usable], low[usable], high[usable], count)
     if found.already_normalized:
         yield Finding(
             "already_normalized",

@@ -44,8 +44,8 @@ def env_factory(
     if env_id is None and callable(env_fn) and not env_kwargs:
         return env_fn
     raise TypeError(
-        "Give either an environment id (with env_kwargs= if needed), or env_fn=, "
-        "a function that makes a new environment."
+        "Give either an environment id (--env-id), or a function that makes a new environment "
+        "(env_fn= or --env-fn). Only an id takes env_kwargs=."
     )
 
 
@@ -55,7 +55,10 @@ def factory_for(record: Record | None) -> Callable[[], Any]:
 
     advice = "Name it with env_fn= or --env-fn."
     if record is None:
-        raise ValueError(f"The file does not say which environment it is for. {advice}")
+        raise ValueError(
+            "The file does not say which environment it is for. Name it by its id (--env-id), "
+            "or with env_fn= or --env-fn."
+        )
     env_id = record["id"]
     if env_id is None or _OPAQUE in repr(record["kwargs"]):
         raise ValueError(f"The file is for {record_text(record)}, which it cannot make. {advice}")
@@ -89,7 +92,8 @@ def record_of(env: Any) -> Record:
         if name != "render_mode"
         and (name not in registered or _plain(value) != _plain(registered[name]))
     }
-    wrappers, limits = [], []
+    wrappers: list[str] = []
+    limits = []
     for layer in reversed(layers(env)):
         if is_a(layer, "TimeLimit") and wrappers:  # outside a frame skip, it counts other steps
             wrappers.append(f"TimeLimit({int(layer._max_episode_steps)})")

@@ -17,6 +17,8 @@ from torchnorm.inputs import as_tensor
 from torchnorm.nested import pick
 from torchnorm.normalizer import frozen
 
+SUSPICIOUS_LENGTH = 50_000
+
 
 @dataclasses.dataclass(frozen=True)
 class Evaluation:
@@ -82,6 +84,10 @@ def _episode(
             )
             break
         total, length, done = total + float(reward), length + 1, terminated or truncated
+        if length == SUSPICIOUS_LENGTH and not done:
+            warnings.warn(
+                f"An episode is past {length} steps. Does it lack a TimeLimit?", stacklevel=5
+            )
     return total, length
 
 

@@ -94,6 +94,9 @@ class _Baked(nn.Module):
             y = y.clamp(-self.clip, self.clip)
         return torch.where(y.isnan(), 0.0, y) if self.zero_nan else y
 
+    def observe(self, x: Any, mask: Any = None) -> Any:
+        return self(x)
+
 
 def _baked(module: nn.Module) -> nn.Module:
     if isinstance(module, ObsNorm):
@@ -185,6 +188,9 @@ def _to_onnx(module: nn.Module, spec: Spec, probes: list[Tensor]) -> tuple[bytes
             )
     finally:
         logger.setLevel(level)
+    for value in (value for node in program.model.graph for value in node.outputs):
+        if value.name in names:  # a key such as "sub" is also the name of an operation's result
+            value.name += "_result"
     model = program.model_proto
     types = [value.type.tensor_type.elem_type for value in model.graph.value_info]
     if onnx.TensorProto.DOUBLE in [

@@ -43,8 +43,7 @@ def read_flags(flags: Any, shape: tuple[int, ...], state: State, name: str) -> V
             raise ValueError(
                 f"{name} needs one value per row, shape {tuple(shape)}, got {tuple(values.shape)}."
             )
-    boolean = torch.bool if isinstance(values, Tensor) else np.bool_
-    return values if values.dtype == boolean else values != 0
+    return values.bool() if isinstance(values, Tensor) else values.astype(bool, copy=False)
 
 
 def as_array(x: Any) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Reaches into dicts, TensorDicts and tuples by key, and rebuilds them as the same kind."""
 
-from collections import OrderedDict
+import copy
+from collections import OrderedDict, UserDict
 from collections.abc import Hashable, Mapping
 from typing import Any
 
@@ -52,11 +53,18 @@ def with_entries(container: Any, entries: dict[Any, Any], order: tuple[Hashable,
         kind: Any = type(container)
         return kind(*items) if hasattr(container, "_fields") else kind(items)
     if not isinstance(container, dict) and hasattr(container, "batch_size"):  # a TensorDict
-        copy = container.copy()
+        result = container.copy()
         for key, value in entries.items():
-            copy.set(key, value)
-        return copy
+            result.set(key, value)
+        return result
     ordered = {key: container[key] for key in order if key in container}
     ordered.update(container)
     ordered.update(entries)
-    return OrderedDict(ordered) if isinstance(container, OrderedDict) else ordered
+    if type(container) is dict or not isinstance(container, dict | UserDict):
+        return ordered
+    if type(container) is OrderedDict:  # which compiles
+        return OrderedDict(ordered)
+    same_kind = copy.copy(container)
+    same_kind.clear()
+    same_kind.update(ordered)
+    return same_kind

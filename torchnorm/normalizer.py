@@ -3,6 +3,7 @@
 import contextlib
 import os
 import warnings
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, TypeVar
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from torchnorm import settings as settings_codec
+from torchnorm.inputs import is_compiling
 from torchnorm.kernels import slots
 from torchnorm.kernels.dispatch import is_readable
 from torchnorm.kernels.versions import bump_versions
@@ -41,7 +43,8 @@ class Normalizer(nn.Module):
         self._warned: set[str] = set()
         self._skips_loaded = 0.0
         self._history: dict[str, Tensor] | None = None  # what `sync` must not count again
-        self._syncs = 0
+        self._stamps: dict[str, tuple[Tensor, int]] = {}  # buffers and versions, as we left them
+        self._wrappers: tuple[weakref.ref[Any], ...] = ()  # those that hand out our output
         self._home_pid = os.getpid()
 
     def _create_state(self, shape: tuple[int, ...], **settings: Any) -> None:
@@ -52,6 +55,7 @@ class Normalizer(nn.Module):
             self.register_buffer("settings", torch.tensor(values, dtype=torch.float64))
             # How many `frozen` contexts are open. It is never saved.
             self.register_buffer("pause_depth", torch.zeros((), dtype=torch.float64), False)
+        self._stamp("settings")
 
     @property
     def skipped(self) -> Tensor:
@@ -78,6 +82,7 @@ class Normalizer(nn.Module):
             norm._overwrite(norm._blank())
             norm._warned.clear()
             norm._skips_loaded, norm._history = 0.0, None
+            norm._stamp("settings")
 
     def _setting(self, name: str) -> Any:
         found = {settings_codec.decode(n.settings.tolist(), name) for n in normalizers_in(self)}
@@ -88,8 +93,27 @@ class Normalizer(nn.Module):
     def _configure(self, **settings: Any) -> None:
         values = settings_codec.encode(**settings)
         for norm in normalizers_in(self):
-            for slot, value in values.items():
-                norm.settings[slot].fill_(value)
+            with norm._own_write():
+                for slot, value in values.items():
+                    norm.settings[slot].fill_(value)
+
+    def _stamp(self, name: str) -> None:
+        buffer = self.get_buffer(name)
+        self._stamps[name] = buffer, 0 if buffer.is_inference() else buffer._version
+
+    def _is_written(self, name: str) -> bool:
+        """Since the stamp. No kernel writes `settings`, so there it betrays a copy of all state."""
+        buffer, version = self._stamps.get(name, (None, 0))
+        if buffer is None or buffer is not self._buffers[name]:
+            return True
+        return not buffer.is_inference() and buffer._version != version
+
+    @contextlib.contextmanager
+    def _own_write(self) -> Iterator[None]:
+        untouched = self._buffers and not is_compiling() and not self._is_written("settings")
+        yield
+        if untouched:
+            self._stamp("settings")
 
     def _blank(self) -> dict[str, Tensor]:
         return {n: torch.full_like(self.get_buffer(n), v) for n, v in self._LEARNED.items()}
@@ -104,6 +128,7 @@ class Normalizer(nn.Module):
     def _mark_as_history(self) -> None:
         with torch.inference_mode(False):
             self._history = {name: self.get_buffer(name).clone() for name in self._LEARNED}
+        self._stamp("settings")
 
     def _warn_about_skips(self) -> None:
         if not is_readable(self.skipped_count) or "skips" in self._warned:
@@ -130,6 +155,16 @@ class Normalizer(nn.Module):
                     stacklevel=3,
                 )
 
+    def _warn_if_applied_by_wrapper(self) -> None:
+        if "twice" not in self._warned and any(wrapper() for wrapper in self._wrappers):
+            self._warned.add("twice")
+            warnings.warn(
+                f"This {type(self).__name__} is applied by an environment wrapper and is called "
+                "here too, so values may be normalized twice. Call it in one place, or give the "
+                "wrapper collect_only=True.",
+                stacklevel=3,
+            )
+
     def _apply(self: Self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Follow `.to(device)`, but not `.half()` and its kin."""
         own = {id(buffer) for buffer in self._buffers.values()}
@@ -141,16 +176,18 @@ class Normalizer(nn.Module):
                 moved = fn(tensor)
                 if moved.dtype != tensor.dtype:
                     moved = tensor.to(moved.device)
+                moved = moved.contiguous()  # whatever memory format was asked for
                 if tensor.is_meta and not moved.is_meta:
                     moved.zero_()  # `to_empty` leaves garbage, and no load fills `pause_depth`
                 if moved is not tensor and tensor._version:
                     bump_versions((moved,))
             return moved
 
-        return super()._apply(keep_float64, recurse)
+        with self._own_write():
+            return super()._apply(keep_float64, recurse)
 
     def __getstate__(self) -> dict[str, Any]:
-        state = dict(self.__dict__)
+        state = {**self.__dict__, "_stamps": {}, "_wrappers": ()}
         if self._buffers:
             self._warn_about_skips()
             state["_buffers"] = {**self._buffers, "pause_depth": torch.zeros_like(self.pause_depth)}
@@ -230,7 +267,7 @@ def check_entry(name: str, value: Any, shape: torch.Size) -> None:
     if not isinstance(value, Tensor) or not value.is_floating_point():
         found = value.dtype if isinstance(value, Tensor) else type(value).__name__
         raise ValueError(f"expected a floating-point tensor, got {found}")
-    readable = is_readable(value)
+    readable = is_readable(value := value.detach())
     if name == "settings" and readable and value.numel():
         settings_codec.check_version(float(value.flatten()[slots.VERSION]))
     if value.ndim != 1 if name == "returns" else value.shape != shape:
@@ -267,4 +304,4 @@ def frozen(module: nn.Module) -> Iterator[None]:
         yield
     finally:
         for norm in norms:
-            norm.pause_depth.sub_(1)
+            norm.pause_depth.sub_(1).clamp_(min=0)  # tensordict may have overwritten it

@@ -1,7 +1,5 @@
 """Observation normalization."""
 
-import warnings
-import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, cast
 
@@ -55,7 +53,6 @@ class ObsNorm(RunningMeanStd):
         settings |= {"momentum": momentum, "max_abs": max_abs, "zero_nan": zero_nan}
         self._is_nested = spec.is_nested
         self._names: dict[Hashable, str] = {}
-        self._wrappers: tuple[weakref.ref[Any], ...] = ()  # those that hand out our output
         if spec.is_nested:
             self._create_entries(spec, _chosen_paths(spec, keys), channel_dim, settings)
         elif spec.kind != "Box":
@@ -162,19 +159,6 @@ class ObsNorm(RunningMeanStd):
             return results[path]
         entries = {key: self[key]._rebuild(x[key], results, (*path, key)) for key in self._names}
         return with_entries(x, entries, self._order)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_wrappers": ()}
-
-    def _warn_if_applied_by_wrapper(self) -> None:
-        if "twice" not in self._warned and any(wrapper() for wrapper in self._wrappers):
-            self._warned.add("twice")
-            warnings.warn(
-                "This ObsNorm is applied by an environment wrapper and is called here too, so "
-                "observations may be normalized twice. Call it in one place, or give the wrapper "
-                "collect_only=True.",
-                stacklevel=3,
-            )
 
 
 def _as_result(result: Any, raw: Any) -> torch.Tensor:

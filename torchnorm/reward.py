@@ -74,6 +74,11 @@ class RewardNorm(Moments):
 
     def forward(self, reward: Any) -> Tensor:
         """Scale rewards of any shape without learning. Differentiable in `reward`."""
+        if not is_compiling() and self._wrappers:
+            self._warn_if_applied_by_wrapper()
+        return self._scale(reward)
+
+    def _scale(self, reward: Any) -> Tensor:
         state = self._bind(reward)
         return to_tensor(state.backend.scale_rewards(state, *read_values(reward, state)))
 
@@ -88,6 +93,8 @@ class RewardNorm(Moments):
         rule = _OWN_RULE if self.training else 0
         if not rule:
             self._warn_if_blank()
+        if not is_compiling() and self._wrappers:
+            self._warn_if_applied_by_wrapper()
         return to_tensor(self._step(reward, terminated, truncated, mask, rule, True))
 
     def inverse(self, scaled: Any) -> Tensor:

@@ -17,7 +17,8 @@ Model = TypeVar("Model", bound=nn.Module)
 _IGNORE_LIST = "_ddp_params_and_buffers_to_ignore"
 _DISAGREEMENTS = (
     "The ranks' normalizers differ in kind, shape or momentum. Build the same ones on every rank.",
-    "The ranks started from different statistics. Load the same checkpoint on every rank.",
+    "The ranks started from different statistics. Load the same checkpoint on every rank, with "
+    "load_state_dict, and leave twins and target networks out of the sync.",
 )
 
 
@@ -25,7 +26,11 @@ def prepare_ddp(model: Model) -> Model:
     """Call before wrapping `model` in DDP, whose broadcasts would discard ranks' samples."""
     if isinstance(model, DistributedDataParallel):
         raise TypeError("Call prepare_ddp(model) before DistributedDataParallel(model), not after.")
-    ignored = {*getattr(model, _IGNORE_LIST, ()), *_buffer_names(model)}
+    names = _buffer_names(model)
+    ignored = {*getattr(model, _IGNORE_LIST, ()), *names}
+    ignored |= {f"_orig_mod.{name}" for name in names}  # in case it is compiled first
+    for name in names:
+        vars(model.get_buffer(name))["_ddp_ignored"] = True  # DDP's mixed precision reads this
     setattr(model, _IGNORE_LIST, sorted(ignored))
     return model
 
@@ -39,7 +44,7 @@ def sync(module: nn.Module, group: Any = None) -> None:
     if not (dist.is_available() and dist.is_initialized()) or dist.get_rank(group) < 0:
         return
     norms = normalizers_in(module)
-    histories = [norm._shared_history() for norm in norms]
+    histories = [_history(norm) for norm in norms]
     _agree(norms, histories, group)
     if not norms:
         return
@@ -50,6 +55,16 @@ def sync(module: nn.Module, group: Any = None) -> None:
         totals = {name: next(columns).reshape(-1, *history[name].shape) for name in norm._LEARNED}
         norm._overwrite(pool_ranks(totals, history, forgets=bool(norm._setting("momentum"))))
         norm._mark_as_history()
+
+
+def _history(norm: Normalizer) -> dict[str, Tensor]:
+    """A state that was copied in, as `distributed.checkpoint` does, counts as loaded just now.
+
+    If ranks have learned since, they differ, and get an error instead of a wrong count.
+    """
+    if norm._is_written("settings"):
+        return {name: norm.get_buffer(name).cpu().clone() for name in norm._LEARNED}
+    return norm._shared_history()
 
 
 def _gather(mine: Tensor, group: Any) -> Tensor:
@@ -91,17 +106,18 @@ def _buffer_names(model: nn.Module, only: list[Normalizer] | None = None) -> lis
 
 
 def _is_broadcast_by_ddp(norms: list[Normalizer]) -> bool:
-    """A module doesn't know its wrapper, so this searches the heap: at call 1, 2, 4, and so on."""
-    if not norms:
+    """A module doesn't know its wrapper, so this searches the heap.
+
+    That is slow, and so it is done only at first, and after a write that may be a broadcast.
+    """
+    if not any(norm._is_written("pause_depth") for norm in norms):
         return False
-    calls = norms[0]._syncs + 1
-    if calls.bit_count() == 1:
-        for ddp in gc.get_objects():
-            if issubclass(type(ddp), DistributedDataParallel) and "module" in vars(ddp).get(
-                "_modules", ()
-            ):
-                exposed = set(_buffer_names(ddp.module, norms)) - set(ddp.parameters_to_ignore)
-                if exposed and getattr(ddp, "broadcast_buffers", True):
-                    return True
-    norms[0]._syncs = calls
+    overwritten = any(norm._is_written("settings") for norm in norms)
+    for ddp in gc.get_objects():
+        if issubclass(type(ddp), DistributedDataParallel) and "parameters_to_ignore" in vars(ddp):
+            exposed = set(_buffer_names(ddp.module, norms)) - set(ddp.parameters_to_ignore)
+            if exposed and (overwritten or getattr(ddp, "broadcast_buffers", True)):
+                return True
+    for norm in norms:
+        norm._stamp("pause_depth")
     return False

@@ -1,9 +1,11 @@
+import contextlib
 import pickle
 import types
 
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 
 from tests.support.truth import assert_close, two_pass
 from torchnorm import ObsNorm, RewardNorm
@@ -53,6 +55,8 @@ def test_bare_statistics_of_gymnasium_and_tianshou(tmp_path):
     rms.var[:] = 0
     (tmp_path / "file").write_bytes(pickle.dumps(rms))
     assert_close(from_gymnasium(tmp_path / "file").obs_norm([0.01]), [100], 1e-4)
+    torch.save({"model": torch.nn.Linear(1, 1).state_dict(), "obs_rms": rms}, tmp_path / "file")
+    assert_close(from_gymnasium(tmp_path / "file").obs_norm([0.01]), [100], 1e-4)
     tianshou = types.SimpleNamespace(**vars(rms), clip_max=10.0, eps=1e-4)
     assert_close(from_gymnasium(tianshou).obs_norm([[0.01], [1]]), [[1], [10]])
 
@@ -67,6 +71,9 @@ def test_tianshou_itself():
 def test_nothing_is_guessed_silently():
     with pytest.warns(UserWarning, match="clip=10"):
         from_gymnasium(gym.wrappers.TransformReward(wrapped(), np.sign))
+    envs = gym.vector.AsyncVectorEnv([lambda: gym.wrappers.TransformReward(wrapped(), np.sign)])
+    with contextlib.closing(envs), pytest.warns(UserWarning, match="clip=10"):
+        from_gymnasium(envs)
     with pytest.raises(ValueError, match="differ in"):
         from_gymnasium([wrapped(), wrapped(epsilon=1)])
     with pytest.raises(ValueError, match="holds no obs_rms"):
@@ -80,3 +87,5 @@ def test_the_way_back():
     to_gymnasium(env, obs_norm, reward_norm)
     assert_close(env.env.observation(x[0] + 1), obs_norm.observe(x[0] + 1))
     assert (env.return_rms.var, env.gamma) == (4, 0.5)
+    to_gymnasium(envs := gym.vector.SyncVectorEnv([wrapped] * 4), obs_norm)
+    assert from_gymnasium(envs).obs_norm.running_count[0] == 10

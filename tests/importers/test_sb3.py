@@ -89,6 +89,8 @@ def test_without_observation_statistics_there_is_no_obs_norm():
         (sb3.PPO, "Pendulum-v1", {"use_sde": True, "policy_kwargs": {"squash_output": True}}),
         (sb3.A2C, "Hopper-v5", {"policy_kwargs": {"activation_fn": torch.nn.ELU}}),
         (sb3.SAC, "Pendulum-v1", {"buffer_size": 9}),
+        (sb3.SAC, "Pendulum-v1", {"buffer_size": 9, "policy_kwargs": {"n_critics": 1}}),
+        (sb3.SAC, "Pendulum-v1", {"buffer_size": 9, "policy_kwargs": {"n_critics": 3}}),
         (sb3.SAC, "Hopper-v5", {"buffer_size": 9, "use_sde": True}),
     ],
 )
@@ -125,7 +127,7 @@ def test_what_cannot_be_imported_is_named(tmp_path):
         agent_from_sb3(path)
     with pytest.raises(CheckpointError, match="do not fit"):
         agent_from_sb3(path, stepped(nearly_constant))
-    with pytest.raises(CheckpointError, match="not a pickle"):
+    with pytest.raises(CheckpointError, match="a model, not statistics"):
         from_sb3(path)
     sb3.TD3("MlpPolicy", "Pendulum-v1", buffer_size=9, device="cpu").save(path)
     with pytest.raises(CheckpointError, match="TD3Policy"):
@@ -147,5 +149,7 @@ def test_the_way_back():
         assert_close(theirs.normalize_obs(obs)[key], obs_norm(obs)[key])
     assert_close(theirs.normalize_reward(np.ones(1)), reward_norm([1]))
     with pytest.raises(ValueError, match="no divisor like"):
-        to_sb3(theirs, reward_norm=RewardNorm(return_bound=5))
+        to_sb3(theirs, reward_norm=RewardNorm(eps=0.1, return_bound=5))
+    with pytest.raises(ValueError, match="observations and rewards alike"):
+        to_sb3(theirs, reward_norm=RewardNorm())
     assert theirs.epsilon == 0.1

@@ -113,10 +113,34 @@ def inside_ddp():
     assert_statistics(net[0], [[rank] for rank in range(SIZE)] * 2)
     assert net[2].reward_norm.returns.item() == pytest.approx(1.99 * RANK)
 
-    forgotten = DistributedDataParallel(network())
-    for module in (forgotten, forgotten.module):
+    compiled = DistributedDataParallel(torch.compile(prepare_ddp(network()), backend="eager"))
+    sync(compiled)
+
+    net = network()
+    for _ in range(4):
+        sync(net)
+    forgotten = DistributedDataParallel(net)
+    for module in (forgotten, net):
         with pytest.raises(RuntimeError, match="prepare_ddp"):
             sync(module)
+
+
+def a_state_that_was_copied_in():
+    source = ObsNorm(())
+    source.update([0.0, 2.0])
+    for learns_first in (False, True):
+        norm = ObsNorm(()).freeze().unfreeze().double()
+        for name, value in norm.state_dict().items():
+            value.copy_(source.state_dict()[name])
+        if learns_first:
+            norm.update(RANK)
+            with pytest.raises(RuntimeError, match="load_state_dict"):
+                sync(norm)
+        else:
+            sync(norm)
+            norm.update(RANK)
+            sync(norm.freeze().float())
+            assert_statistics(norm, [0, 2, *range(SIZE)])
 
 
 def disagreements():
@@ -150,6 +174,7 @@ if __name__ == "__main__":
     a_nan_on_one_rank()
     value_normalizers()
     inside_ddp()
+    a_state_that_was_copied_in()
     disagreements()
     a_rank_dies()
     os._exit(0)

@@ -240,3 +240,9 @@ def test_nan_at_a_reset_is_reported_also_where_actions_are_discrete():
     with pytest.warns(RuntimeWarning, match="seed 0 ended early"):
         lengths = torchnorm.evaluate(agent, env_fn, 2).lengths
     assert lengths[0] == 0 < lengths[1]
+
+
+@pytest.mark.parametrize("kind", ["ppo", "sac"])
+def test_a_run_too_short_to_learn_says_so(kind):
+    with pytest.warns(UserWarning, match="too short to learn"):
+        short_run(kind, "Pendulum-v1", total_timesteps=40).learn()

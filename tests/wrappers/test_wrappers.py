@@ -284,3 +284,48 @@ def test_tensor_simulator_never_leaves_its_device():
                 obs, reward, _, _, info = env.step(None)
             env.reset(options={"reset_mask": reward > 0})
     assert obs["critic"].is_cuda and reward.is_cuda and info["final_observation"]["policy"].is_cuda
+
+
+def test_tensor_simulator_resets_outside_inference_mode():
+    env = NormalizeReward(TensorSimulator())
+    with torch.inference_mode():
+        env.step(None)
+    env.reset(options={"env_idx": torch.tensor([1], dtype=torch.int32)})
+    assert (env.discounted_reward == 0)[1]
+
+
+def test_a_subclass_can_override_the_observation_method():
+    def clipping(library):
+        class Clipping(library.NormalizeObservation):
+            def observation(self, observation):
+                return super().observation(observation).clip(-0.5, 0.5)
+
+        return [obs for obs, _ in play(Clipping(pendulum()), 20)]
+
+    assert_close(np.array(clipping(wrappers)), np.array(clipping(gym.wrappers)), 1e-4)
+
+
+def test_a_shallow_copy_of_rms_is_a_snapshot():
+    train, evaluation = played(), played()
+    evaluation.obs_rms = copy.copy(train.obs_rms)
+    play(evaluation)
+    assert (round(train.obs_rms.count), round(evaluation.obs_rms.count)) == (6, 12)
+
+
+def test_an_assigned_gymnasium_rms_gets_edits_and_is_saved_as_it_stands():
+    theirs, ours = gym.wrappers.NormalizeObservation(pendulum()), played()
+    ours.obs_rms = theirs.obs_rms
+    ours.obs_rms.count = 100
+    play(theirs)
+    assert find_normalizers(ours).state_dict()["obs_norm.running_count"][0] == 106
+    with pytest.warns(UserWarning, match="not torchnorm's"):
+        find_normalizers(theirs)
+
+
+def test_calling_an_entry_or_a_reward_module_that_a_wrapper_applies_warns():
+    env = NormalizeReward(NormalizeObservation(Camera()))
+    obs, _ = env.reset()
+    with pytest.warns(UserWarning, match="normalized twice"):
+        env.env.obs_norm["velocity"](obs["velocity"])
+    with pytest.warns(UserWarning, match="normalized twice"):
+        env.reward_norm.observe(1.0, False)

@@ -219,7 +219,9 @@ def unpack(content: Any) -> tuple[Description | None, Mapping[str, Tensor]]:
     if checkpoint.is_ours(content):
         return content["agent"]["description"], content["agent"]["state"]
     if not (content and isinstance(content, dict) and all(map(torch.is_tensor, content.values()))):
-        raise ValueError("it holds neither a torchnorm agent nor a state_dict.")
+        raise ValueError(
+            "it is neither a torchnorm agent nor a bare state_dict. If one is inside, take it out."
+        )
     metadata = getattr(content, "_metadata", {})
     description = {**metadata.get("", {}), **metadata.get(INNER, {})}.get(_METADATA_KEY)
     return description, {plain_key(key): value for key, value in content.items()}

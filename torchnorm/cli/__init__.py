@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import traceback
 import warnings
 from typing import Any
 
@@ -56,11 +57,16 @@ def _run(name: str, argv: list[str]) -> None:
         except Exception as error:
             if os.environ.get("TORCHNORM_TRACEBACK"):
                 raise
-            expected = isinstance(
-                error, ValueError | TypeError | OSError | ImportError | RuntimeError
-            )
-            hint = (
-                "" if expected else f" ({type(error).__name__}; TORCHNORM_TRACEBACK=1 shows where)"
-            )
-            say(f"torchnorm: error: {error}{hint}")
+            say(f"torchnorm: error: {error}{_origin(error)}")
             sys.exit(1)
+
+
+def _origin(error: Exception) -> str:
+    """Where to look, unless the error is one of our refusals."""
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    if frame.filename.startswith(os.path.dirname(torchnorm.__file__)) and isinstance(
+        error, ValueError | TypeError | OSError | ImportError | RuntimeError
+    ):
+        return ""
+    place = f"{os.path.basename(frame.filename)}:{frame.lineno}"
+    return f" ({type(error).__name__} at {place}; TORCHNORM_TRACEBACK=1 shows more)"

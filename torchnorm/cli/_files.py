@@ -5,12 +5,14 @@ import copy
 import json as json_format
 import os
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+import tyro
 
 import torchnorm
 from torchnorm import environments, importers
 from torchnorm.cli._env_fn import import_env_fn
-from torchnorm.cli._terminal import say
+from torchnorm.cli._terminal import File, say
 from torchnorm.evaluate import play
 
 MOST_OBSERVATIONS = 4096
@@ -31,7 +33,7 @@ class _EvenSample(list[Any]):
 
 
 def evaluate(
-    file: Path,
+    file: File,
     /,
     env_id: str | None = None,
     env_fn: str | None = None,
@@ -73,7 +75,7 @@ def evaluate(
             say(f"diagnosis: {finding.message}")
 
 
-def export(file: Path, out: Path, /) -> None:
+def export(file: File, out: Annotated[Path, tyro.conf.arg(metavar="OUT")], /) -> None:
     """Write an ONNX or torch.export file that takes raw observations.
 
     Args:
@@ -85,7 +87,7 @@ def export(file: Path, out: Path, /) -> None:
 
 
 def import_sb3(
-    model: Path, /, out: Path, stats: Path | None = None, overwrite: bool = False
+    model: File, /, out: Path, stats: Path | None = None, overwrite: bool = False
 ) -> None:
     """Turn an SB3 model and its VecNormalize statistics into one file.
 

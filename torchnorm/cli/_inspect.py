@@ -10,7 +10,7 @@ import torch
 
 from torchnorm import checkpoint, environments, settings
 from torchnorm.agents._base import Agent, unpack
-from torchnorm.cli._terminal import printable
+from torchnorm.cli._terminal import File, printable
 from torchnorm.kernels import slots
 from torchnorm.nested import flatten
 from torchnorm.normalizer import check_entry
@@ -24,7 +24,7 @@ _NO_STATISTICS = (
 )
 
 
-def inspect(file: Path, /, json: bool = False, plot: Path | None = None) -> None:
+def inspect(file: File, /, json: bool = False, plot: Path | None = None) -> None:
     """Show what a file holds: agent, run, statistics and system.
 
     Args:
@@ -64,6 +64,7 @@ def _summarize(content: Any) -> dict[str, Any]:
                 "contents": "trainer",
                 "steps": run["steps"],
                 "hyperparameters": run["config"],
+                "evaluations": dict(run["evaluations"]) or None,
             }
         saved, here = content["system"], checkpoint.system_info()
         summary["system"] = saved
@@ -90,6 +91,7 @@ def _normalizers(state: Any) -> dict[str, dict[str, Any]]:
                 raise ValueError(f"{prefix + name}: {error}") from None
         values = state[prefix + "settings"].tolist()
         found[urllib.parse.unquote(prefix.rstrip(".")) or "normalizer"] = {
+            "of": "discounted returns" if prefix + "returns" in state else "samples",
             "shape": list(mean.shape),
             "count": float(state[prefix + "running_count"].max()),
             "skipped": float(state[prefix + "skipped_count"].sum()),
@@ -116,7 +118,7 @@ def _lines(summary: dict[str, Any]) -> list[str]:
             "" if norm["count"] else ", NEVER UPDATED"
         )
         lines.append(
-            f"{name}: shape {tuple(norm['shape'])}, {norm['count']:,.0f} samples, "
+            f"{name}: shape {tuple(norm['shape'])}, {norm['count']:,.0f} {norm['of']}, "
             f"{norm['skipped']:.0f} skipped, eps {norm['eps']:g}, clip {norm['clip']}{flags}"
         )
         for column in ("mean", "std"):
@@ -143,7 +145,7 @@ def _draw(normalizers: dict[str, dict[str, Any]], path: Path) -> None:
         features, std = np.arange(len(norm["mean"])), np.array(norm["std"])
         left.errorbar(features, norm["mean"], std, fmt="o", markersize=3, linewidth=1)
         left.set_title(f"{printable(name)[:50]}: mean ± std", loc="left", parse_math=False)
-        right.set_title(f"std, from {norm['count']:,.0f} samples", loc="left")
+        right.set_title(f"std, from {norm['count']:,.0f} {norm['of']}", loc="left")
         if std.any():
             right.semilogy(features[std > 0], std[std > 0], "o", markersize=4)
         if not std.all():

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ import torch.distributed as dist
 
 from torchnorm import training
 from torchnorm.cli._env_fn import import_env_fn
-from torchnorm.cli._terminal import say
+from torchnorm.cli._terminal import File, say
 from torchnorm.training._config import PPOConfig, SACConfig
 
 
@@ -55,7 +56,7 @@ def train_sac(out: Path, run: Run, hyperparameters: SACConfig) -> None:
 
 
 def resume(
-    file: Path,
+    file: File,
     /,
     run: Run,
     out: Path | None = None,
@@ -105,12 +106,16 @@ def _learn(trainer: Any, run: Run, out: Path) -> None:
         raise ValueError(
             f"--stop-at must be between {trainer.steps} and {total}, got {run.stop_at}."
         )
+    if trainer.steps >= total and trainer._ranks.rank == 0:
+        say("The run is finished already. A larger --total-timesteps extends it.")
     with contextlib.closing(trainer):
         try:
             trainer.learn(None if run.stop_at is None else run.stop_at - trainer._goal)
         except (KeyboardInterrupt, SystemExit):
             if trainer._ranks.rank == 0:
-                say(f"Interrupted at step {trainer.steps}. Go on with: torchnorm resume {out}")
+                own_env = ["--env-fn", run.env_fn] if run.env_fn else []
+                command = shlex.join(["torchnorm", "resume", str(out), *own_env])
+                say(f"Interrupted at step {trainer.steps}. Go on with: {command}")
             raise
     if trainer._ranks.rank == 0:
         say(

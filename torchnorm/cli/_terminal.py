@@ -1,7 +1,13 @@
-"""Text from files must reach a terminal as text, not as control codes."""
+"""What reaches a terminal. Text from files must stay text, not become control codes."""
 
 import re
 import sys
+from pathlib import Path
+from typing import Annotated
+
+import tyro
+
+File = Annotated[Path, tyro.conf.arg(metavar="FILE")]
 
 
 def printable(text: str) -> str:

@@ -26,7 +26,8 @@ def from_gymnasium(
 ) -> Imported:
     """The statistics in an environment's wrappers, pooled if each sub-environment has its own.
 
-    It also takes an `obs_rms`, a list of them, or a pickle of any of these, in which nothing runs.
+    It also takes an `obs_rms`, a list of them, or a pickle or `torch.save` file of any of these,
+    in which nothing runs.
 
     Args:
         eps: For a bare gymnasium `obs_rms`, which does not hold its wrapper's epsilon (1e-8).
@@ -94,6 +95,9 @@ def _search(source: Any) -> tuple[dict[str, Found], str | None]:
         if {"mean", "var", "count"} <= attributes(layer).keys():
             found["obs_rms"].append((layer, {}))
         may_clip = class_name(layer) if class_name(layer) in _MAY_CLIP else may_clip
+        if is_a(layer, "AsyncVectorEnv"):
+            stacks = "".join(layer.call("__str__"))
+            may_clip = next((name for name in _MAY_CLIP if name in stacks), may_clip)
         for name, entries in found.items():
             if name in own:
                 if name in above:
@@ -114,7 +118,10 @@ def _search(source: Any) -> tuple[dict[str, Found], str | None]:
 def to_gymnasium(
     env: Any, obs_norm: ObsNorm | None = None, reward_norm: RewardNorm | None = None
 ) -> None:
-    """Write statistics, with their eps and gamma, into every matching wrapper in `env`."""
+    """Write statistics, with their eps and gamma, into every matching wrapper in `env`.
+
+    Several wrappers share the count, so that pooling them again gives it back.
+    """
     if obs_norm is None and reward_norm is None:
         raise ValueError("Give obs_norm, reward_norm or both.")
     edits: list[tuple[Any, dict[str, Any]]] = []
@@ -128,9 +135,11 @@ def to_gymnasium(
         if not wrappers:
             raise ValueError(f"There is no {kind} wrapper in this process's part of {env}.")
         settings = {"epsilon": norm.eps} | ({"gamma": norm.gamma} if name == "return_rms" else {})
-        for wrapper in wrappers:
-            rms = getattr(wrapper, name)
-            edits += [(rms, plain_statistics(norm, np.shape(rms.mean), kind)), (wrapper, settings)]
+        distinct = {id(rms := getattr(wrapper, name)): rms for wrapper in wrappers}
+        for rms in distinct.values():
+            values = plain_statistics(norm, np.shape(rms.mean), kind)
+            edits.append((rms, {**values, "count": values["count"] / len(distinct)}))
+        edits += [(wrapper, settings) for wrapper in wrappers]
         if norm.clip is not None:
             warnings.warn(f"{kind} does not clip. Add a wrapper for ±{norm.clip:g}.", stacklevel=2)
     for holder, values in edits:

@@ -7,6 +7,7 @@ import dataclasses
 import math
 import pickletools
 import re
+import zipfile
 from typing import Any
 
 import numpy as np
@@ -41,7 +42,18 @@ class Described:
 
 def read_pickle(path: checkpoint.FilePath) -> Any:
     with checkpoint.open_for_reading(path) as file:
-        return parse(file.read(MAX_BYTES + 1))
+        content = file.read(MAX_BYTES + 1)
+        return parse_torch_zip(zipfile.ZipFile(file))[0] if content[:2] == b"PK" else parse(content)
+
+
+def parse_torch_zip(archive: zipfile.ZipFile) -> tuple[Any, str]:
+    """What `torch.save` pickled, and the folder in which its tensors' data lies."""
+    names = [name for name in archive.namelist() if name.endswith("/data.pkl")]
+    if len(names) != 1:
+        raise ValueError("it is a zip file, but not torch.save's. Is it a model, not statistics?")
+    return parse(checkpoint.read_member(archive, names[0], MAX_BYTES)), names[0].removesuffix(
+        ".pkl"
+    )
 
 
 def parse(content: bytes) -> Any:

@@ -60,6 +60,12 @@ def to_sb3(
     given = {norm.eps for norm in (obs_norm, reward_norm) if norm is not None}
     if len(given) != 1:
         raise ValueError("Give obs_norm, reward_norm or both, with one eps: VecNormalize has one.")
+    left_out = target.norm_obs if obs_norm is None else reward_norm is None and target.norm_reward
+    if left_out and target.epsilon not in given:
+        raise ValueError(
+            f"eps={given.pop()} would replace VecNormalize's {target.epsilon} for observations and "
+            "rewards alike. Give both normalizers, or set its epsilon first."
+        )
     edits: list[tuple[Any, dict[str, Any]]] = [(target, {"epsilon": given.pop()})]
     if obs_norm is not None:
         if not target.norm_obs:

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import itertools
 import json
 import re
 import warnings
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 from torchnorm import checkpoint
 from torchnorm.agents import PPOAgent, SACAgent
 from torchnorm.agents._base import Agent
-from torchnorm.agents._networks import ACTIVATIONS
+from torchnorm.agents._networks import ACTIVATIONS, image_channel_dim
 from torchnorm.importers._inert import MAX_BYTES, checked_shape, class_name, field, parse
 from torchnorm.importers._sb3 import from_sb3
 from torchnorm.importers._statistics import Imported, numbers
@@ -83,7 +84,8 @@ def _spec(space: Any) -> Spec:
     else:
         raise ValueError(f"its {kind} space is not supported, only those of an MlpPolicy.")
     low, high = numbers(low), numbers(high)
-    if low.shape != high.shape or low.ndim > 2 or not (low <= high).all():
+    is_image = image_channel_dim(Spec(kind, low.shape)) is not None
+    if low.shape != high.shape or is_image or not (low <= high).all():
         raise ValueError(f"its {kind} space of shape {low.shape} is an image, or damaged.")
     dtype = low.dtype.name if kind == "Box" else "int64"
     return Spec(
@@ -99,6 +101,8 @@ def _build(data: dict[str, Any], weights: dict[str, Tensor], imported: Imported)
     if extractor is not None and class_name(extractor) != "FlattenExtractor":
         raise ValueError(f"its features extractor, {class_name(extractor)}, is not supported.")
     spaces = _spec(_entry(data, "observation_space")), _spec(_entry(data, "action_space"))
+    if spaces[1].kind == "MultiBinary":
+        raise ValueError("its MultiBinary actions are not supported.")
     obs_norm = imported.obs_norm
     if obs_norm is not None and (obs_norm._is_nested or obs_norm._shape != spaces[0].shape):
         raise ValueError(
@@ -183,7 +187,9 @@ def _sac(weights: dict[str, Tensor], spaces: Any, options: Any, shared: Any) -> 
     else:
         (spread,) = _take(weights, "actor.log_std")
     actor = [*body, (torch.cat([mean[0], spread[0]]), torch.cat([mean[1], spread[1]]))]
-    critics = {f"critic.heads.{i}": _take(weights, f"critic.qf{i}") for i in range(2)}
+    # Ours are two, and actions depend on none: one is doubled, and further ones are dropped.
+    found = list(itertools.takewhile(bool, (_take(weights, f"critic.qf{i}") for i in range(100))))
+    critics = {f"critic.heads.{i}": found[i % len(found)] for i in range(2)}
     clip_mean = options.get("clip_mean", 2.0) if options["use_sde"] else None
     agent: SACAgent = _materialize(
         SACAgent,

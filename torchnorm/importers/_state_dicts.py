@@ -12,7 +12,13 @@ import torch
 from torch import Tensor
 
 from torchnorm import checkpoint
-from torchnorm.importers._inert import MAX_BYTES, Described, checked_shape, class_name, parse
+from torchnorm.importers._inert import (
+    MAX_BYTES,
+    Described,
+    checked_shape,
+    class_name,
+    parse_torch_zip,
+)
 from torchnorm.importers._statistics import finite_or_none
 from torchnorm.nested import flatten
 from torchnorm.obs import ObsNorm
@@ -56,11 +62,8 @@ def from_state_dict(
         checkpoint.open_for_reading(state_or_path) as file,
         zipfile.ZipFile(file) as archive,
     ):
-        names = [name for name in archive.namelist() if name.endswith("/data.pkl")]
-        if len(names) != 1:
-            raise ValueError("it was not written by torch.save.")
-        entries = flatten(parse(checkpoint.read_member(archive, names[0], MAX_BYTES)))
-        folder = names[0].removesuffix(".pkl")
+        content, folder = parse_torch_zip(archive)
+        entries = flatten(content)
         return _convert(entries, lambda v: _tensor(v, archive, folder), prefix, eps, clip, decay)
 
 

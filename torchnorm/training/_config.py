@@ -47,7 +47,7 @@ class PPOConfig(Config):
     normalize_value: bool = False
     """Train the critic on normalized returns."""
     num_steps: int = 2048
-    """Steps per environment between updates."""
+    """Steps per environment between updates. A last, unfinished rollout is saved, not learned."""
     num_minibatches: int = 32
     """Gradient steps per pass over a rollout."""
     update_epochs: int = 10

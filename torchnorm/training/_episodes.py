@@ -79,7 +79,9 @@ class Episodes:
     def step(self, action: Any) -> Step:
         self._actions += action.tobytes()
         self._lengths[-1] += 1
-        raw_obs, raw_reward, terminated, truncated, _ = self.env.step(action)
+        if len(result := self.env.step(action)) != 5:
+            raise TypeError("env.step must return (obs, reward, terminated, truncated, info).")
+        raw_obs, raw_reward, terminated, truncated, _ = result
         obs, reward = self._read(raw_obs), float(raw_reward)
         if obs is None or not abs(reward) <= MAX_ABS:
             step = Step(self.obs, 0.0, False, True, False)

@@ -28,6 +28,9 @@ class PPO(Trainer):
         # All gradients are views of one vector, which is cleared, exchanged and clipped at once.
         self._gradient = self._parameters[0].new_zeros(sum(p.numel() for p in self._parameters))
 
+    def _steps_before_learning(self) -> int:
+        return int(self.config.num_steps * self._stride)
+
     def _choose(self, obs: Any) -> tuple[Tensor, Tensor]:
         agent, head = self.agent, self.agent.actions
         action = head.sample(agent.actor(agent._normalized(obs)), self._generator)
@@ -37,7 +40,7 @@ class PPO(Trainer):
         self._storage.add({**rows, "reward": self._scale_rewards(rows)})
         if self._storage.size < self._storage.capacity:
             return None
-        rate = self._schedule(self.steps - self.config.num_steps * self._stride)
+        rate = self._schedule(self.steps - self._steps_before_learning())
         metrics = self._update()
         self._storage.clear()
         return {**metrics, "charts/learning_rate": rate}

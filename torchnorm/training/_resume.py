@@ -42,6 +42,7 @@ def resume(
             registered must be given, by id or as `env_fn`.
         allow_other_env: Go on in an environment that differs from the file's.
         total_timesteps: A new length for the run, which also stretches its schedules.
+        out: Where `learn` saves, which may be `path` itself. By default it saves nothing.
         agent: A subclassed or modified agent to load into. The rest is as for `PPO` and `SAC`.
     """
     content = checkpoint.read(path)
@@ -59,6 +60,11 @@ def resume(
         # Through the dataclass, so that a file can name hyperparameters and no other argument.
         config = dict(vars(kind._CONFIG(**saved["config"])))
     if total_timesteps is not None:
+        if total_timesteps < saved["steps"]:
+            raise ValueError(
+                f"total_timesteps is the length of the whole run, which is at step "
+                f"{saved['steps']} already; got {total_timesteps}."
+            )
         config["total_timesteps"] = total_timesteps
     if env_id is None and env_fn is None:
         env_fn = environments.factory_for(agent._env_record)

@@ -34,6 +34,9 @@ class SAC(Trainer):
         }
         self._untrained_steps = 0
 
+    def _steps_before_learning(self) -> int:
+        return int(min(self.config.learning_starts, self.config.buffer_size))
+
     def _choose(self, obs: Any) -> tuple[Tensor, Tensor]:
         agent = self.agent
         if self.steps < self.config.learning_starts:
@@ -49,7 +52,7 @@ class SAC(Trainer):
             self.agent.obs_norm.update(obs)
         self._scale_rewards(rows)  # replay keeps raw rewards, which are scaled when sampled
         self._storage.add(rows if valid.all() else {k: v[valid] for k, v in rows.items()})
-        if self._storage.size < min(max(config.learning_starts, 1), config.buffer_size):
+        if self._storage.size < max(self._steps_before_learning(), 1):
             return None
         self._untrained_steps += self._stride
         if config.train_every == "episode":

@@ -107,6 +107,9 @@ class Trainer:
         """Create the storage and the optimizers."""
         raise NotImplementedError
 
+    def _steps_before_learning(self) -> int:
+        raise NotImplementedError
+
     def _choose(self, obs: Any) -> tuple[Tensor, Tensor]:
         """The actions as they are stored, and as the environments take them."""
         raise NotImplementedError
@@ -126,6 +129,12 @@ class Trainer:
         Ctrl-C and SIGTERM finish the step, save to `out`, and then take their usual effect.
         """
         self._goal = self._next_goal(steps)
+        if (needed := self._steps_before_learning()) > max(self._goal, self.config.total_timesteps):
+            warnings.warn(
+                f"This run is too short to learn anything: the first gradient step comes after "
+                f"{needed} steps, and total_timesteps is {self.config.total_timesteps}.",
+                stacklevel=2,
+            )
         first = self._ranks.rank == 0
         progress, log_dir = self._progress and first, self._log_dir if first else None
         with deferred_signals() as signals:

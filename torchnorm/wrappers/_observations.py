@@ -1,7 +1,6 @@
 """Observation normalization, for single and vector wrappers alike."""
 
-import weakref
-from typing import Any
+from typing import Any, ClassVar
 
 import gymnasium as gym
 import numpy as np
@@ -20,10 +19,12 @@ _FINAL_KEYS = ("final_obs", "final_observation")
 class ObservationNormalizing(Normalizing):
     observation_space: Any
     single_observation_space: Any
+    _HOOK: ClassVar[str]  # the method that gymnasium lets subclasses override
 
     def _set_up(self, epsilon: float, clip: float | None, norm: Any, collect_only: bool) -> None:
         check_epsilon(epsilon)
         self._envs = self.env.unwrapped.num_envs if is_batched(self.env) else None
+        self._rows: Any = None  # those that count right now: a mask, None for all, or False
         space = self._single_space()
         norm = self._take_module(
             ObsNorm, norm, "observations", collect_only, {"eps": epsilon, "clip": clip}
@@ -55,6 +56,7 @@ class ObservationNormalizing(Normalizing):
     @property
     def obs_norm(self) -> ObsNorm:
         """The module that holds the statistics."""
+        self._statistics.pull()
         return self._obs_norm
 
     @property
@@ -75,40 +77,42 @@ class ObservationNormalizing(Normalizing):
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
         norm = self._obs_norm
-        self._refuse_drifting_copy(norm)
-        if not self._collect_only:
-            others = (ref for ref in norm._wrappers if ref() not in (None, self))
-            norm._wrappers = (*others, weakref.ref(self))
+        self._start_using()
         mask = None if self._envs is None else reset_mask(options, self._envs)
         obs, info = self.env.reset(seed=seed, options=options)
         first = pick(obs, norm._leaves()[0][0])
         if isinstance(first, Tensor) and not self._is_borrowed:
             norm.to(first.device)
-        return self._process(obs, mask, self._update_running_mean), info
+        return self._with_rows(obs, mask), info
 
     def step(self, action: Any) -> Any:
         obs, reward, terminated, truncated, info = self.env.step(action)
-        obs = self._process(obs, None, self._update_running_mean)
+        obs = getattr(self, self._HOOK)(obs)
         if "final_obs" in info or "final_observation" in info:
             info = {**info, **{key: self._final(info[key]) for key in _FINAL_KEYS if key in info}}
         return obs, reward, terminated, truncated, info
 
-    def close(self, **kwargs: Any) -> Any:
-        norm = self._obs_norm
-        norm._wrappers = tuple(ref for ref in norm._wrappers if ref() is not self)
-        return self.env.close(**kwargs)
+    def _with_rows(self, obs: Any, rows: Any) -> Any:
+        self._rows = rows
+        try:
+            return getattr(self, self._HOOK)(obs)
+        finally:
+            self._rows = None
 
     def _final(self, final: Any) -> Any:
         """Last observations of episodes are normalized, but not counted."""
         if not (isinstance(final, np.ndarray) and final.dtype == object):
-            return None if final is None else self._process(final, None, False)
+            return None if final is None else self._with_rows(final, False)
         result = np.full(len(final), None)
         for i, entry in enumerate(final):
             result[i] = self._final(entry)
         return result
 
-    def _process(self, obs: Any, mask: Any, learn: bool) -> Any:
+    def _process(self, obs: Any) -> Any:
         norm, statistics = self._obs_norm, self._statistics
+        mask, learn = self._rows, self._update_running_mean
+        if mask is False:
+            mask, learn = None, False
         if statistics.foreign:
             statistics.pull()
         if self._collect_only:

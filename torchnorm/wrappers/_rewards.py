@@ -41,6 +41,7 @@ class RewardNormalizing(Normalizing):
     @property
     def reward_norm(self) -> RewardNorm:
         """The module that holds the statistics."""
+        self._statistics.pull()
         return self._reward_norm
 
     @property
@@ -117,9 +118,12 @@ class RewardNormalizing(Normalizing):
         elsewhere = isinstance(reward, Tensor) and reward.device != norm.settings.device
         if elsewhere and not self._is_borrowed:
             norm.to(reward.device)
-        if isinstance(self._returns, np.ndarray) and not self._returns.any():
-            self._returns = norm.settings.new_zeros(len(self._returns))  # no copy from the host
-        self._returns = as_tensor(self._returns, norm.settings.device)
+        if isinstance(self._returns, Tensor) and self._returns.device == norm.settings.device:
+            return
+        with torch.inference_mode(False):  # or a reset outside it could not clear them
+            if isinstance(self._returns, np.ndarray) and not self._returns.any():
+                self._returns = norm.settings.new_zeros(len(self._returns))  # no copy from the host
+            self._returns = as_tensor(self._returns, norm.settings.device)
 
 
 def still_running(terminated: Any, truncated: Any) -> Any:

@@ -16,10 +16,23 @@ _FIELDS = ("mean", "var", "count")
 class Statistics:
     """Stands in for gymnasium's `RunningMeanStd`. Arrays are read-only copies: assign to edit."""
 
-    __slots__ = ("_norm",)
+    __slots__ = ("_mirror", "_norm")
 
     def __init__(self, norm: Moments) -> None:
         self._norm = norm
+        self._mirror: Any = None  # an assigned object, which must see our changes
+
+    def __copy__(self) -> "Statistics":
+        """A shallow copy of gymnasium's is a snapshot, since its updates replace the arrays."""
+        return Statistics(copy.deepcopy(self._norm))
+
+    def _write(self, **fields: Any) -> None:
+        self._norm._assign(**fields)
+        self._push()
+
+    def _push(self) -> None:
+        if (mirror := self._mirror) is not None:
+            mirror.mean, mirror.var, mirror.count = self.mean.copy(), self.var.copy(), self.count
 
     def _read(self, name: str) -> Any:
         array = self._norm.get_buffer(name).cpu().numpy()
@@ -32,7 +45,7 @@ class Statistics:
 
     @mean.setter
     def mean(self, value: Any) -> None:
-        self._norm._assign(mean=value)
+        self._write(mean=value)
 
     @property
     def var(self) -> Any:
@@ -40,7 +53,7 @@ class Statistics:
 
     @var.setter
     def var(self, value: Any) -> None:
-        self._norm._assign(var=value)
+        self._write(var=value)
 
     @property
     def count(self) -> float:
@@ -48,7 +61,7 @@ class Statistics:
 
     @count.setter
     def count(self, value: float) -> None:
-        self._norm._assign(count=value)
+        self._write(count=value)
 
     def update(self, x: Any) -> None:
         batch = np.ma.masked_invalid(np.asarray(x, np.float64))
@@ -69,6 +82,7 @@ class Statistics:
         given = {"running_mean": mean, "running_var": var, "running_count": count}
         moments = {name: as_tensor(value, like.device).double() for name, value in given.items()}
         self._norm._merge({**moments, "skipped_count": torch.zeros_like(like)})
+        self._push()
 
 
 class StatisticsByKey(Mapping[Hashable, Any]):
@@ -129,7 +143,7 @@ class StatisticsSlot:
 
     def _adopt(self, view: Statistics, source: Any, replaced: Statistics) -> None:
         norm = view._norm
-        replaced._norm = copy.deepcopy(norm)
+        replaced._norm, replaced._mirror = copy.deepcopy(norm), None
         if not self._borrowed:  # an agent's buffers must keep their addresses; ours may change
             for name in norm._LEARNED:
                 replaced._norm._buffers[name], norm._buffers[name] = (
@@ -142,6 +156,7 @@ class StatisticsSlot:
                 norm._mark_as_history()
                 return
         norm._assign(**_fields(source))
+        view._mirror = source
         self.foreign.append((view, source, _values(source)))
 
     def pull(self) -> None:
@@ -153,7 +168,7 @@ class StatisticsSlot:
 
     def push(self) -> None:
         for view, source, seen in self.foreign:
-            source.mean, source.var, source.count = view.mean.copy(), view.var.copy(), view.count
+            view._push()
             seen[:] = _values(source)
 
 

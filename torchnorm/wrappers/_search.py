@@ -1,5 +1,6 @@
 """Finds the modules inside wrappers."""
 
+import warnings
 from typing import Any
 
 from torch import nn
@@ -13,6 +14,13 @@ def find_normalizers(env: Any) -> nn.ModuleDict:
     The keys are `obs_norm` and `reward_norm`. Further distinct modules, as when each
     sub-environment has its own, are `obs_norm_1` and so on.
     """
+    for layer in layers(env):
+        if {"obs_rms", "return_rms", "ret_rms"} & vars(layer).keys():
+            warnings.warn(
+                f"This {type(layer).__name__} is not torchnorm's, so its statistics are left out. "
+                "Change its import, or see torchnorm.importers.",
+                stacklevel=2,
+            )
     found = nn.ModuleDict()
     for name in ("obs_norm", "reward_norm"):
         modules: list[nn.Module] = []
@@ -22,8 +30,7 @@ def find_normalizers(env: Any) -> nn.ModuleDict:
                     f"The {name} modules live in AsyncVectorEnv's workers, out of reach. "
                     "Wrap the vector environment with torchnorm.wrappers.vector instead."
                 )
-            module = vars(layer).get(f"_{name}")
-            if isinstance(module, nn.Module) and module not in modules:
+            if f"_{name}" in vars(layer) and (module := getattr(layer, name)) not in modules:
                 modules.append(module)
         found.update({f"{name}_{i}" if i else name: module for i, module in enumerate(modules)})
     return found

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import warnings
+import weakref
 from typing import Any
 
 import gymnasium as gym
@@ -42,9 +43,13 @@ def check_epsilon(epsilon: float) -> None:
 
 def is_batched(env: Any) -> bool:
     """Vector environments, and GPU simulators that are a `gym.Env` with `num_envs`."""
-    return isinstance(env, gym.vector.VectorEnv) or all(
-        hasattr(env.unwrapped, name) for name in ("num_envs", "single_observation_space")
-    )
+    if isinstance(env, gym.vector.VectorEnv):
+        return True
+    core = env.unwrapped
+    if not (hasattr(core, "num_envs") and hasattr(core, "single_observation_space")):
+        return False
+    unbatched = env.observation_space == core.single_observation_space != core.observation_space
+    return not unbatched  # by a wrapper, as ManiSkill has one
 
 
 def reset_mask(options: dict[str, Any] | None, envs: int) -> Any:
@@ -52,7 +57,7 @@ def reset_mask(options: dict[str, Any] | None, envs: int) -> Any:
     if not options:
         return None
     if (indices := options.get("env_idx")) is not None:  # ManiSkill's spelling
-        indices = torch.as_tensor(indices)
+        indices = torch.as_tensor(indices).long()
         return torch.zeros(envs, dtype=torch.bool, device=indices.device).index_fill(0, indices, 1)
     return options.get("reset_mask")
 
@@ -90,6 +95,7 @@ class Normalizing(gym.utils.RecordConstructorArgs):
         return norm
 
     def _install(self, norm: Moments, arguments: dict[str, Any]) -> None:
+        self._module = norm
         self._statistics = StatisticsSlot(norm, self._is_borrowed)
         if self._is_borrowed:
             recorded: dict[str, Any] = {"norm": Borrowed(norm)}
@@ -106,15 +112,26 @@ class Normalizing(gym.utils.RecordConstructorArgs):
             recorded["collect_only"] = True
         gym.utils.RecordConstructorArgs.__init__(self, **recorded)
 
-    def _refuse_drifting_copy(self, norm: Moments) -> None:
-        """Raised from `reset`, because a worker's errors reach the user only from there on."""
-        process = multiprocessing.current_process()
+    def _start_using(self) -> None:
+        """Called from `reset`, because a worker's errors reach the user only from there on."""
+        norm, process = self._module, multiprocessing.current_process()
         in_worker = process.daemon or process.name.startswith("Worker<")
         if in_worker and self._is_borrowed and norm._home_pid != os.getpid() and not norm.is_frozen:
             raise RuntimeError(
                 "norm= was copied into a worker process, where it would drift away from the "
                 "agent's. Wrap the vector environment with torchnorm.wrappers.vector instead."
             )
+        self._set_applying(not self._collect_only)
+
+    def _set_applying(self, applying: bool) -> None:
+        """Tell the module, so that it can warn if a network calls it too."""
+        for norm in {self._module, *normalizers_in(self._module)}:
+            others = tuple(ref for ref in norm._wrappers if ref() not in (None, self))
+            norm._wrappers = (*others, weakref.ref(self)) if applying else others
+
+    def close(self, **kwargs: Any) -> Any:
+        self._set_applying(False)
+        return self.env.close(**kwargs)
 
     @property
     def update_running_mean(self) -> bool:

@@ -23,6 +23,8 @@ class NormalizeObservation(ObservationNormalizing, gym.ObservationWrapper):
         collect_only: Learn, but pass raw observations on, as off-policy methods need.
     """
 
+    _HOOK = "observation"
+
     def __init__(
         self,
         env: gym.Env,
@@ -36,7 +38,7 @@ class NormalizeObservation(ObservationNormalizing, gym.ObservationWrapper):
         self._set_up(epsilon, clip, norm, collect_only)
 
     def observation(self, observation: Any) -> Any:
-        return self._process(observation, None, self._update_running_mean)
+        return self._process(observation)
 
 
 class NormalizeReward(RewardNormalizing, gym.Wrapper):
@@ -72,7 +74,7 @@ class NormalizeReward(RewardNormalizing, gym.Wrapper):
         self._reward, self._terminated = np.zeros(1), np.zeros(1, bool)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
-        self._refuse_drifting_copy(self._reward_norm)
+        self._start_using()
         if self._is_batched:
             return self._reset_batch(seed, options)
         return self.env.reset(seed=seed, options=options)  # gymnasium keeps the return here

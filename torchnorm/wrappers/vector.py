@@ -26,6 +26,8 @@ class NormalizeObservation(ObservationNormalizing, gym.vector.VectorObservationW
     environments that it resets.
     """
 
+    _HOOK = "observations"
+
     def __init__(
         self,
         env: gym.vector.VectorEnv,
@@ -39,7 +41,7 @@ class NormalizeObservation(ObservationNormalizing, gym.vector.VectorObservationW
         self._set_up(epsilon, clip, norm, collect_only)
 
     def observations(self, observations: Any) -> Any:
-        return self._process(observations, None, self._update_running_mean)
+        return self._process(observations)
 
 
 class NormalizeReward(RewardNormalizing, gym.vector.VectorWrapper):
@@ -68,7 +70,7 @@ class NormalizeReward(RewardNormalizing, gym.vector.VectorWrapper):
         self._start_returns(env.num_envs, same_step=mode == modes.SAME_STEP)
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
-        self._refuse_drifting_copy(self._reward_norm)
+        self._start_using()
         return self._reset_batch(seed, options)
 
     def step(self, actions: Any) -> Any:
@@ -82,4 +84,4 @@ class NormalizeReward(RewardNormalizing, gym.vector.VectorWrapper):
         """As in gymnasium, this also counts the current returns once more."""
         if self._update_running_mean:
             self.return_rms.update(self._returns)
-        return self._reward_norm(reward).double().cpu().numpy()[()]
+        return self._reward_norm._scale(reward).double().cpu().numpy()[()]
