@@ -112,11 +112,13 @@ def trainers() -> None:
         ("PPO", "CartPole-v1", 2048),
         ("SAC", "Hopper-v5", 40),
     ):
-        ours = getattr(training, name)(env_id, device="cpu", progress=False).learn(max(steps, 200))
+        as_sb3 = {"clip_vloss": False, "anneal_lr": False} if name == "PPO" else {}
+        ours = getattr(training, name)(env_id, device="cpu", progress=False, **as_sb3)
+        ours.learn(max(steps, 200))
         theirs = getattr(sb3, name)("MlpPolicy", sb3_env(env_id), device="cpu").learn(
             max(steps, 200)
         )
-        seconds = np.zeros((5 if name == "PPO" else 11, 2))
+        seconds = np.zeros((9 if name == "PPO" else 11, 2))
         for row in seconds:
             start = time.perf_counter()
             ours.learn(steps)

@@ -7,6 +7,7 @@ import pytest
 import torch
 from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete, Tuple
 from tensordict import TensorDict
+from torch.nn.utils import prune
 
 import torchnorm
 from tests.support.envs import Camera, wrapped_camera
@@ -238,3 +239,22 @@ def test_a_compiled_agent_saves_and_loads_as_a_plain_one(way, tmp_path):
         assert_same(snapshot(agent), snapshot(saved))
     with pytest.raises(ValueError, match="activation"):
         torch.compile(lively_agent(activation="relu")).load_state_dict(saved.state_dict())
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda layer: layer.register_forward_hook(lambda module, x, y: 2 * y),
+        lambda layer: layer.register_forward_pre_hook(lambda module, x: 2 * x[0]),
+        lambda layer: setattr(layer, "forward", lambda x: x[..., :1].expand(4, 64)),
+        lambda layer: prune.l1_unstructured(layer, "weight", 0.5),
+        torch.nn.utils.parametrizations.spectral_norm,
+    ],
+)
+def test_acting_honours_whatever_is_done_to_a_layer(change):
+    agent, obs = PPOAgent(3, Box(-1, 1, (1,))).eval(), torch.randn(4, 3)
+    before = agent.act(obs)
+    change(agent.actor.layers[0])
+    actions = agent.eval().act(obs)
+    assert_close(actions, agent.actor.layers(agent.obs_norm(obs)), 1e-7)
+    assert not np.allclose(actions, before)

@@ -12,6 +12,7 @@ from tests.support.truth import assert_close, assert_same, assert_statistics, sn
 from torchnorm.agents import PPOAgent
 from torchnorm.importers import agent_from_sb3
 from torchnorm.training import PPO, SAC
+from torchnorm.training._adam import make_adam, take_step
 from torchnorm.wrappers import NormalizeObservation
 
 
@@ -246,3 +247,12 @@ def test_nan_at_a_reset_is_reported_also_where_actions_are_discrete():
 def test_a_run_too_short_to_learn_says_so(kind):
     with pytest.warns(UserWarning, match="too short to learn"):
         short_run(kind, "Pendulum-v1", total_timesteps=40).learn()
+
+
+def test_the_lean_adam_step_is_torchs_to_the_bit():
+    ours, theirs = ([torch.ones(5, 3, requires_grad=True), torch.ones(2)] for _ in range(2))
+    lean, stock = make_adam(ours, 0.1, 1e-5), torch.optim.Adam(theirs, 0.1, eps=1e-5, fused=True)
+    for _ in range(4):
+        ours[0].grad = theirs[0].grad = torch.randn(5, 3)
+        take_step(lean), stock.step()
+    assert_same([ours, lean.state_dict()["state"]], [theirs, stock.state_dict()["state"]])

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torchnorm import checkpoint
 from torchnorm.agents import _changes
 from torchnorm.agents._compiled import INNER, plain_key, watch_for_wrappers
+from torchnorm.agents._mlp import call
 from torchnorm.agents._networks import channel_dims
 from torchnorm.normalizer import Normalizer
 from torchnorm.obs import ObsNorm
@@ -59,7 +60,7 @@ class Agent(nn.Module):
 
     def _normalized(self, obs: Any) -> Any:
         norm = self._modules.get("obs_norm")
-        return obs if norm is None else norm(obs)
+        return obs if norm is None else call(norm, obs)
 
     def _sample_action(self, obs: Any) -> Tensor:
         raise NotImplementedError
@@ -67,7 +68,7 @@ class Agent(nn.Module):
     def act(self, obs: Any, deterministic: bool = True) -> Any:
         """The action for one observation or a batch, as NumPy in the action space's dtype."""
         with torch.inference_mode():
-            return self._to_env(self(obs) if deterministic else self._sample_action(obs))
+            return self._to_env(call(self, obs) if deterministic else self._sample_action(obs))
 
     def _to_env(self, action: Tensor) -> Any:
         spec = self._action_spec

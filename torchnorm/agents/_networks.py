@@ -1,6 +1,5 @@
 """The layers between a normalized observation and a network's output."""
 
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -8,41 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchnorm.agents._mlp import call, like_weights, mlp
 from torchnorm.concat import ConcatObs
 from torchnorm.inputs import as_tensor
 from torchnorm.nested import Path, pick
 from torchnorm.spaces import Spec
 
-ACTIVATIONS: dict[str, type[nn.Module]] = {
-    "tanh": nn.Tanh,
-    "relu": nn.ReLU,
-    "elu": nn.ELU,
-    "leaky_relu": nn.LeakyReLU,
-    "gelu": nn.GELU,
-    "silu": nn.SiLU,
-}
-MAX_LAYERS = 100
 IMAGE_FEATURES = 256
-
-
-def activation_name(activation: Any) -> str:
-    for name, kind in ACTIVATIONS.items():
-        if activation in (name, kind):
-            return name
-    raise ValueError(f"activation must be one of {', '.join(ACTIVATIONS)}; got {activation!r}")
-
-
-def layer_sizes(sizes: Sequence[int]) -> tuple[int, ...]:
-    if not isinstance(sizes, Sequence) or len(sizes) > MAX_LAYERS or any(n < 1 for n in sizes):
-        raise ValueError(f"Layer sizes must be up to {MAX_LAYERS} positive integers, got {sizes}")
-    return tuple(map(int, sizes))
-
-
-def mlp(inputs: int, hidden: Sequence[int], outputs: int, activation: str) -> nn.Sequential:
-    layers: list[nn.Module] = []
-    for before, after in itertools.pairwise([inputs, *hidden, outputs]):
-        layers += [nn.Linear(before, after), ACTIVATIONS[activation]()]
-    return nn.Sequential(*layers[:-1])
 
 
 def image_channel_dim(leaf: Spec) -> int | None:
@@ -105,7 +76,7 @@ class Encoder(nn.Module):
 
     def forward(self, observation: Any) -> Tensor:
         concat = self._modules.get("concat")
-        parts = [] if concat is None else [concat(observation)]
+        parts = [] if concat is None else [call(concat, observation)]
         if not self.image_paths:
             return parts[0]
         for path, encoder in zip(self.image_paths, self.images, strict=True):
@@ -130,5 +101,6 @@ class Network(nn.Module):
         self.layers = mlp(self.encoder.out_features, hidden, outputs, activation)
 
     def forward(self, observation: Any) -> Tensor:
-        layers = self.layers
-        return layers(self.encoder(observation).to(next(layers.parameters())))
+        parts = self._modules
+        layers = parts["layers"]
+        return call(layers, like_weights(call(parts["encoder"], observation), layers))

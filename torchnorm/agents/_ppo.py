@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from torchnorm.agents._actions import CategoricalActions, GaussianActions
 from torchnorm.agents._base import STOCK, Agent
-from torchnorm.agents._networks import Network, activation_name, layer_sizes
+from torchnorm.agents._mlp import activation_name, call, layer_sizes
+from torchnorm.agents._networks import Network
 from torchnorm.value import ValueNorm
 
 
@@ -79,8 +80,9 @@ class PPOAgent(Agent):
         return network
 
     def forward(self, obs: Any) -> Tensor:
-        actions = self.actions
-        return actions(actions.mode(self.actor(self._normalized(obs))))
+        parts: dict[str, Any] = self._modules
+        actions = parts["actions"]
+        return call(actions, actions.mode(call(parts["actor"], self._normalized(obs))))
 
     def value(self, obs: Any) -> Tensor:
         """The critic's estimate for raw observations, in the units of the scaled rewards."""

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from torchnorm.agents._actions import LOG_ROOT_TWO_PI, BoxActions
 from torchnorm.agents._base import STOCK, Agent
-from torchnorm.agents._networks import Encoder, Network, activation_name, layer_sizes, mlp
+from torchnorm.agents._mlp import activation_name, call, layer_sizes, mlp
+from torchnorm.agents._networks import Encoder, Network
 from torchnorm.spaces import Spec
 
 
@@ -24,8 +25,8 @@ class TwinCritic(nn.Module):
         self.heads = nn.ModuleList(mlp(inputs, hidden, 1, activation) for _ in range(2))
 
     def forward(self, observation: Any, action: Tensor) -> Tensor:
-        both = torch.cat([self.encoder(observation).to(action), action], -1)
-        return torch.cat([head(both) for head in self.heads], -1)
+        both = torch.cat([call(self.encoder, observation).to(action), action], -1)
+        return torch.cat([call(head, both) for head in self.heads], -1)
 
 
 class SACAgent(Agent):
@@ -76,12 +77,12 @@ class SACAgent(Agent):
         self._seal()
 
     def _gaussian(self, normalized: Any) -> tuple[Tensor, Tensor]:
-        mean, log_std = self.actor(normalized).chunk(2, -1)
+        mean, log_std = call(self._modules["actor"], normalized).chunk(2, -1)
         limit = self._options["clip_mean"]
         return mean if limit is None else mean.clamp(-limit, limit), log_std
 
     def forward(self, obs: Any) -> Tensor:
-        return self.actions(self._gaussian(self._normalized(obs))[0])
+        return call(self._modules["actions"], self._gaussian(self._normalized(obs))[0])
 
     def _sample(
         self, normalized: Any, generator: torch.Generator | None = None

@@ -16,7 +16,8 @@ from torch import Tensor, nn
 from torchnorm import checkpoint
 from torchnorm.agents import PPOAgent, SACAgent
 from torchnorm.agents._base import Agent
-from torchnorm.agents._networks import ACTIVATIONS, image_channel_dim
+from torchnorm.agents._mlp import ACTIVATIONS
+from torchnorm.agents._networks import image_channel_dim
 from torchnorm.importers._inert import MAX_BYTES, checked_shape, class_name, field, parse
 from torchnorm.importers._sb3 import from_sb3
 from torchnorm.importers._statistics import Imported, numbers

@@ -52,7 +52,8 @@ class Episodes:
                     f"observation{path_text(path)} has shape {array.shape}, "
                     f"but the environment's space says {leaf.shape}."
                 )
-            if array.dtype.kind == "f" and not float(np.abs(array).max()) <= MAX_ABS:
+            surely_fine = array.dtype.kind != "f" or float(np.vdot(array, array)) <= MAX_ABS
+            if not (surely_fine or float(np.abs(array).max()) <= MAX_ABS):
                 return None
             arrays.append(array)
         return arrays

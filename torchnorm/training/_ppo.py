@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from torchnorm.agents import PPOAgent
+from torchnorm.agents._mlp import call
 from torchnorm.nested import pick
 from torchnorm.spaces import assemble
+from torchnorm.training._adam import make_adam, take_step
 from torchnorm.training._config import PPOConfig
 from torchnorm.training._storage import Storage
 from torchnorm.training._trainer import Rows, Trainer
@@ -24,7 +26,7 @@ class PPO(Trainer):
         example = head.mode(torch.zeros(head.size))
         self._storage = Storage(capacity, self.agent._obs_spec, example, self._device)
         self._parameters = list(self.agent.parameters())
-        self._optimizers = {"agent": self._adam(self._parameters, eps=1e-5)}
+        self._optimizers = {"agent": make_adam(self._parameters, self.config.learning_rate, 1e-5)}
         # All gradients are views of one vector, which is cleared, exchanged and clipped at once.
         self._gradient = self._parameters[0].new_zeros(sum(p.numel() for p in self._parameters))
 
@@ -33,8 +35,8 @@ class PPO(Trainer):
 
     def _choose(self, obs: Any) -> tuple[Tensor, Tensor]:
         agent, head = self.agent, self.agent.actions
-        action = head.sample(agent.actor(agent._normalized(obs)), self._generator)
-        return action, head(action)
+        action = head.sample(call(agent.actor, agent._normalized(obs)), self._generator)
+        return action, call(head, action)
 
     def _digest(self, rows: Rows, obs: Any) -> dict[str, Any] | None:
         self._storage.add({**rows, "reward": self._scale_rewards(rows)})
@@ -130,7 +132,7 @@ class PPO(Trainer):
         self._ranks.average(self._gradient)
         norm = torch.linalg.vector_norm(self._gradient)
         self._gradient.mul_((config.max_grad_norm / (norm + 1e-6)).clamp_(max=1))
-        self._optimizers["agent"].step()
+        take_step(self._optimizers["agent"])
         return {
             "losses/policy_loss": policy_loss.detach(),
             "losses/value_loss": value_loss.detach(),

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchnorm.agents import SACAgent
+from torchnorm.training._adam import make_adam, take_step
 from torchnorm.training._config import SACConfig
 from torchnorm.training._storage import Storage
 from torchnorm.training._trainer import Rows, Trainer
@@ -29,8 +30,8 @@ class SAC(Trainer):
         self._critic_parameters = list(agent.critic.parameters())
         self._target_parameters = list(self._target.parameters())
         self._optimizers = {
-            "policy": self._adam(self._policy_parameters, eps=1e-8),
-            "critic": self._adam(self._critic_parameters, eps=1e-8),
+            "policy": make_adam(self._policy_parameters, self.config.learning_rate, 1e-8),
+            "critic": make_adam(self._critic_parameters, self.config.learning_rate, 1e-8),
         }
         self._untrained_steps = 0
 
@@ -109,7 +110,7 @@ class SAC(Trainer):
             parameter.grad = None
         if learning := [parameter for parameter in parameters if parameter.requires_grad]:
             loss.backward(inputs=learning)
-            self._optimizers[name].step()
+            take_step(self._optimizers[name])
 
     def _shared_state(self) -> dict[str, Any]:
         return {

@@ -4,6 +4,7 @@ No random generator's state is saved. One generator is seeded anew at every step
 seed and the step count, and every episode has a seed of its own.
 """
 
+import math
 import os
 import statistics
 import warnings
@@ -21,6 +22,7 @@ from torchnorm.evaluate import evaluate
 from torchnorm.kernels.interface import CLEAR_AFTER_DONE, LEARN
 from torchnorm.spaces import assemble
 from torchnorm.training import _setup
+from torchnorm.training._adam import restore_state
 from torchnorm.training._episodes import Episodes
 from torchnorm.training._ranks import Ranks
 from torchnorm.training._reporting import Reporter
@@ -208,7 +210,7 @@ class Trainer:
         with torch.inference_mode():
             stored, action = self._choose(obs)
             actions = self.agent._to_env(action)
-        if not np.isfinite(actions).all():
+        if not math.isfinite(sum(actions.ravel().tolist())):
             raise RuntimeError(f"The policy gives NaN actions. {_DIVERGED}")
         rows = {"action": stored.cpu().numpy().copy()}
         steps = [env.step(action) for env, action in zip(self._envs, actions, strict=True)]
@@ -238,10 +240,6 @@ class Trainer:
         flags = rows["terminated"], rows["ended"], rows["valid"]
         scaled = norm._step(rows["reward"], *flags, LEARN | CLEAR_AFTER_DONE, True, self._returns)
         return scaled if isinstance(scaled, np.ndarray) else scaled.cpu().numpy()
-
-    def _adam(self, parameters: Any, eps: float) -> torch.optim.Optimizer:
-        fused = self._device.type in ("cpu", "cuda")
-        return torch.optim.Adam(parameters, self.config.learning_rate, eps=eps, fused=fused)
 
     def _schedule(self, step: int) -> float:
         """Set, and return, the learning rate for this environment step."""
@@ -293,11 +291,7 @@ class Trainer:
         self.steps, self._goal = state["steps"], state["goal"]
         self.evaluations = list(state["evaluations"])
         for name, optimizer in self._optimizers.items():
-            saved, parameters = state["optimizers"][name], optimizer.param_groups[0]["params"]
-            for i, entry in saved.items():  # fused Adam would write past the end of a misfit
-                if not entry["exp_avg"].shape == entry["exp_avg_sq"].shape == parameters[i].shape:
-                    raise ValueError("its optimizer state does not fit the agent's weights.")
-            optimizer.load_state_dict({**optimizer.state_dict(), "state": saved})
+            restore_state(optimizer, state["optimizers"][name])
 
     def _local_state(self) -> dict[str, Any]:
         """What differs from rank to rank."""

@@ -1,0 +1,74 @@
+"""A stack of linear layers, which on one observation costs little more than its arithmetic."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
+
+from torchnorm.inputs import is_compiling
+
+ACTIVATIONS: dict[str, type[nn.Module]] = {
+    "tanh": nn.Tanh,
+    "relu": nn.ReLU,
+    "elu": nn.ELU,
+    "leaky_relu": nn.LeakyReLU,
+    "gelu": nn.GELU,
+    "silu": nn.SiLU,
+}
+MAX_LAYERS = 100
+
+
+def activation_name(activation: Any) -> str:
+    for name, kind in ACTIVATIONS.items():
+        if activation in (name, kind):
+            return name
+    raise ValueError(f"activation must be one of {', '.join(ACTIVATIONS)}; got {activation!r}")
+
+
+def layer_sizes(sizes: Sequence[int]) -> tuple[int, ...]:
+    if not isinstance(sizes, Sequence) or len(sizes) > MAX_LAYERS or any(n < 1 for n in sizes):
+        raise ValueError(f"Layer sizes must be up to {MAX_LAYERS} positive integers, got {sizes}")
+    return tuple(map(int, sizes))
+
+
+def mlp(inputs: int, hidden: Sequence[int], outputs: int, activation: str) -> nn.Sequential:
+    layers: list[nn.Module] = []
+    for before, after in itertools.pairwise([inputs, *hidden, outputs]):
+        layers += [nn.Linear(before, after), ACTIVATIONS[activation]()]
+    return nn.Sequential(*layers[:-1])
+
+
+def call(module: Any, x: Any) -> Any:
+    """`module(x)`. Where nothing watches or replaces the module, without torch's layers of calls."""
+    if is_compiling() or _global_forward_hooks or _global_forward_pre_hooks:
+        return module(x)
+    own, kind = module.__dict__, type(module)
+    if (
+        own["_forward_hooks"]
+        or own["_forward_pre_hooks"]
+        or own["_backward_hooks"]
+        or own["_backward_pre_hooks"]
+        or "forward" in own
+        or "_compiled_call_impl" in own
+    ):
+        return module(x)
+    if kind is nn.Linear and len(weights := own["_parameters"]) == 2:
+        return linear(x, weights["weight"], weights["bias"])
+    if kind is nn.Sequential:
+        for layer in own["_modules"].values():
+            x = call(layer, x)
+        return x
+    return torch.tanh(x) if kind is nn.Tanh else module.forward(x)
+
+
+def like_weights(x: Tensor, layers: Any) -> Tensor:
+    """`x` on the device, and in the dtype, of the first layer."""
+    weight = (
+        None if is_compiling() else next(iter(layers._modules.values()))._parameters.get("weight")
+    )
+    weight = next(layers.parameters()) if weight is None else weight
+    return x if x.dtype is weight.dtype and x.is_cpu and weight.is_cpu else x.to(weight)
