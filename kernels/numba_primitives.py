@@ -3,13 +3,21 @@
 Unlike array views, pointers cost no reference counting and no test for negative indices.
 """
 
+import zlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numba
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
+
+Pointer = Any
+Array = np.ndarray
+
+_SOURCES = zlib.crc32(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py")))))
 
 # No fastmath: even a subset of its flags lets NaN pass the tests for bad values.
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True}
@@ -22,6 +30,8 @@ def internal(function: Callable[..., Any]) -> Any:
 
 def entry(function: Callable[..., Any], nogil: bool = False) -> Any:
     """Compile a function that Python calls, and keep the machine code on disk."""
+    # numba's cache goes by this name, and would miss a change to a function in another file.
+    function.__qualname__ += f"_{_SOURCES:08x}"
     try:
         return numba.njit(cache=True, nogil=nogil, **_OPTIONS)(function)
     except RuntimeError:  # no folder is writable, so compile in every process
@@ -32,14 +42,18 @@ def entry_without_gil(function: Callable[..., Any]) -> Any:
     return entry(function, nogil=True)
 
 
-@intrinsic
-def doubles_at(_: Any, address: Any) -> Any:
-    result = types.CPointer(types.float64)
+def _pointer_from_address(element: Any) -> Any:
+    result = types.CPointer(element)
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.inttoptr(args[0], context.get_value_type(result))
 
-    return result(address), emit
+    return intrinsic(lambda _, address: (result(address), emit))
+
+
+doubles_at = _pointer_from_address(types.float64)
+floats_at = _pointer_from_address(types.float32)
+flags_at = _pointer_from_address(types.boolean)
 
 
 @intrinsic

@@ -23,7 +23,8 @@ _FLOAT32, _FLOAT64, _BOOL = np.dtype(np.float32), np.dtype(np.float64), np.dtype
 _NO_MASK = np.empty(0, _BOOL)
 _FLAGS = types.boolean[::1]
 _TORCH_FLOAT32 = torch.float32
-_ndarray, _empty = np.ndarray, np.empty
+_ndarray, _empty, _empty_like = np.ndarray, np.empty, torch.empty_like
+_in_func_transform = torch._C._are_functorch_transforms_active
 _jit_trace = torch._C._get_tracing_state
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 
@@ -38,6 +39,11 @@ def _observe_code(double: bool) -> Any:
 
 
 @functools.cache
+def _observe_at_code() -> Any:
+    return kernels.observe_at.compile((*[types.intp] * 3, types.boolean, *[types.intp] * 8))
+
+
+@functools.cache
 def _reward_code(double: bool, wide: bool) -> Any:
     reward, out = (from_dtype(_FLOAT64 if flag else _FLOAT32)[::1] for flag in (double, wide))
     return kernels.reward_step.compile(
@@ -48,11 +54,10 @@ def _reward_code(double: bool, wide: bool) -> Any:
 class Shortcut:
     """Valid while the module's buffers are the very tensors, at the addresses, of `state`."""
 
-    __slots__ = ("_returns", "_returns_array", "_returns_at", "_state", "_written", "skipped")
-
     def __init__(self, state: State) -> None:
         self.skipped = False  # whether the last call kept a value out
         self._state = state
+        self._last: tuple[Any, int, Any] = None, 0, None  # a tensor shape that fits, size, kernel
         self._written = state.tensors[:4] + state.tensors[6:]
         self._returns: Any = None
         self._returns_array: Any = None
@@ -79,27 +84,48 @@ class Shortcut:
             or paused.data_ptr() != paused_at
         ):
             return None
+        out: Any
         if type(x) is Tensor:
-            if x.dtype is not _TORCH_FLOAT32 or x.requires_grad or forward_ad._current_level >= 0:
+            if (
+                x.dtype is not _TORCH_FLOAT32
+                or x.requires_grad
+                or not x.is_cpu
+                or forward_ad._current_level >= 0
+                or _in_func_transform()
+            ):
                 return None
             try:
-                x = x.numpy()
-            except (TypeError, RuntimeError):  # another device or layout, or inside vmap
+                x_at, full_shape = x.data_ptr(), x.shape
+            except RuntimeError:  # another layout
                 return None
-        elif type(x) is not _ndarray:
+            if not x_at or not x.is_contiguous() or x.is_neg():
+                return None
+            last_shape, size, code = self._last
+            if full_shape != last_shape:
+                size, code = x.numel(), _observe_at_code()
+                if size > SMALL or full_shape[len(full_shape) - len(shape) :] != shape:
+                    return None
+                self._last = full_shape, size, code
+            out = _empty_like(x)
+            self.skipped = code(
+                x_at, out.data_ptr(), size, learn, state.features, state.inner,
+                mean_at, var_at, count_at, skipped_at, settings_at, paused_at,
+            )  # fmt: skip
+        elif type(x) is _ndarray:
+            dtype, full_shape = x.dtype, x.shape
+            if (
+                (dtype is not _FLOAT32 and dtype is not _FLOAT64)
+                or full_shape[len(full_shape) - len(shape) :] != shape
+                or x.size > SMALL
+            ):
+                return None
+            out = _empty(full_shape, _FLOAT32)
+            self.skipped = _observe_code(dtype is _FLOAT64)(
+                x.ravel(), out.ravel(), _NO_MASK, learn, state.features, state.inner,
+                mean_at, var_at, count_at, skipped_at, settings_at, paused_at,
+            )  # fmt: skip
+        else:
             return None
-        dtype, full_shape = x.dtype, x.shape
-        if (
-            (dtype is not _FLOAT32 and dtype is not _FLOAT64)
-            or full_shape[len(full_shape) - len(shape) :] != shape
-            or x.size > SMALL
-        ):
-            return None
-        out = _empty(full_shape, _FLOAT32)
-        self.skipped = _observe_code(dtype is _FLOAT64)(
-            x.ravel(), out.ravel(), _NO_MASK, learn, state.features, state.inner,
-            mean_at, var_at, count_at, skipped_at, settings_at, paused_at,
-        )  # fmt: skip
         if learn:
             bump_versions(self._written)
         return out

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, cast
 
+import numpy as np
 import torch
 
 from torchnorm.inputs import Batch, is_compiling, to_tensor
@@ -11,6 +12,8 @@ from torchnorm.nested import Path, path_text, pick, with_entries
 from torchnorm.normalizer import Normalizer
 from torchnorm.spaces import Spec, entry_name, to_spec
 from torchnorm.stats import Checked, RunningMeanStd
+
+_Tensor = torch.Tensor
 
 
 class ObsNorm(RunningMeanStd):
@@ -113,7 +116,8 @@ class ObsNorm(RunningMeanStd):
             self._warn_if_applied_by_wrapper()
         if self._is_nested:
             return self._run_nested(x, mask, learn, _as_result)
-        return to_tensor(self._normalize(x, mask, learn))
+        y = self._normalize(x, mask, learn)
+        return y if type(y) is _Tensor else to_tensor(y)
 
     def inverse(self, y: Any) -> Any:
         """The raw values of normalized `y`. What was clipped stays at the limit."""
@@ -130,16 +134,34 @@ class ObsNorm(RunningMeanStd):
     def _leaves(self, path: Path = ()) -> list[tuple[Path, "ObsNorm"]]:
         if not self._is_nested:
             return [(path, self)]
-        return [leaf for key in self._names for leaf in self[key]._leaves((*path, key))]
+        entries: dict[str, Any] = self._modules
+        return [
+            leaf
+            for key, name in self._names.items()
+            for leaf in entries[name]._leaves((*path, key))
+        ]
 
     def _run_nested(
         self, x: Any, mask: Any, learn: bool, convert: Callable[[Any, Any], Any]
     ) -> Any:
+        if mask is None and not is_compiling():
+            entries = [(path, leaf, pick(x, path)) for path, leaf in self._leaves()]
+            if all(leaf._fits_plainly(value) for _, leaf, value in entries):
+                return self._rebuild(
+                    x, {p: convert(leaf._normalize(v, None, learn), v) for p, leaf, v in entries}
+                )
         results = {
             path: convert(leaf._execute(batch, learn, True), pick(x, path))
             for path, leaf, batch in self._check_all(x, mask)
         }
         return self._rebuild(x, results)
+
+    def _fits_plainly(self, x: Any) -> bool:
+        """A quick test, after which an entry may learn before the next one is looked at."""
+        is_real = (type(x) is np.ndarray and x.dtype.kind in "fu") or (
+            type(x) is torch.Tensor and x.dtype is torch.float32 and x.is_cpu
+        )
+        return is_real and x.shape[x.ndim - len(self._shape) :] == self._shape
 
     def _check_all(self, x: Any, mask: Any) -> list[tuple[Path, "ObsNorm", Checked]]:
         """All entries are checked before any learns, so that a failure changes no key."""

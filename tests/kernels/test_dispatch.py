@@ -79,10 +79,10 @@ def test_observe_allocates_nothing_large_but_its_output(shape):
     norm.observe(x), norm.observe(x)
     with torch.profiler.profile(profile_memory=True) as profile:
         norm.observe(x)
-    assert sum(max(event.cpu_memory_usage, 0) for event in profile.events()) == 0
+    by_torch = sum(max(event.self_cpu_memory_usage, 0) for event in profile.events())
     tracemalloc.start()  # sees NumPy's and numba's allocations
     norm.observe(x)
-    peak = tracemalloc.get_traced_memory()[1]
+    peak = by_torch + tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert x.nbytes <= peak < 1.05 * x.nbytes
 
@@ -117,3 +117,19 @@ def test_shortcut_and_general_path_give_the_same_bits():
     for batch in x:
         assert_same(quick.observe(batch), general.observe(batch, mask=True))
     assert_same(snapshot(quick), snapshot(general))
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x: x.t().contiguous().t(),
+        lambda x: x[:1].expand(6, 4),
+        lambda x: x[2:],
+        lambda x: x[:0],
+        torch._neg_view,
+    ],
+)
+def test_the_shortcut_reads_memory_only_where_it_holds_the_values(view):
+    norm, data = ObsNorm(4), torch.randn(6, 4)
+    norm.observe(data)
+    assert_close(norm(view(data)), normalized(view(data).clone().resolve_neg(), data))
