@@ -43,7 +43,7 @@ def mlp(inputs: int, hidden: Sequence[int], outputs: int, activation: str) -> nn
 
 
 def call(module: Any, x: Any) -> Any:
-    """`module(x)`. Where nothing watches or replaces the module, without torch's layers of calls."""
+    """`module(x)`. Unless something watches or replaces it, without torch's layers of calls."""
     if is_compiling() or _global_forward_hooks or _global_forward_pre_hooks:
         return module(x)
     own, kind = module.__dict__, type(module)
