@@ -28,11 +28,8 @@ def wrapper_overhead() -> None:
     for envs in (1, 64):
         x, done = np.random.default_rng(0).normal(size=(envs, 17)), np.zeros(envs, bool)
         if envs == 1:
-            env, step, libraries = (
-                gym.Env(),
-                (x[0], 1.0, False, False, {}),
-                (wrappers, gym.wrappers),
-            )
+            env, step = gym.Env(), (x[0], 1.0, False, False, {})
+            libraries = wrappers, gym.wrappers
             env.observation_space = gym.spaces.Box(-np.inf, np.inf, (17,), np.float64)
         else:
             env, step = stand_in_vector_env((17,), envs), (x, x[:, 0].copy(), done, done, {})
@@ -76,10 +73,8 @@ def inference() -> None:
     options.intra_op_num_threads = torch.get_num_threads()
     with tempfile.TemporaryDirectory() as folder:
         model.save(f"{folder}/model.zip")
-        agent, bare = (
-            agent_from_sb3(f"{folder}/model.zip", env),
-            agent_from_sb3(f"{folder}/model.zip"),
-        )
+        agent = agent_from_sb3(f"{folder}/model.zip", env)
+        bare = agent_from_sb3(f"{folder}/model.zip")
         torchnorm.export(agent, f"{folder}/agent.onnx")
         session = onnxruntime.InferenceSession(f"{folder}/agent.onnx", options)
     compiled, compiled_bare = (
@@ -137,10 +132,8 @@ def import_time() -> None:
 
 
 def scaling() -> None:
-    norm, batches = (
-        torchnorm.ObsNorm(128),
-        [torch.randn(rows, 128) for rows in (131_072, 1_310_720)],
-    )
+    norm = torchnorm.ObsNorm(128)
+    batches = [torch.randn(rows, 128) for rows in (131_072, 1_310_720)]
     small, large = medians({len(x): lambda x=x: norm.observe(x) for x in batches}, 9).values()
     print(f"ten times the rows (64 to 640 MiB) take {large / small:.1f} times as long")
 

@@ -80,10 +80,8 @@ def observation_case(name: str, verb: str, batches: list[torch.Tensor], args: Ar
         )
     functions["copy"] = batches[0].clone if args.device != "cpu" else batches[0].numpy().copy
     if len(batches) > 1:
-        entries, norm = (
-            dict(enumerate(batches)),
-            torchnorm.ObsNorm({i: x.shape[1:] for i, x in enumerate(batches)}),
-        )
+        entries = dict(enumerate(batches))
+        norm = torchnorm.ObsNorm({i: x.shape[1:] for i, x in entries.items()})
         for i, normalizers in enumerate(built):
             norm[i].merge(normalizers["torchnorm"].holder)
         norm.to(args.device)

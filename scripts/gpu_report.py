@@ -37,10 +37,8 @@ def bundle(python_version: str) -> None:
 
 
 def run(title: str, arguments: list[str], seconds: int) -> tuple[bool, str]:
-    start, environment = (
-        time.monotonic(),
-        {**os.environ, "PYTHONPATH": f"{ROOT}{os.pathsep}{PACKAGES}"},
-    )
+    start = time.monotonic()
+    environment = {**os.environ, "PYTHONPATH": f"{ROOT}{os.pathsep}{PACKAGES}"}
     try:
         result = subprocess.run(
             [sys.executable, *arguments],

@@ -54,7 +54,7 @@ def diagnose(agent_or_norm: nn.Module, observations: Any) -> Report:
     """
     norm, findings, samples = _obs_norm_in(agent_or_norm), [], 0
     for path, leaf in norm._leaves():
-        values = _gather(norm, observations, path)
+        values = _gather(observations, path)
         leaf._check(values, None)
         samples = values.numel() // int(np.prod(leaf._shape))
         if samples == 0:
@@ -68,17 +68,14 @@ def diagnose(agent_or_norm: nn.Module, observations: Any) -> Report:
 
 
 def _obs_norm_in(module: nn.Module) -> ObsNorm:
-    norms = (
-        [m for m in module.modules() if isinstance(m, ObsNorm)]
-        if isinstance(module, nn.Module)
-        else []
-    )
+    modules = module.modules() if isinstance(module, nn.Module) else []
+    norms = [m for m in modules if isinstance(m, ObsNorm)]
     if not norms or len(norms) > len(list(norms[0].modules())):
         raise ValueError("diagnose takes an ObsNorm, or a module that holds exactly one.")
     return norms[0]
 
 
-def _gather(norm: ObsNorm, observations: Any, path: Path) -> torch.Tensor:
+def _gather(observations: Any, path: Path) -> torch.Tensor:
     cpu = torch.device("cpu")
     if isinstance(observations, list) and observations:
         return torch.stack(

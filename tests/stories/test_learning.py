@@ -40,19 +40,9 @@ def test_sac_learns_pendulum_and_does_not_drop_after_a_resume(tmp_path):
 
 
 def test_ppo_on_two_ranks_solves_cartpole_and_evaluates_in_one_process(tmp_path):
-    run = [
-        "--env-id",
-        "CartPole-v1",
-        "--total-timesteps",
-        100_000,
-        "--num-envs",
-        4,
-        "--num-steps",
-        256,
-    ]
-    torchrun(
-        "train", "ppo", *run, "--num-minibatches", 16, "--device", "cpu", "--out", tmp_path / "run"
-    )
+    run = "--env-id CartPole-v1 --total-timesteps 100000 --num-envs 4 --num-steps 256"
+    run += " --num-minibatches 16 --device cpu"
+    torchrun("train", "ppo", *run.split(), "--out", tmp_path / "run")
     result = json.loads(python("-m", "torchnorm", "eval", tmp_path / "run", "--json").stdout)
     print(result)
     assert result["mean_return"] >= 475

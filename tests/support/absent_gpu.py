@@ -38,10 +38,8 @@ def compile_launch(target, kernel, grid, args):
 def resources(compiled):
     """(registers per thread, spilled bytes or registers)."""
     if "amdgcn" in compiled.asm:
-        text, patterns = (
-            compiled.asm["amdgcn"],
-            (r"vgpr_count:\s+(\d+)", r"vgpr_spill_count:\s+(\d+)"),
-        )
+        text = compiled.asm["amdgcn"]
+        patterns = r"vgpr_count:\s+(\d+)", r"vgpr_spill_count:\s+(\d+)"
     else:
         with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
             file.write(compiled.asm["cubin"])

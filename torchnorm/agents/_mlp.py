@@ -67,8 +67,7 @@ def call(module: Any, x: Any) -> Any:
 
 def like_weights(x: Tensor, layers: Any) -> Tensor:
     """`x` on the device, and in the dtype, of the first layer."""
-    weight = (
-        None if is_compiling() else next(iter(layers._modules.values()))._parameters.get("weight")
-    )
+    first = next(iter(layers._modules.values()))
+    weight = None if is_compiling() else first._parameters.get("weight")  # faster than the search
     weight = next(layers.parameters()) if weight is None else weight
     return x if x.dtype is weight.dtype and x.is_cpu and weight.is_cpu else x.to(weight)

@@ -71,14 +71,17 @@ def resume(
         total_timesteps: A new length for the run, which also stretches its schedules.
         allow_other_env: Go on in an environment that differs from the file's.
     """
-    changes: dict[str, Any] = {
-        "total_timesteps": total_timesteps,
-        "allow_other_env": allow_other_env,
-    }
+    out = out or file
     with _placement(run) as where:
-        _learn(
-            training.resume(file, run.env_id, out=out or file, **changes, **where), run, out or file
+        trainer = training.resume(
+            file,
+            run.env_id,
+            out=out,
+            total_timesteps=total_timesteps,
+            allow_other_env=allow_other_env,
+            **where,
         )
+        _learn(trainer, run, out)
 
 
 @contextlib.contextmanager
