@@ -73,7 +73,8 @@ def main(args: Args) -> None:
     )
     sizes = envs.single_observation_space.shape[0], envs.single_action_space.shape[0]
     agent, twin = (Agent(*sizes, args).to(args.device) for _ in range(2))
-    from_module(agent).data.to_module(twin)  # the same memory, statistics too, without gradients
+    # The same memory, statistics too, without gradients.
+    from_module(agent).data.to_module(twin.requires_grad_(False))
     optimizer = torch.optim.Adam(
         agent.parameters(), args.learning_rate, fused=True, capturable=on_gpu
     )
@@ -89,10 +90,8 @@ def main(args: Args) -> None:
     def loss_of(
         obs: Tensor, action: Tensor, log_prob: Tensor, gain: Tensor, target: Tensor
     ) -> Tensor:
-        ratio, gain = (
-            (agent.log_prob(obs, action) - log_prob).exp(),
-            (gain - gain.mean()) / (gain.std() + 1e-8),
-        )
+        ratio = (agent.log_prob(obs, action) - log_prob).exp()
+        gain = (gain - gain.mean()) / (gain.std() + 1e-8)
         held = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
         return (
             0.25 * (agent.critic(obs)[:, 0] - target).square().mean()
@@ -137,9 +136,8 @@ def main(args: Args) -> None:
         ]
         for _ in range(args.update_epochs):
             # Minibatches of one size, since a graph has fixed shapes.
-            for rows in torch.randperm(gain.numel()).unfold(
-                0, args.minibatch_size, args.minibatch_size
-            ):
+            size = args.minibatch_size
+            for rows in torch.randperm(gain.numel()).unfold(0, size, size):
                 descend(*(column[rows] for column in columns))
         agent.obs_norm.update(data["obs"])
         progress.set_postfix(mean_return=f"{np.mean(recent or [np.nan]):.0f}")
