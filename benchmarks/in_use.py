@@ -107,7 +107,7 @@ def trainers() -> None:
         ("PPO", "CartPole-v1", 2048),
         ("SAC", "Hopper-v5", 40),
     ):
-        as_sb3 = {"clip_vloss": False, "anneal_lr": False} if name == "PPO" else {}
+        as_sb3 = {"anneal_lr": False} if name == "PPO" else {}
         ours = getattr(training, name)(env_id, device="cpu", progress=False, **as_sb3)
         ours.learn(max(steps, 200))
         theirs = getattr(sb3, name)("MlpPolicy", sb3_env(env_id), device="cpu").learn(

@@ -12,7 +12,8 @@ from torchnorm.training import PPO, SAC
 # A split at step 412 lies inside a rollout and an episode, after gradient steps and a wrapped
 # replay buffer, with the learning rate falling.
 SHORT = {
-    "ppo": {"num_steps": 48, "num_minibatches": 3, "update_epochs": 2, "normalize_value": True},
+    "ppo": {"num_steps": 48, "num_minibatches": 3, "update_epochs": 2, "normalize_value": True}
+    | {"clip_vloss": True},
     "sac": {"buffer_size": 150, "learning_starts": 60, "batch_size": 16, "train_every": 7}
     | {"gradient_steps": 2, "anneal_lr": True},
 }

@@ -55,9 +55,9 @@ class PPOConfig(Config):
     gae_lambda: float = 0.95
     """The advantage estimate's decay."""
     clip_coef: float = 0.2
-    """How far the probability ratio, and the value, may move."""
-    clip_vloss: bool = True
-    """Clip the value's change as well."""
+    """How far the probability ratio may move."""
+    clip_vloss: bool = False
+    """Clip the value's change as well, as CleanRL does. It makes CartPole unreliable."""
     ent_coef: float = 0.0
     """The weight of the entropy bonus."""
     vf_coef: float = 0.5
