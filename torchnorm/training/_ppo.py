@@ -16,7 +16,7 @@ from torchnorm.training._trainer import Rows, Trainer
 
 
 class PPO(Trainer):
-    __doc__ = f"Proximal policy optimization, with CleanRL's defaults but no value clip.\n{Trainer.__doc__}"
+    __doc__ = f"PPO, with CleanRL's defaults but no value clip.\n{Trainer.__doc__}"
 
     _CONFIG = PPOConfig
     _AGENT = PPOAgent
