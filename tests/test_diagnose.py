@@ -1,5 +1,6 @@
 import itertools
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -43,6 +44,15 @@ def test_each_cause_is_named_with_its_features(norm, change, cause, features):
     assert not report.ok
 
 
+def test_a_fault_with_two_likely_causes_names_both():
+    space = gym.make("CartPole-v1").observation_space
+    norm, rng = ObsNorm(space), np.random.default_rng(0)
+    norm.update(rng.normal([-0.37, -0.21, 0, 0], [0.83, 0.55, 0.05, 0.35], (20_000, 4)))
+    z_scores = rng.normal([0.98, 0.53, 0.31, 0], [0.56, 0.26, 0.12, 0.54], (500, 4))
+    causes = [finding.cause for finding in diagnose(norm, z_scores).findings]
+    assert causes[:2] == ["changed_units", "already_normalized"]
+
+
 def test_a_narrower_policy_or_a_few_observations_raise_no_alarm():
     assert diagnose(trained(), MEAN + (draw() - MEAN) / 30).ok
     assert "takes 20 observations" in str(diagnose(trained(), draw(3)))
@@ -66,13 +76,13 @@ def test_assignment_is_the_cheapest_of_all(seed):
 
 @pytest.mark.slow
 def test_real_rollouts_raise_no_alarm_and_19_of_20_faults_are_named():
-    """The seed is one that the constants were not fitted to."""
+    """The seeds are ones that the constants were not fitted to."""
     envs = "CartPole-v1", "Pendulum-v1", "Acrobot-v1", "Hopper-v5", "Walker2d-v5"
     stops = 2048, 12_288, 51_200
     cases = [
-        ((env_id, stop), *case)
-        for env_id in envs
-        for stop, case in zip(stops, rollouts(env_id, 11, stops), strict=True)
+        ((env_id, seed, stop), *case)
+        for env_id, seed in itertools.product(envs, (21, 22))
+        for stop, case in zip(stops, rollouts(env_id, seed, stops), strict=True)
     ]
     alarms, missed, planted = score(cases)
     print(f"{len(alarms)} alarms in {len(cases)} agents; missed {len(missed)} of {planted}", missed)

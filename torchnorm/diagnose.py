@@ -8,14 +8,19 @@ import numpy as np
 import torch
 from torch import nn
 
-from torchnorm.explanations import explain
+from torchnorm.explanations import YOUNG_SAMPLES, explain
 from torchnorm.inputs import as_tensor
 from torchnorm.nested import Path, path_text, pick
 from torchnorm.obs import ObsNorm
 
 MIN_SAMPLES = 20
 MAX_VALUES = 1 << 22  # more are thinned out evenly
-HEAVY_CLIPPING = 0.2
+HEAVY_CLIPPING, HEAVY_WHILE_YOUNG = 0.2, 0.35  # a learning policy outgrows its first statistics
+_ALTERNATIVES = {
+    "already_normalized": "Or the input is already normalized, which fits nearly as well. "
+    "Look for NormalizeObservation or VecNormalize.",
+    "permuted": "Or the columns are permuted, which fits nearly as well. Check their order.",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -144,6 +149,7 @@ def _compare(norm: ObsNorm, x: np.ndarray) -> Iterator[Finding]:
             f"{np.nanmean(x[:, first]):.3g} ± {np.nanstd(x[:, first]):.3g}. "
             "Convert it back, and check the environment's version.",
         )
+    yield from (Finding(cause, _ALTERNATIVES[cause]) for cause in found.alternatives)
     distance = np.abs(x - mean)
     woken = np.flatnonzero(
         constant & ((distance > 100 * np.maximum(resolution, std)).mean(0) > 0.05)
@@ -158,7 +164,8 @@ def _compare(norm: ObsNorm, x: np.ndarray) -> Iterator[Finding]:
     if (clip := norm.clip) is not None:
         shares = (distance >= clip * np.sqrt(var + norm.eps).clip(1e-30)).mean(0)
         shares[[*sources, *rescaled, *woken]] = 0
-        if (clipped := np.flatnonzero(shares > HEAVY_CLIPPING)).size:
+        heavy = HEAVY_WHILE_YOUNG if count < YOUNG_SAMPLES else HEAVY_CLIPPING
+        if (clipped := np.flatnonzero(shares > heavy)).size:
             yield _finding(
                 "heavy_clipping",
                 clipped,

@@ -18,6 +18,7 @@ COST_OF_PERMUTATION = 3.0
 COST_PER_BLOCK = 0.75  # times the logarithm of the number of columns
 COST_OF_UNITS = 7.1  # per feature
 COST_OF_WIDENING = 1.45
+NEARLY_AS_LIKELY = 3.0  # a factor of 20
 # Statistics of a few rollouts describe a policy that has since changed completely.
 YOUNG_SAMPLES, BENEFIT_OF_YOUTH = 10_000, 2.0
 # How far a healthy log(spread ratio) strays from the common one, and a mean from its own.
@@ -32,6 +33,7 @@ class Explanation:
     already_normalized: bool = False
     sources: dict[int, int] = dataclasses.field(default_factory=dict)  # column: what it looks like
     rescaled: list[int] = dataclasses.field(default_factory=list)
+    alternatives: tuple[str, ...] = ()  # causes that explain a fault nearly as well
 
 
 class _Columns:
@@ -94,7 +96,9 @@ def explain(
     resting = own[in_place.argmin(), ~moving].sum()
     normalized = as_z.min() + resting - np.log(std[moving]).sum()
     normalized += COST_OF_NORMALIZED + COST_PER_NORMALIZED_COLUMN * len(mean)
-    if normalized < min(healthy, permuted) and as_z.min() < WORST_NORMALIZED * moving.sum():
+    if as_z.min() >= WORST_NORMALIZED * moving.sum():
+        normalized = np.inf
+    if normalized < min(healthy, permuted):
         return Explanation(already_normalized=True)
 
     ratio = seen.log_ratio(std)
@@ -105,7 +109,9 @@ def explain(
     same_shape = np.abs(seen.mean - mean * np.exp(ratio)) < seen.std
     narrow = (stray < -3.7) & (ratio - stray > -1) & (ratio < -3.7) & same_shape
     rescaled = [int(i) for i in np.flatnonzero(outside | far | wide | narrow) if i not in sources]
-    return Explanation(sources=sources, rescaled=rescaled)
+    rivals = {"already_normalized": normalized, "permuted": np.inf if sources else permuted}
+    close = (c for c, cost in rivals.items() if cost < min(healthy, permuted) + NEARLY_AS_LIKELY)
+    return Explanation(False, sources, rescaled, tuple(close) if sources or rescaled else ())
 
 
 def _best_permutation(
