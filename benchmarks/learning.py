@@ -56,9 +56,11 @@ def draw(results: dict[str, dict[int, dict]], path: Path) -> None:
         mean, std = PUBLISHED[env_id]
         axes.axhspan(mean - std, mean + std, color="0.88", label="published, ± 1 sd")
         for seed, result in runs.items():
-            axes.plot(*np.transpose(result["curve"]), label=f"seed {seed}")
+            (line,) = axes.plot(*np.transpose(result["curve"]), label=f"seed {seed}")
+            axes.plot(result["curve"][-1][0], result["evaluation"], "*", color=line.get_color())
         axes.set(title=env_id, xlabel="environment steps")
     panels[0].set_ylabel("mean of the last 100 episodes")
+    panels[0].plot([], "k*", label="deterministic")
     panels[0].legend(fontsize=8)
     figure.savefig(path, dpi=90)
 

@@ -62,7 +62,7 @@ def test_a_process_without_torchnorm_reproduces_the_actions(suffix, code, tmp_pa
     for name, actions in expected.items():
         assert_close(np.load(tmp_path / f"{name}.npy"), actions)
     for path in tmp_path.glob("*.onnx"):
-        assert "DOUBLE" not in onnx.helper.printable_graph(onnx.load(path).graph)
+        assert f"_type: {onnx.TensorProto.DOUBLE}\n" not in str(onnx.load(path).graph)
 
 
 def test_a_users_own_module_exports(tmp_path):
