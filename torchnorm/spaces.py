@@ -57,9 +57,8 @@ class Spec:
         if self.is_nested:
             return f"{self.kind}({', '.join(f'{key!r}: {entry}' for key, entry in self.entries)})"
         if self.kind == "Discrete":
-            return (
-                f"Discrete({self.choices()[0]}{f', start={self.low[0]:g}' if self.low[0] else ''})"
-            )
+            start = f", start={self.low[0]:g}" if self.low[0] else ""
+            return f"Discrete({self.choices()[0]}{start})"
         low, high = (
             f"{b[0]:g}" if len(b) == 1 else np.array2string(np.array(b), threshold=8, precision=3)
             for b in (self.low, self.high)

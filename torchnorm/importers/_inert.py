@@ -51,9 +51,8 @@ def parse_torch_zip(archive: zipfile.ZipFile) -> tuple[Any, str]:
     names = [name for name in archive.namelist() if name.endswith("/data.pkl")]
     if len(names) != 1:
         raise ValueError("it is a zip file, but not torch.save's. Is it a model, not statistics?")
-    return parse(checkpoint.read_member(archive, names[0], MAX_BYTES)), names[0].removesuffix(
-        ".pkl"
-    )
+    content = parse(checkpoint.read_member(archive, names[0], MAX_BYTES))
+    return content, names[0].removesuffix(".pkl")
 
 
 def parse(content: bytes) -> Any:

@@ -111,7 +111,7 @@ class StatisticsSlot:
         self._borrowed = borrowed
         self._norm = norm
         self._views = self._new_views()
-        self.foreign: list[tuple[Statistics, Any, list[Any]]] = []  # with the values last seen
+        self.foreign: list[tuple[Statistics, list[Any]]] = []  # with their mirror's last values
 
     def _new_views(self) -> dict[tuple[Hashable, ...], Statistics]:
         leaves = self._norm._leaves() if hasattr(self._norm, "_leaves") else [((), self._norm)]  # type: ignore[operator]
@@ -157,19 +157,19 @@ class StatisticsSlot:
                 return
         norm._assign(**_fields(source))
         view._mirror = source
-        self.foreign.append((view, source, _values(source)))
+        self.foreign.append((view, _values(source)))
 
     def pull(self) -> None:
         """Take over what was changed in assigned objects whose memory we cannot share."""
-        for view, source, seen in self.foreign:
-            if not all(map(np.array_equal, _values(source), seen)):
-                view._norm._assign(**_fields(source))
-                seen[:] = _values(source)
+        for view, seen in self.foreign:
+            if not all(map(np.array_equal, values := _values(view._mirror), seen)):
+                view._norm._assign(**_fields(view._mirror))
+                seen[:] = values
 
     def push(self) -> None:
-        for view, source, seen in self.foreign:
+        for view, seen in self.foreign:
             view._push()
-            seen[:] = _values(source)
+            seen[:] = _values(view._mirror)
 
 
 def _fields(source: Any) -> dict[str, Any]:
