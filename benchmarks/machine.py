@@ -5,7 +5,7 @@ import platform
 from importlib import metadata
 from pathlib import Path
 
-from torchnorm.checkpoint import system_info
+from torchnorm.files.archive import system_info
 
 PEERS = ("stable-baselines3", "torchrl", "rl-games", "rsl-rl-lib", "skrl", "onnxruntime")
 

@@ -19,7 +19,7 @@ if __name__ == "__main__":
             start = time.perf_counter()
             torchnorm.sync(agent)
             seconds.append(time.perf_counter() - start)
-        sent = sum(norm.get_buffer(name).nbytes for norm in agent for name in norm._LEARNED)
+        sent = sum(b.nbytes for norm in agent for b in norm.learned_buffers().values())
         if dist.get_rank() == 0:
             print(
                 f"{features} features: {sent} bytes a rank, "

@@ -1,16 +1,17 @@
 """Observation and reward normalizers whose statistics are saved with the agent."""
 
 from torchnorm.agents._files import load, save
-from torchnorm.checkpoint import CheckpointError
 from torchnorm.concat import ConcatObs
 from torchnorm.diagnose import diagnose
+from torchnorm.distributed.ddp import prepare_ddp
+from torchnorm.distributed.sync import sync
 from torchnorm.evaluate import evaluate
 from torchnorm.export import export
+from torchnorm.files import CheckpointError
 from torchnorm.normalizer import frozen
 from torchnorm.obs import ObsNorm
 from torchnorm.reward import RewardNorm
 from torchnorm.stats import RunningMeanStd
-from torchnorm.sync import prepare_ddp, sync
 from torchnorm.value import PercentileScale, PopArt, ValueNorm
 
 __version__ = "0.1.0"

@@ -58,14 +58,15 @@ def diagnose(agent_or_norm: nn.Module, observations: Any) -> Report:
     `observations` is a batch or a list. Several whole episodes give the surest answer.
     """
     norm, findings, samples = _obs_norm_in(agent_or_norm), [], 0
-    for path, leaf in norm._leaves():
+    for path, leaf in norm.leaves():
         values = _gather(observations, path)
-        leaf._check(values, None)
-        samples = values.numel() // int(np.prod(leaf._shape))
+        leaf.check_batch(values)
+        layout = leaf.sample_layout()
+        samples = values.numel() // int(np.prod(layout.shape))
         if samples == 0:
             raise ValueError("diagnose needs at least one observation.")
         features = leaf.running_mean.numel()
-        x = values.reshape(-1, features, leaf._inner).transpose(1, 2).reshape(-1, features).numpy()
+        x = values.reshape(-1, features, layout.inner).transpose(1, 2).reshape(-1, features).numpy()
         place = f"observation{path_text(path)}: " if path else ""
         for found in _examine(leaf, x, samples):
             findings.append(dataclasses.replace(found, message=place + found.message, key=path))
@@ -90,7 +91,7 @@ def _gather(observations: Any, path: Path) -> torch.Tensor:
 
 
 def _examine(norm: ObsNorm, x: np.ndarray, samples: int) -> Iterator[Finding]:
-    bad = ~(np.abs(x) <= norm._setting("max_abs"))
+    bad = ~(np.abs(x) <= norm.read_setting("max_abs"))
     skipped = norm.skipped_count.flatten().cpu().numpy()
     if (spoiled := np.flatnonzero(bad.any(0) | (skipped > 0))).size:
         yield _finding(
@@ -178,7 +179,7 @@ def _trusted_bounds(
     norm: ObsNorm, mean: np.ndarray, std: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """The space's bounds, except where training's own data shows that they are not kept."""
-    low, high = (bound.ravel() for bound in norm._spec.bounds())
+    low, high = (bound.ravel() for bound in norm.leaf_spec().bounds())
     if len(low) != len(mean):  # statistics per channel
         low, high = np.full_like(mean, low.min()), np.full_like(mean, high.max())
     with np.errstate(invalid="ignore", over="ignore"):

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchnorm import environments
 from torchnorm.agents._base import Agent
 from torchnorm.agents._compiled import uncompiled
+from torchnorm.envs import making
+from torchnorm.envs.record import difference
 from torchnorm.inputs import as_tensor
 from torchnorm.nested import pick
 from torchnorm.normalizer import frozen
@@ -51,12 +52,12 @@ def play(
         raise ValueError(f"episodes must be 1 or more and seed 0 or more, got {episodes}, {seed}.")
     with contextlib.ExitStack() as cleanup:
         if isinstance(env, str) or callable(env):
-            env = environments.make_registered(env) if isinstance(env, str) else env()
+            env = making.make_registered(env) if isinstance(env, str) else env()
             cleanup.callback(env.close)
-        environments.require_raw(env)
+        making.require_raw(env)
         agent._require_fit(env.observation_space, env.action_space)
-        if difference := environments.difference(agent._env_record, env):
-            warnings.warn(difference, stacklevel=3)
+        if complaint := difference(agent._env_record, env):
+            warnings.warn(complaint, stacklevel=3)
         for module in agent.modules():
             cleanup.callback(setattr, module, "training", module.training)
         agent.eval()

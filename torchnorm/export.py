@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchnorm import checkpoint
+from torchnorm import files
 from torchnorm.agents._base import Agent
 from torchnorm.agents._compiled import uncompiled
 from torchnorm.kernels import torch_backend
@@ -27,7 +27,7 @@ TOLERANCE = 1e-4  # absolute and relative; float32 networks round differently in
 Runner = Callable[[list[Tensor]], Any]
 
 
-def export(module: nn.Module, path: checkpoint.FilePath, observation_space: Any = None) -> None:
+def export(module: nn.Module, path: files.FilePath, observation_space: Any = None) -> None:
     """Write `.onnx` or `.pt2`, with a dynamic batch and no float64, after checking its output.
 
     Box inputs are float32 and discrete ones int64. In ONNX the input is `obs`, or each dict key
@@ -53,7 +53,7 @@ def export(module: nn.Module, path: checkpoint.FilePath, observation_space: Any 
     for rows in (slice(1), slice(None)):
         inputs = [probe[rows] for probe in probes]
         _compare(np.asarray(run(inputs)), reference(assemble(spec, iter(inputs))).numpy())
-    with checkpoint.replacing(path) as file:
+    with files.replacing(path) as file:
         file.write(content)
 
 
@@ -62,8 +62,8 @@ def _input_spec(module: nn.Module, observation_space: Any) -> Spec:
         return to_spec(observation_space)
     if isinstance(module, Agent):
         return module._obs_spec
-    if isinstance(module, ObsNorm) and not module._is_nested:
-        return to_spec(module._shape)
+    if isinstance(module, ObsNorm) and not module.entry_keys():
+        return to_spec(module.sample_layout().shape)
     raise TypeError(f"To export a {type(module).__name__}, give its observation_space.")
 
 
@@ -74,14 +74,15 @@ class _Baked(nn.Module):
 
     def __init__(self, norm: ObsNorm) -> None:
         super().__init__()
-        self.keys = list(norm._names)
+        self.keys = norm.entry_keys()
         self.entries = nn.ModuleList(_Baked(norm[key]) for key in self.keys)
         if self.keys:
-            self.order = norm._order
+            self.order = norm.key_order()
             return
         statistics = norm.running_mean, norm.running_var, norm.settings
         self.register_buffer("table", torch_backend.coefficients(*statistics, torch.float32))
-        self.inner, self.clip, self.zero_nan = norm._inner, norm.clip, norm._setting("zero_nan")
+        self.inner = norm.sample_layout().inner
+        self.clip, self.zero_nan = norm.clip, norm.read_setting("zero_nan")
 
     def __getitem__(self, key: Any) -> nn.Module:
         return self.entries[self.keys.index(key)]
@@ -121,7 +122,9 @@ def _probes(spec: Spec, norms: list[ObsNorm]) -> list[Tensor]:
             continue
         probe = torch.randn(64, *leaf.shape, generator=generator)
         probe[-4:] *= 8
-        if norm := next((norm for norm in unused if norm._shape == leaf.shape), None):
+        if norm := next(
+            (norm for norm in unused if norm.sample_layout().shape == leaf.shape), None
+        ):
             unused.remove(norm)
             probe = norm.inverse(probe)
         probes.append(probe)

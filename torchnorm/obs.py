@@ -96,8 +96,8 @@ class ObsNorm(RunningMeanStd):
                 statistics = self.running_mean, self.running_var, self.settings
                 return torch_backend.scripted(x, *statistics, self._script_shape, self._inner)
         else:
-            if not is_compiling() and self._wrappers:
-                self._warn_if_applied_by_wrapper()
+            if not is_compiling() and self.alerts.wrappers:
+                self.alerts.if_applied_by_wrapper()
             if self._is_nested:
                 return self._run_nested(x, None, False, _as_result)
             return to_tensor(self._normalize(x, None, False))
@@ -110,10 +110,10 @@ class ObsNorm(RunningMeanStd):
     def observe(self, x: Any, mask: Any = None) -> Any:
         """Learn from `x` unless in eval mode, then normalize it with the new statistics."""
         if not (learn := self.training):
-            for _, leaf in self._leaves():
-                leaf._warn_if_blank()
-        if not is_compiling() and self._wrappers:
-            self._warn_if_applied_by_wrapper()
+            for _, leaf in self.leaves():
+                leaf.alerts.if_blank(leaf.running_count)
+        if not is_compiling() and self.alerts.wrappers:
+            self.alerts.if_applied_by_wrapper()
         if self._is_nested:
             return self._run_nested(x, mask, learn, _as_result)
         y = self._normalize(x, mask, learn)
@@ -121,7 +121,7 @@ class ObsNorm(RunningMeanStd):
 
     def inverse(self, y: Any) -> Any:
         """The raw values of normalized `y`. What was clipped stays at the limit."""
-        return self._rebuild(y, {p: leaf._denormalize(pick(y, p)) for p, leaf in self._leaves()})
+        return self._rebuild(y, {p: leaf._denormalize(pick(y, p)) for p, leaf in self.leaves()})
 
     def __getitem__(self, key: Hashable) -> "ObsNorm":
         """The normalizer of one entry. A tuple is a nested key."""
@@ -131,21 +131,41 @@ class ObsNorm(RunningMeanStd):
             return self[key[0]][key[1:]] if key[1:] else self[key[0]]
         raise KeyError(f"No normalizer for {key!r}; there are {list(self._names)}.")
 
-    def _leaves(self, path: Path = ()) -> list[tuple[Path, "ObsNorm"]]:
+    def entry_keys(self) -> list[Hashable]:
+        """Internal. The keys that are normalized; none unless the observation is structured."""
+        return list(self._names)
+
+    def key_order(self) -> tuple[Hashable, ...]:
+        """Internal. All keys of a structured observation, as the output has them."""
+        return self._order
+
+    def leaf_spec(self) -> Spec:
+        """Internal. The space of a normalizer without entries."""
+        return self._spec
+
+    def process(self, x: Any, mask: Any, learn: bool, convert: Callable[[Any, Any], Any]) -> Any:
+        """Internal. `observe` without its warnings, giving `convert(result, raw)` per entry.
+
+        A result is an array where the back end made one.
+        """
+        if self._is_nested:
+            return self._run_nested(x, mask, learn, convert)
+        return convert(self._normalize(x, mask, learn), x)
+
+    def leaves(self, path: Path = ()) -> list[tuple[Path, "ObsNorm"]]:
+        """Internal. The normalizers that have statistics, with their keys."""
         if not self._is_nested:
             return [(path, self)]
         entries: dict[str, Any] = self._modules
         return [
-            leaf
-            for key, name in self._names.items()
-            for leaf in entries[name]._leaves((*path, key))
+            leaf for key, name in self._names.items() for leaf in entries[name].leaves((*path, key))
         ]
 
     def _run_nested(
         self, x: Any, mask: Any, learn: bool, convert: Callable[[Any, Any], Any]
     ) -> Any:
         if mask is None and not is_compiling():
-            entries = [(path, leaf, pick(x, path)) for path, leaf in self._leaves()]
+            entries = [(path, leaf, pick(x, path)) for path, leaf in self.leaves()]
             if all(leaf._fits_plainly(value) for _, leaf, value in entries):
                 return self._rebuild(
                     x, {p: convert(leaf._normalize(v, None, learn), v) for p, leaf, v in entries}
@@ -167,7 +187,7 @@ class ObsNorm(RunningMeanStd):
         """All entries are checked before any learns, so that a failure changes no key."""
         if not self._is_nested:
             return [((), self, self._check(x, mask))]
-        return [(path, leaf, leaf._check_at(x, path, mask)) for path, leaf in self._leaves()]
+        return [(path, leaf, leaf._check_at(x, path, mask)) for path, leaf in self.leaves()]
 
     def _check_at(self, container: Any, path: Path, mask: Any) -> Checked:
         value = pick(container, path)

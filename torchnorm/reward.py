@@ -10,10 +10,11 @@ from torch import Tensor
 from torchnorm.inputs import as_tensor, is_compiling, read_flags, read_values, to_tensor
 from torchnorm.kernels import torch_backend
 from torchnorm.kernels.dispatch import Binder, is_readable
-from torchnorm.kernels.interface import CLEAR_AFTER_DONE, LEARN, State, Values
+from torchnorm.kernels.interface import LEARN, State, Values
+from torchnorm.returns import OWN_RULE, Returns
 from torchnorm.stats import Moments
 
-_OWN_RULE = LEARN | CLEAR_AFTER_DONE
+_OWN_RULE = LEARN | OWN_RULE
 
 
 class RewardNorm(Moments):
@@ -74,11 +75,12 @@ class RewardNorm(Moments):
 
     def forward(self, reward: Any) -> Tensor:
         """Scale rewards of any shape without learning. Differentiable in `reward`."""
-        if not is_compiling() and self._wrappers:
-            self._warn_if_applied_by_wrapper()
-        return self._scale(reward)
+        if not is_compiling() and self.alerts.wrappers:
+            self.alerts.if_applied_by_wrapper()
+        return self.scale_quietly(reward)
 
-    def _scale(self, reward: Any) -> Tensor:
+    def scale_quietly(self, reward: Any) -> Tensor:
+        """Internal. `forward` for the wrapper that applies this normalizer."""
         state = self._bind(reward)
         return to_tensor(state.backend.scale_rewards(state, *read_values(reward, state)))
 
@@ -92,10 +94,24 @@ class RewardNorm(Moments):
         """`update` unless in eval mode, then scale `reward` with the new statistics."""
         rule = _OWN_RULE if self.training else 0
         if not rule:
-            self._warn_if_blank()
-        if not is_compiling() and self._wrappers:
-            self._warn_if_applied_by_wrapper()
+            self.alerts.if_blank(self.running_count)
+        if not is_compiling() and self.alerts.wrappers:
+            self.alerts.if_applied_by_wrapper()
         return to_tensor(self._step(reward, terminated, truncated, mask, rule, True))
+
+    def advance(
+        self,
+        returns: Returns,
+        reward: Any,
+        terminated: Any,
+        truncated: Any,
+        mask: Any,
+        learn: bool = True,
+        wide: bool = False,
+    ) -> Any:
+        """Internal. `observe` on the caller's returns. `wide` asks for float64 output."""
+        rule = returns.rule | LEARN if learn else returns.rule
+        return self._step(reward, terminated, truncated, mask, rule, True, returns.values, wide)
 
     def inverse(self, scaled: Any) -> Tensor:
         """The raw rewards. What was clipped stays at the limit."""
@@ -110,7 +126,7 @@ class RewardNorm(Moments):
             self._may_resize = self._num_envs is None
         elif self.returns.numel():
             flags = read_flags(mask, self.returns.shape, self._bind(None), "mask")
-            self.returns.masked_fill_(as_tensor(flags, self.returns.device).reshape(-1), 0.0)
+            Returns(self.returns).clear(flags)
 
     def reset(self) -> None:
         super().reset()
@@ -118,11 +134,11 @@ class RewardNorm(Moments):
 
     @property
     def gamma(self) -> float:
-        return cast(float, self._setting("gamma"))
+        return cast(float, self.read_setting("gamma"))
 
     @gamma.setter
     def gamma(self, value: float) -> None:
-        self._configure(gamma=value)
+        self.write_settings(gamma=value)
 
     def _tensors(self) -> tuple[Tensor, ...]:
         b: dict[str, Any] = self._buffers
@@ -160,7 +176,7 @@ class RewardNorm(Moments):
             )
             if result is not None:
                 if shortcut.skipped:
-                    self._warn_about_skips()
+                    self.alerts.about_skips(self.skipped_count)
                 return result
         state = self._bind(reward)
         reward, out_dtype = read_values(reward, state)
@@ -189,7 +205,7 @@ class RewardNorm(Moments):
             state, returns, reward, terminated, truncated, mask, rule, out_dtype if emit else None
         )
         if state.maybe_skipped:
-            self._warn_about_skips()
+            self.alerts.about_skips(self.skipped_count)
         return result
 
     def _returns_for(self, envs: int, state: State) -> Tensor | None:

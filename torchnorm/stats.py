@@ -1,7 +1,7 @@
 """Running mean and variance."""
 
 import math
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -10,10 +10,19 @@ from torchnorm.inputs import as_tensor, is_compiling, read_flags, read_values
 from torchnorm.kernels import torch_backend
 from torchnorm.kernels.dispatch import Binder
 from torchnorm.kernels.interface import State, Values
-from torchnorm.normalizer import Normalizer, check_entry, normalizers_in
+from torchnorm.load_checks import check_entry
+from torchnorm.normalizer import Normalizer, normalizers_in
 from torchnorm.spaces import to_shape
 
 Checked = tuple[State, Values, Values | None, torch.dtype]
+
+
+class SampleLayout(NamedTuple):
+    """One sample, read as (rows, features, inner). Only `channel_dim` makes the ends exceed 1."""
+
+    shape: tuple[int, ...]
+    rows: int = 1
+    inner: int = 1
 
 
 class Moments(Normalizer):
@@ -31,19 +40,23 @@ class Moments(Normalizer):
 
     @property
     def eps(self) -> float:
-        return cast(float, self._setting("eps"))
+        return cast(float, self.read_setting("eps"))
 
     @eps.setter
     def eps(self, value: float) -> None:
-        self._configure(eps=value)
+        self.write_settings(eps=value)
 
     @property
     def clip(self) -> float | None:
-        return cast(float | None, self._setting("clip"))
+        return cast(float | None, self.read_setting("clip"))
 
     @clip.setter
     def clip(self, value: float | None) -> None:
-        self._configure(clip=value)
+        self.write_settings(clip=value)
+
+    def sample_layout(self) -> SampleLayout:
+        """Internal."""
+        return SampleLayout(())
 
     def merge(self, other: "Moments") -> None:
         """Add the samples that `other` has seen. A frozen normalizer ignores them."""
@@ -52,9 +65,12 @@ class Moments(Normalizer):
             raise ValueError(f"Cannot merge {found} into a normalizer of {_layout(self)}.")
         for mine, theirs in zip(normalizers_in(self), normalizers_in(other), strict=True):
             assert isinstance(mine, Moments)
-            mine._merge({name: b.to(mine.settings.device) for name, b in theirs.named_buffers()})
+            mine.absorb_moments(
+                {name: b.to(mine.settings.device) for name, b in theirs.named_buffers()}
+            )
 
-    def _merge(self, other: dict[str, Tensor]) -> None:
+    def absorb_moments(self, other: dict[str, Tensor]) -> None:
+        """Internal. `merge`, from buffers by name."""
         learning = torch_backend.is_learning(self.running_count, self.settings, self.pause_depth)
         mine = self.running_count, self.running_mean, self.running_var
         weight = other["running_count"] * learning
@@ -63,10 +79,10 @@ class Moments(Normalizer):
         if "running_peak" in other:
             self.get_buffer("running_peak").clamp_(min=other["running_peak"] * learning)
         names = "running_count", "running_mean", "running_var"
-        self._overwrite(dict(zip(names, pooled, strict=True)))
+        self.overwrite_learned(dict(zip(names, pooled, strict=True)))
 
-    def _assign(self, **statistics: Any) -> None:
-        """Overwrite any of `mean`, `var` and `count`, all or none. A number fills all features."""
+    def assign_statistics(self, **statistics: Any) -> None:
+        """Internal. Set any of `mean`, `var`, `count`, or refuse. A number fills all features."""
         checked = {}
         for short_name, given in statistics.items():
             name = f"running_{short_name}"
@@ -77,8 +93,8 @@ class Moments(Normalizer):
                 check_entry(name, checked[name], shape)
             except ValueError as error:
                 raise ValueError(f"Cannot set {short_name}: {error}") from None
-        self._overwrite(checked)
-        self._mark_as_history()
+        self.overwrite_learned(checked)
+        self.sync_history.mark()
 
 
 def _layout(norm: Moments) -> str:
@@ -131,11 +147,19 @@ class RunningMeanStd(Moments):
         self._binder = Binder(math.prod(statistics_shape), self._inner)
         self._create_state(statistics_shape, **settings)
         if channel_dim is not None and settings["until"]:  # the count is of pixels, not images
-            self._configure(until=settings["until"] * self._inner * self._rows_per_sample)
+            self.write_settings(until=settings["until"] * self._inner * self._rows_per_sample)
 
     def update(self, x: Any, mask: Any = None) -> None:
         """Learn from `x`, shaped (..., *shape). Rows whose `mask` is false are left out."""
         self._execute(self._check(x, mask), True, False)
+
+    def sample_layout(self) -> SampleLayout:
+        """Internal."""
+        return SampleLayout(self._shape, self._rows_per_sample, self._inner)
+
+    def check_batch(self, x: Any) -> None:
+        """Internal. Raises where `update` would."""
+        self._check(x, None)
 
     def _tensors(self) -> tuple[Tensor, ...]:
         b: dict[str, Any] = self._buffers  # attribute access on a module is ten times slower
@@ -154,7 +178,7 @@ class RunningMeanStd(Moments):
             result = shortcut.observe(self._buffers, x, self._shape, learn)
             if result is not None:
                 if shortcut.skipped:
-                    self._warn_about_skips()
+                    self.alerts.about_skips(self.skipped_count)
                 return result
         return self._execute(self._check(x, mask), learn, True)
 
@@ -180,7 +204,7 @@ class RunningMeanStd(Moments):
         state, x, mask, out_dtype = checked
         result = state.backend.observe(state, x, mask, learn, out_dtype if emit else None)
         if learn and state.maybe_skipped:
-            self._warn_about_skips()
+            self.alerts.about_skips(self.skipped_count)
         return result
 
     def _denormalize(self, y: Any) -> Tensor:

@@ -52,7 +52,7 @@ class ValueNorm(RunningMeanStd):
     def observe(self, x: Any, mask: Any = None) -> Tensor:
         """Learn from `x` unless in eval mode, then normalize it with the new statistics."""
         if not self.training:
-            self._warn_if_blank()
+            self.alerts.if_blank(self.running_count)
         return to_tensor(self._normalize(x, mask, self.training))
 
     def inverse(self, y: Any) -> Tensor:
@@ -102,9 +102,10 @@ class PopArt(ValueNorm):
         self._keep_outputs(before)
         return result
 
-    def _overwrite(self, values: dict[str, Tensor]) -> None:
+    def overwrite_learned(self, values: dict[str, Tensor]) -> None:
+        """Internal."""
         before = self._mean_and_std()
-        super()._overwrite(values)
+        super().overwrite_learned(values)
         self._keep_outputs(before)
 
     def _mean_and_std(self) -> tuple[Tensor, Tensor]:
@@ -187,14 +188,14 @@ class PercentileScale(Normalizer):
         self.running_count.add_(n)
         self.skipped_count.add_((~good & active & learning).sum())
         if values.is_cpu:
-            self._warn_about_skips()
+            self.alerts.about_skips(self.skipped_count)
 
     def observe(self, x: Any, mask: Any = None) -> Tensor:
         """Learn from `x` unless in eval mode, then scale it with the new statistics."""
         if self.training:
             self.update(x, mask)
         else:
-            self._warn_if_blank()
+            self.alerts.if_blank(self.running_count)
         return self.forward(x)
 
     def inverse(self, y: Any) -> Tensor:

@@ -47,7 +47,9 @@ def test_wrappers_of_all_sub_environments_are_pooled(kind):
     assert_close(norm.running_mean, mean, 1e-4)
     assert_close(norm.running_var, var, 1e-4)
     assert_close(norm.running_count, count + 3e-4)
-    assert_close(norm._shared_history()["running_count"], count + 3e-4)  # syncs count it once
+    assert_close(
+        norm.sync_history.statistics()["running_count"], count + 3e-4
+    )  # syncs count it once
 
 
 def test_bare_statistics_of_gymnasium_and_tianshou(tmp_path):

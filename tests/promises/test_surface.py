@@ -25,7 +25,8 @@ def signature(function):
 
 def own_members(cls):
     ours = [base for base in cls.__mro__ if base.__module__.startswith("torchnorm")]
-    return sorted({name for base in ours for name in vars(base) if not name.startswith("_")})
+    names = {name for base in ours for name in vars(base) if not name.startswith("_")}
+    return sorted(n for n in names if not (getattr(cls, n).__doc__ or "").startswith("Internal"))
 
 
 def surface():

@@ -12,7 +12,7 @@ from tests.support.envs import Camera, wrapped_camera
 from tests.support.processes import python
 from tests.support.runs import saved_state, short_run
 from tests.support.truth import assert_same, snapshot
-from torchnorm.environments import record_of
+from torchnorm.envs.record import record_of
 from torchnorm.training import resume
 
 RESUME_ALL = """

@@ -10,11 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchnorm import checkpoint
+from torchnorm import files
 from torchnorm.agents import _changes
 from torchnorm.agents._compiled import INNER, plain_key, watch_for_wrappers
 from torchnorm.agents._mlp import call
 from torchnorm.agents._networks import channel_dims
+from torchnorm.files import archive
+from torchnorm.load_checks import check_state
 from torchnorm.normalizer import Normalizer
 from torchnorm.obs import ObsNorm
 from torchnorm.reward import RewardNorm
@@ -88,10 +90,10 @@ class Agent(nn.Module):
             if not mine.fits(given, bounds=name == "action"):
                 raise ValueError(f"The agent's {name} space is {mine}, which does not fit {given}.")
 
-    def load(self: Self, path: checkpoint.FilePath) -> Self:
+    def load(self: Self, path: files.FilePath) -> Self:
         """Load, in place, any file that holds such an agent. A failure changes nothing."""
-        content = checkpoint.read(path)
-        with checkpoint.blaming(path):
+        content = archive.read(path)
+        with files.blaming(path):
             self._restore(*unpack(content))
         return self
 
@@ -134,7 +136,7 @@ class Agent(nn.Module):
             self._require_same_design(description)
         for name, child in self.named_children():
             if isinstance(child, Normalizer):
-                child._check_state(state_dict, f"{prefix}{name}.")
+                check_state(child, state_dict, f"{prefix}{name}.")
         if description:
             self._env_record = description["environment"]
 
@@ -144,7 +146,7 @@ class Agent(nn.Module):
     def _describe(self) -> Description:
         attached = _changes.attachments(self)
         return {
-            "version": checkpoint.FORMAT_VERSION,
+            "version": archive.FORMAT_VERSION,
             "kind": self._KIND,
             "custom": None if self._is_stock() else type(self).__name__,
             "attachments": [item for item in attached if item not in self._stock_attachments],
@@ -198,7 +200,7 @@ def _custom_complaint(description: Description) -> str:
 
 def rebuild_agent(description: Description, state: Mapping[str, Tensor]) -> Agent:
     """Files name this function, as `torchnorm.agents._base.rebuild_agent`: it may never move."""
-    if description["version"] != checkpoint.FORMAT_VERSION:
+    if description["version"] != archive.FORMAT_VERSION:
         raise ValueError(f"The agent has format version {description['version']!r}. Upgrade.")
     if description["custom"]:
         raise ValueError(_custom_complaint(description))
@@ -217,7 +219,7 @@ def unpack(content: Any) -> tuple[Description | None, Mapping[str, Tensor]]:
     """The description, if there is one, and the state in any of the three kinds of file."""
     if isinstance(content, Agent):
         return content._describe(), content._plain_state()
-    if checkpoint.is_ours(content):
+    if archive.is_ours(content):
         return content["agent"]["description"], content["agent"]["state"]
     if not (content and isinstance(content, dict) and all(map(torch.is_tensor, content.values()))):
         raise ValueError(

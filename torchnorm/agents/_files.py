@@ -4,16 +4,17 @@ from typing import Any
 
 import torch
 
-from torchnorm import checkpoint
+from torchnorm import files
 from torchnorm.agents._base import Agent, rebuild_agent, unpack
 from torchnorm.agents._compiled import uncompiled
+from torchnorm.files import archive
 
 
-def save(agent_or_trainer: Any, path: checkpoint.FilePath) -> None:
+def save(agent_or_trainer: Any, path: files.FilePath) -> None:
     """Write one file, atomically. A trainer's file also holds all that `resume` needs."""
     source = uncompiled(agent_or_trainer)
     if isinstance(source, Agent):
-        checkpoint.write(path, {"agent": agent_content(source)})
+        archive.write(path, {"agent": agent_content(source)})
     elif hasattr(source, "_save"):
         source._save(path)
     else:
@@ -23,13 +24,13 @@ def save(agent_or_trainer: Any, path: checkpoint.FilePath) -> None:
         )
 
 
-def load(path: checkpoint.FilePath, device: str | torch.device | None = None) -> Agent:
+def load(path: files.FilePath, device: str | torch.device | None = None) -> Agent:
     """The agent in a file from `torchnorm.save`, or from `torch.save` of it or its `state_dict`.
 
     It is on the CPU unless `device` says otherwise, wherever it was saved.
     """
-    content = checkpoint.read(path)
-    with checkpoint.blaming(path):
+    content = archive.read(path)
+    with files.blaming(path):
         agent = agent_in(content)
     return agent if device is None else agent.to(device)
 

@@ -10,9 +10,11 @@ from typing import Annotated, Any
 import tyro
 
 import torchnorm
-from torchnorm import environments, importers
+from torchnorm import importers
 from torchnorm.cli._env_fn import import_env_fn
 from torchnorm.cli._terminal import File, say
+from torchnorm.envs import making
+from torchnorm.envs.record import difference
 from torchnorm.evaluate import play
 
 MOST_OBSERVATIONS = 4096
@@ -54,15 +56,15 @@ def evaluate(
     agent = torchnorm.load(file)
     named = env_id is not None or env_fn is not None
     if named:
-        make = environments.env_factory(env_id, import_env_fn(env_fn))
+        make = making.env_factory(env_id, import_env_fn(env_fn))
     else:
-        make = environments.factory_for(agent._env_record)
+        make = making.factory_for(agent._env_record)
     values = sum(leaf.size for _, leaf in agent._obs_spec.leaves())
     sample = _EvenSample(max(64, min(MOST_OBSERVATIONS, (1 << 23) // values)))
     with contextlib.closing(make()) as env:
-        if not named and (difference := environments.difference(agent._env_record, env)):
+        if not named and (complaint := difference(agent._env_record, env)):
             raise ValueError(
-                f"{difference} Give the original with --env-fn, or choose with --env-id."
+                f"{complaint} Give the original with --env-fn, or choose with --env-id."
             )
         result = play(agent, env, episodes, seed, sample.offer)
     if json:

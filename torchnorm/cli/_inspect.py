@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchnorm import checkpoint, environments, settings
+from torchnorm import files, settings
 from torchnorm.agents._base import Agent, unpack
 from torchnorm.cli._terminal import File, printable
+from torchnorm.envs.record import record_text
+from torchnorm.files import archive
 from torchnorm.kernels import slots
+from torchnorm.load_checks import check_entry
 from torchnorm.nested import flatten
-from torchnorm.normalizer import check_entry
 from torchnorm.spaces import Spec
 
 MOST_PANELS = 12
@@ -32,8 +34,8 @@ def inspect(file: File, /, json: bool = False, plot: Path | None = None) -> None
         json: Print everything as JSON, with each feature's mean and spread.
         plot: Draw each feature's mean and spread into this PNG.
     """
-    content = checkpoint.read(file)
-    with checkpoint.blaming(file):
+    content = archive.read(file)
+    with files.blaming(file):
         summary = _summarize(content)
         text = json_format.dumps(summary) if json else "\n".join(map(printable, _lines(summary)))
     if plot is not None:
@@ -56,9 +58,9 @@ def _summarize(content: Any) -> dict[str, Any]:
             summary[name] = str(Spec.from_plain(description[name]))
         record = description["environment"]
         summary["env_id"] = record and record["id"]
-        summary["environment"] = record and environments.record_text(record)
-    if checkpoint.is_ours(content):
-        summary |= {"contents": "agent", "format_version": content[checkpoint.MARKER]}
+        summary["environment"] = record and record_text(record)
+    if archive.is_ours(content):
+        summary |= {"contents": "agent", "format_version": content[archive.MARKER]}
         if run := content.get("trainer"):
             summary |= {
                 "contents": "trainer",
@@ -66,7 +68,7 @@ def _summarize(content: Any) -> dict[str, Any]:
                 "hyperparameters": run["config"],
                 "evaluations": dict(run["evaluations"]) or None,
             }
-        saved, here = content["system"], checkpoint.system_info()
+        saved, here = content["system"], archive.system_info()
         summary["system"] = saved
         summary["system_differences"] = {
             name: {"file": value, "here": here.get(name)}
@@ -157,5 +159,5 @@ def _draw(normalizers: dict[str, dict[str, Any]], path: Path) -> None:
             axes.set(xlabel="feature", xlim=(-0.5, len(features) - 0.5))
             axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
             axes.grid(alpha=0.3)
-    with checkpoint.replacing(path) as file:
+    with files.replacing(path) as file:
         figure.savefig(file, format="png", dpi=100)

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from torchnorm import checkpoint
-from torchnorm.importers._inert import attributes, class_name, field, read_pickle
+from torchnorm import files
+from torchnorm.envs.stack import is_a, layers, workers_have
+from torchnorm.files.inert import attributes, class_name, field, read_pickle
 from torchnorm.importers._statistics import Imported, fill, obs_norm_from, plain_statistics
 from torchnorm.normalizer import normalizers_in
 from torchnorm.obs import ObsNorm
 from torchnorm.reward import RewardNorm
-from torchnorm.stack import is_a, layers, workers_have
 
 MAX_OBJECTS = 20_000
 _MAY_CLIP = ("TransformObservation", "TransformReward", "ClipReward")
@@ -35,7 +35,7 @@ def from_gymnasium(
     """
     if not isinstance(env_or_path, str | os.PathLike):
         return _convert(env_or_path, eps, clip)
-    with checkpoint.blaming(env_or_path):
+    with files.blaming(env_or_path):
         return _convert(read_pickle(env_or_path), eps, clip)
 
 
@@ -67,7 +67,7 @@ def _convert(source: Any, eps: float | None, clip: Any) -> Imported:
             else:
                 pooled[name].merge(norm)
                 for leaf in normalizers_in(pooled[name]):
-                    leaf._mark_as_history()  # or `sync` would count them once per rank
+                    leaf.sync_history.mark()  # or `sync` would count them once per rank
         if len(formulas) > 1:
             raise ValueError(f"The wrappers' {name} differ in (epsilon, clip, gamma): {formulas}.")
     return Imported(pooled["obs_rms"], pooled["return_rms"])

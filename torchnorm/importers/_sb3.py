@@ -3,8 +3,9 @@
 import os
 from typing import Any
 
-from torchnorm import checkpoint
-from torchnorm.importers._inert import attributes, class_name, field, read_pickle
+from torchnorm import files
+from torchnorm.envs.stack import is_a, layers
+from torchnorm.files.inert import attributes, class_name, field, read_pickle
 from torchnorm.importers._statistics import (
     Imported,
     fill,
@@ -15,7 +16,6 @@ from torchnorm.importers._statistics import (
 )
 from torchnorm.obs import ObsNorm
 from torchnorm.reward import RewardNorm
-from torchnorm.stack import is_a, layers
 
 
 def from_sb3(path_or_vecnormalize: Any) -> Imported:
@@ -25,7 +25,7 @@ def from_sb3(path_or_vecnormalize: Any) -> Imported:
     """
     if not isinstance(path_or_vecnormalize, str | os.PathLike):
         return _convert(_vec_normalize_in(path_or_vecnormalize))
-    with checkpoint.blaming(path_or_vecnormalize):
+    with files.blaming(path_or_vecnormalize):
         source = read_pickle(path_or_vecnormalize)
         if "ret_rms" not in attributes(source):
             raise ValueError(f"it holds a {class_name(source)}, not a VecNormalize.")
@@ -72,8 +72,8 @@ def to_sb3(
             raise ValueError("This VecNormalize has norm_obs=False, so it would ignore obs_norm.")
         pairs = [(target.obs_rms, obs_norm)]
         if isinstance(target.obs_rms, dict):
-            if set(target.obs_rms) != set(obs_norm._names):
-                raise ValueError(f"The keys differ: {[*target.obs_rms]}, {[*obs_norm._names]}.")
+            if set(target.obs_rms) != set(obs_norm.entry_keys()):
+                raise ValueError(f"The keys differ: {[*target.obs_rms]}, {obs_norm.entry_keys()}.")
             pairs = [(rms, obs_norm[key]) for key, rms in target.obs_rms.items()]
         edits += [
             (rms, plain_statistics(norm, rms.mean.shape, "VecNormalize")) for rms, norm in pairs

@@ -13,12 +13,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchnorm import checkpoint
+from torchnorm import files
 from torchnorm.agents import PPOAgent, SACAgent
 from torchnorm.agents._base import Agent
 from torchnorm.agents._mlp import ACTIVATIONS
 from torchnorm.agents._networks import image_channel_dim
-from torchnorm.importers._inert import MAX_BYTES, checked_shape, class_name, field, parse
+from torchnorm.files.inert import MAX_BYTES, checked_shape, class_name, field, parse
 from torchnorm.importers._sb3 import from_sb3
 from torchnorm.importers._statistics import Imported, numbers
 from torchnorm.spaces import Spec
@@ -32,14 +32,14 @@ _POLICIES = {
 Layer = tuple[Tensor, Tensor]
 
 
-def agent_from_sb3(model: checkpoint.FilePath, stats: Any = None) -> Agent:
+def agent_from_sb3(model: files.FilePath, stats: Any = None) -> Agent:
     """A PPO, A2C or SAC model's `.zip` as an agent with the same deterministic actions.
 
     `stats` is the `VecNormalize` that it was trained with, or that one's file. Nothing in either
     file runs, and SB3 need not be installed.
     """
     imported = Imported(None, None) if stats is None else from_sb3(stats)
-    with checkpoint.blaming(model):
+    with files.blaming(model):
         data, weights = _read_zip(model)
         agent = _build(data, weights, imported)
     if stats is None:
@@ -57,13 +57,13 @@ def agent_from_sb3(model: checkpoint.FilePath, stats: Any = None) -> Agent:
     return agent
 
 
-def _read_zip(path: checkpoint.FilePath) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    with checkpoint.open_for_reading(path) as file, zipfile.ZipFile(file) as archive:
+def _read_zip(path: files.FilePath) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    with files.open_for_reading(path) as file, zipfile.ZipFile(file) as archive:
         if not {"data", "policy.pth"} <= set(archive.namelist()):
             raise ValueError("it is no SB3 model: it lacks 'data' or 'policy.pth'.")
-        data = json.loads(checkpoint.read_member(archive, "data", MAX_BYTES))
-        weights = checkpoint.read_member(archive, "policy.pth", MAX_WEIGHT_BYTES)
-    return data, dict(checkpoint.read_torch_zip(io.BytesIO(weights)))
+        data = json.loads(files.read_member(archive, "data", MAX_BYTES))
+        weights = files.read_member(archive, "policy.pth", MAX_WEIGHT_BYTES)
+    return data, dict(files.read_torch_zip(io.BytesIO(weights)))
 
 
 def _entry(data: dict[str, Any], name: str) -> Any:
@@ -105,7 +105,9 @@ def _build(data: dict[str, Any], weights: dict[str, Tensor], imported: Imported)
     if spaces[1].kind == "MultiBinary":
         raise ValueError("its MultiBinary actions are not supported.")
     obs_norm = imported.obs_norm
-    if obs_norm is not None and (obs_norm._is_nested or obs_norm._shape != spaces[0].shape):
+    if obs_norm is not None and (
+        obs_norm.entry_keys() or obs_norm.sample_layout().shape != spaces[0].shape
+    ):
         raise ValueError(
             f"its observations are {spaces[0]}, which the statistics, {obs_norm}, do not fit."
         )

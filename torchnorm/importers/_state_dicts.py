@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchnorm import checkpoint
-from torchnorm.importers._inert import (
+from torchnorm import files
+from torchnorm.files.inert import (
     MAX_BYTES,
     Described,
     checked_shape,
@@ -58,8 +58,8 @@ def from_state_dict(
         raise TypeError(f"Expected a state_dict or a path, got {type(state_or_path).__name__}.")
     # Not torch.load: these checkpoints often hold objects that weights_only=True refuses.
     with (
-        checkpoint.blaming(state_or_path),
-        checkpoint.open_for_reading(state_or_path) as file,
+        files.blaming(state_or_path),
+        files.open_for_reading(state_or_path) as file,
         zipfile.ZipFile(file) as archive,
     ):
         content, folder = parse_torch_zip(archive)
@@ -74,7 +74,7 @@ def _tensor(value: Any, archive: zipfile.ZipFile, folder: str) -> Tensor:
         raise ValueError(f"expected a tensor, found {class_name(value)}.")
     storage, offset, shape, strides = value.args[:4]
     dtype = _STORAGES[class_name(storage.args[1]).removesuffix("Storage")]
-    content = checkpoint.read_member(archive, f"{folder}/" + storage.args[2], MAX_BYTES)
+    content = files.read_member(archive, f"{folder}/" + storage.args[2], MAX_BYTES)
     flat = torch.from_numpy(np.frombuffer(content, dtype).copy())
     if math.prod(checked_shape(shape)) > len(flat):
         raise ValueError("it holds a tensor that is larger than its data.")
@@ -135,8 +135,8 @@ def _convert(
     norm = ObsNorm(
         tuple(mean.shape), eps=0, clip=finite_or_none(default_clip if clip is None else clip)
     )
-    norm._configure(**{eps_place: default_eps if eps is None else eps})
-    norm._assign(mean=mean, var=var, count=count)
+    norm.write_settings(**{eps_place: default_eps if eps is None else eps})
+    norm.assign_statistics(mean=mean, var=var, count=count)
     return norm
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from torchnorm.importers._inert import field
+from torchnorm.files.inert import field
 from torchnorm.obs import ObsNorm
 from torchnorm.reward import RewardNorm
 from torchnorm.stats import Moments
@@ -28,7 +28,7 @@ class Imported(nn.Module):
 
 
 def fill(norm: Moments, rms: Any) -> None:
-    norm._assign(**{name: field(rms, name) for name in ("mean", "var", "count")})
+    norm.assign_statistics(**{name: field(rms, name) for name in ("mean", "var", "count")})
 
 
 def obs_norm_from(rms: Any, eps: Any, clip: Any) -> ObsNorm:
@@ -57,14 +57,14 @@ def finite_or_none(clip: Any) -> float | None:
 
 def plain_statistics(norm: Any, shape: tuple[int, ...], target: str) -> dict[str, Any]:
     """For a library that divides by `sqrt(var + eps)` and keeps statistics per element."""
-    if any(norm._setting(name) for name in ("std_offset", "std_floor", "return_bound")):
+    if any(norm.read_setting(name) for name in ("std_offset", "std_floor", "return_bound")):
         raise ValueError(
             f"{target} has no divisor like this normalizer's; its outputs would differ."
         )
-    own_shape = getattr(norm, "_shape", ())
-    if getattr(norm, "_is_nested", False) or own_shape != tuple(shape):
+    is_nested = isinstance(norm, ObsNorm) and norm.entry_keys()
+    if is_nested or norm.sample_layout().shape != tuple(shape):
         raise ValueError(f"{target} has statistics of shape {shape}, which {norm} does not fit.")
-    rows, inner = getattr(norm, "_rows_per_sample", 1), getattr(norm, "_inner", 1)
+    own_shape, rows, inner = norm.sample_layout()
     mean, var = (
         buffer.cpu().view(1, -1, 1).repeat(rows, 1, inner).view(own_shape).numpy()
         for buffer in (norm.running_mean, norm.running_var)

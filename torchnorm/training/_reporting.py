@@ -6,7 +6,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from torchnorm.checkpoint import FilePath
+from torchnorm.files import FilePath
 
 
 class Reporter:

@@ -7,10 +7,13 @@ from typing import Any
 
 import torch
 
-from torchnorm import checkpoint, environments
+from torchnorm import files
 from torchnorm.agents._base import unpack
 from torchnorm.agents._compiled import uncompiled
 from torchnorm.agents._files import agent_in
+from torchnorm.envs import making
+from torchnorm.envs.record import difference
+from torchnorm.files import archive
 from torchnorm.training._ppo import PPO
 from torchnorm.training._sac import SAC
 from torchnorm.training._trainer import Trainer
@@ -19,7 +22,7 @@ TRAINERS: dict[str, type[Trainer]] = {"ppo": PPO, "sac": SAC}
 
 
 def resume(
-    path: checkpoint.FilePath,
+    path: files.FilePath,
     env_id: str | None = None,
     *,
     env_fn: Callable[[], Any] | None = None,
@@ -27,9 +30,9 @@ def resume(
     total_timesteps: int | None = None,
     agent: Any = None,
     device: str | torch.device | None = None,
-    out: checkpoint.FilePath | None = None,
+    out: files.FilePath | None = None,
     overwrite: bool = False,
-    log_dir: checkpoint.FilePath | None = None,
+    log_dir: files.FilePath | None = None,
     progress: bool = True,
     distributed: bool = False,
 ) -> Trainer:
@@ -45,9 +48,9 @@ def resume(
         out: Where `learn` saves, which may be `path` itself. By default it saves nothing.
         agent: A subclassed or modified agent to load into. The rest is as for `PPO` and `SAC`.
     """
-    content = checkpoint.read(path)
-    with checkpoint.blaming(path):
-        if not checkpoint.is_ours(content) or "trainer" not in content:
+    content = archive.read(path)
+    with files.blaming(path):
+        if not archive.is_ours(content) or "trainer" not in content:
             raise ValueError("it holds no trainer. Only torchnorm.save(trainer, path) can resume.")
         saved = content["trainer"]
         if agent is None:
@@ -67,15 +70,15 @@ def resume(
             )
         config["total_timesteps"] = total_timesteps
     if env_id is None and env_fn is None:
-        env_fn = environments.factory_for(agent._env_record)
+        env_fn = making.factory_for(agent._env_record)
     else:
-        env_fn = environments.env_factory(env_id, env_fn)
+        env_fn = making.env_factory(env_id, env_fn)
     made = [env_fn()]  # the trainer's first, since `env_fn` may have only one to give
-    environments.require_raw(made[0])
-    if not allow_other_env and (difference := environments.difference(agent._env_record, made[0])):
+    making.require_raw(made[0])
+    if not allow_other_env and (complaint := difference(agent._env_record, made[0])):
         made[0].close()
         raise ValueError(
-            f"{difference} Give the original with env_fn= or --env-fn, or accept the change with "
+            f"{complaint} Give the original with env_fn= or --env-fn, or accept the change with "
             "allow_other_env=True or --allow-other-env."
         )
     same_file = out is not None and os.path.exists(out) and os.path.samefile(out, path)
@@ -90,7 +93,7 @@ def resume(
         distributed=distributed,
         **config,
     )
-    with checkpoint.blaming(path):
+    with files.blaming(path):
         notes = _restore(trainer, saved)
     for note in notes:
         warnings.warn(note, stacklevel=2)

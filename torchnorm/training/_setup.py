@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
-from torchnorm import environments
 from torchnorm.agents._compiled import uncompiled
-from torchnorm.stack import layers
+from torchnorm.envs import making
+from torchnorm.envs.record import difference
+from torchnorm.envs.stack import layers
 
 
 def chosen_device(device: str | torch.device | None) -> torch.device:
@@ -24,7 +25,7 @@ def make_envs(env_fn: Callable[[], Any], config: Any) -> list[Any]:
     """One more is made and closed if evaluation will need it, so that a refusal comes first."""
     envs = [env_fn() for _ in range(config.num_envs + bool(config.eval_every))]
     for env in envs:
-        environments.require_raw(env)
+        making.require_raw(env)
     if len({id(env.unwrapped) for env in envs}) < len(envs):
         raise ValueError("env_fn must make a new environment each time it is called.")
     if config.eval_every:
@@ -52,8 +53,8 @@ def checked_agent(agent: Any, kind: Any, env: Any) -> Any:
                 f"{type(layer).__name__} updates the agent's statistics, and so does the trainer, "
                 "so samples would count twice. Remove the wrapper."
             )
-    if difference := environments.difference(agent._env_record, env):
-        warnings.warn(difference, stacklevel=3)
+    if complaint := difference(agent._env_record, env):
+        warnings.warn(complaint, stacklevel=3)
     return agent
 
 

@@ -16,15 +16,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchnorm import checkpoint, environments
+from torchnorm import files
 from torchnorm.agents._files import agent_content
+from torchnorm.distributed.ranks import Ranks
+from torchnorm.envs import making
+from torchnorm.envs.record import record_of
 from torchnorm.evaluate import evaluate
-from torchnorm.kernels.interface import CLEAR_AFTER_DONE, LEARN
+from torchnorm.files import archive
+from torchnorm.returns import Returns
 from torchnorm.spaces import assemble
 from torchnorm.training import _setup
 from torchnorm.training._adam import restore_state
 from torchnorm.training._episodes import Episodes
-from torchnorm.training._ranks import Ranks
 from torchnorm.training._reporting import Reporter
 from torchnorm.training._signals import deferred_signals, exit_for
 from torchnorm.training._storage import Storage
@@ -64,9 +67,9 @@ class Trainer:
         env_kwargs: dict[str, Any] | None = None,
         agent: Any = None,
         device: str | torch.device | None = None,
-        out: checkpoint.FilePath | None = None,
+        out: files.FilePath | None = None,
         overwrite: bool = False,
-        log_dir: checkpoint.FilePath | None = None,
+        log_dir: files.FilePath | None = None,
         progress: bool = True,
         distributed: bool = False,
         **hyperparameters: Any,
@@ -77,7 +80,7 @@ class Trainer:
         self._out, self._overwrite = out, overwrite
         self._log_dir, self._progress = log_dir, progress
         self._ranks.on_first(self._refuse_to_overwrite)
-        self._env_fn = environments.env_factory(env_id, env_fn, env_kwargs)
+        self._env_fn = making.env_factory(env_id, env_fn, env_kwargs)
         envs = _setup.make_envs(self._env_fn, self.config)
         if agent is None:
             agent = _setup.new_agent(self._AGENT, envs[0], self.config)
@@ -85,7 +88,7 @@ class Trainer:
         self.config = _setup.config_for(self.agent, self.config, hyperparameters)
         if self.agent.reward_norm is not None:
             self.agent.reward_norm.gamma = self.config.gamma
-        self.agent._env_record = environments.record_of(envs[0])
+        self.agent._env_record = record_of(envs[0])
         self._ranks.share_weights(self.agent.to(self._device))
 
         specs = self.agent._obs_spec, self.agent._action_spec
@@ -238,7 +241,7 @@ class Trainer:
         if (norm := self.agent.reward_norm) is None:
             return rows["reward"]
         flags = rows["terminated"], rows["ended"], rows["valid"]
-        scaled = norm._step(rows["reward"], *flags, LEARN | CLEAR_AFTER_DONE, True, self._returns)
+        scaled = norm.advance(Returns(self._returns), rows["reward"], *flags)
         return scaled if isinstance(scaled, np.ndarray) else scaled.cpu().numpy()
 
     def _schedule(self, step: int) -> float:
@@ -267,7 +270,7 @@ class Trainer:
             self._save(self._out)
             self._overwrite = True  # the file is this run's now
 
-    def _save(self, path: checkpoint.FilePath) -> None:
+    def _save(self, path: files.FilePath) -> None:
         if self._mid_step:
             raise RuntimeError(
                 "The trainer was stopped inside a step, so a file would not resume exactly. "
@@ -277,7 +280,7 @@ class Trainer:
         ranks = self._ranks.gather(self._local_state())
         trainer = {"config": vars(self.config), **self._shared_state(), "ranks": ranks}
         content = {"agent": agent_content(self.agent), "trainer": trainer}
-        self._ranks.on_first(lambda: checkpoint.write(path, content))
+        self._ranks.on_first(lambda: archive.write(path, content))
 
     def _shared_state(self) -> dict[str, Any]:
         return {
@@ -303,8 +306,8 @@ class Trainer:
             "storage": self._storage.state() if getattr(self.config, "save_replay", True) else None,
         }
         if (norm := self.agent.reward_norm) is not None:  # it learns between syncs
-            state["reward_norm"] = {name: norm.get_buffer(name).cpu() for name in norm._LEARNED}
-            state["reward_history"] = norm._shared_history()
+            state["reward_norm"] = {name: b.cpu() for name, b in norm.learned_buffers().items()}
+            state["reward_history"] = norm.sync_history.statistics()
         return state
 
     def _restore_local(self, state: dict[str, Any]) -> list[int]:
@@ -315,8 +318,8 @@ class Trainer:
         if state["storage"] is not None:
             self._storage.restore(state["storage"])
         if (norm := self.agent.reward_norm) is not None:
-            norm._overwrite(state["reward_norm"])
-            norm._history = state["reward_history"]
+            norm.overwrite_learned(state["reward_norm"])
+            norm.sync_history.restore(state["reward_history"])
         lost = [i for i, saved in enumerate(state["envs"]) if not self._envs[i].restore(saved)]
         self._returns[lost] = 0
         return lost

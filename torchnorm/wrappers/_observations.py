@@ -80,7 +80,7 @@ class ObservationNormalizing(Normalizing):
         self._start_using()
         mask = None if self._envs is None else reset_mask(options, self._envs)
         obs, info = self.env.reset(seed=seed, options=options)
-        first = pick(obs, norm._leaves()[0][0])
+        first = pick(obs, norm.leaves()[0][0])
         if isinstance(first, Tensor) and not self._is_borrowed:
             norm.to(first.device)
         return self._with_rows(obs, mask), info
@@ -119,18 +119,16 @@ class ObservationNormalizing(Normalizing):
             result = obs
             if learn:
                 norm.update(obs, mask)
-        elif norm._is_nested:
-            result = norm._run_nested(obs, mask, learn, _like_input)
         else:
-            result = norm._normalize(obs, mask, learn)
-            if type(result) is not np.ndarray:
-                result = _like_input(result, obs)
+            result = norm.process(obs, mask, learn, _like_input)
         if statistics.foreign and learn:
             statistics.push()
         return result
 
 
 def _like_input(result: Any, raw: Any) -> Any:
+    if type(raw) is type(result) is np.ndarray:
+        return result
     if isinstance(raw, Tensor):
         return to_tensor(result).to(raw.device, torch.float32)
     return result if isinstance(result, np.ndarray) else result.cpu().numpy()
@@ -138,16 +136,18 @@ def _like_input(result: Any, raw: Any) -> Any:
 
 def _normalized_space(space: Any, norm: ObsNorm, place: str) -> Any:
     """`space` after normalization. Raises if `norm` doesn't fit it."""
-    if not norm._is_nested:
-        if space.shape != norm._shape:
-            raise ValueError(f"{place} is {space}, but norm= is for shape {norm._shape}.")
+    if not norm.entry_keys():
+        if space.shape != norm.sample_layout().shape:
+            raise ValueError(
+                f"{place} is {space}, but norm= is for shape {norm.sample_layout().shape}."
+            )
         return gym.spaces.Box(-np.inf, np.inf, space.shape, np.float32)
     entries: dict[Any, Any]
     if isinstance(space, gym.spaces.Tuple):
         entries = dict(enumerate(space.spaces))
     else:
         entries = dict(space.spaces) if isinstance(space, gym.spaces.Dict) else {}
-    for key in norm._names:
+    for key in norm.entry_keys():
         if key not in entries:
             raise ValueError(f"{place} is {space}, but norm= needs the key {key!r}.")
         entries[key] = _normalized_space(entries[key], norm[key], f"{place}[{key!r}]")

@@ -8,12 +8,11 @@ import torch
 from torch import Tensor
 
 from torchnorm.inputs import as_tensor
-from torchnorm.kernels import interface
+from torchnorm.returns import GYMNASIUM_RULE, OWN_RULE, Returns
 from torchnorm.reward import RewardNorm
 from torchnorm.wrappers._shared import Normalizing, check_epsilon, reset_mask
 
 _ndarray = np.ndarray
-_GYMNASIUM_RULE = interface.CLEAR_BEFORE_TERMINAL | interface.ADVANCE_WHEN_IDLE
 
 
 class RewardNormalizing(Normalizing):
@@ -34,9 +33,13 @@ class RewardNormalizing(Normalizing):
 
     def _start_returns(self, envs: int, same_step: bool) -> None:
         """The returns are the wrapper's own, so that wrappers can share one module."""
-        self._rule = _GYMNASIUM_RULE | (interface.CLEAR_AFTER_DONE if same_step else 0)
-        self._returns: Any = np.zeros(envs)
+        self._returns = Returns(np.zeros(envs), GYMNASIUM_RULE | (OWN_RULE if same_step else 0))
         self._stepping: Any = None  # rows whose next step is a real one; None for all
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_rule" in state:  # release 1
+            self._returns = Returns(state["_returns"], vars(self).pop("_rule"))
 
     @property
     def reward_norm(self) -> RewardNorm:
@@ -69,27 +72,21 @@ class RewardNormalizing(Normalizing):
         self._reward_norm.eps = value
 
     def _get_returns(self) -> Any:
-        return self._returns
+        return self._returns.values
 
     def _set_returns(self, value: Any) -> None:
-        if isinstance(self._returns, Tensor):
-            value = as_tensor(value, self._returns.device)
-        self._returns[:] = value
+        self._returns.assign(value)
 
     def _reset_batch(self, seed: Any, options: dict[str, Any] | None) -> Any:
-        mask = reset_mask(options, len(self._returns))
+        mask = reset_mask(options, len(self._returns.values))
         result = self.env.reset(seed=seed, options=options)
+        self._returns.clear(mask)
         if mask is None:
-            self._returns[:], self._stepping = 0, None
-        else:
-            if isinstance(self._returns, Tensor):
-                self._returns.masked_fill_(as_tensor(mask, self._returns.device), 0)
-            else:
-                self._returns[np.asarray(mask.cpu() if isinstance(mask, Tensor) else mask)] = 0
-            if isinstance(self._stepping, Tensor):
-                self._stepping = self._stepping | as_tensor(mask, self._stepping.device)
-            elif self._stepping is not None:
-                self._stepping = self._stepping | np.asarray(mask)
+            self._stepping = None
+        elif isinstance(self._stepping, Tensor):
+            self._stepping = self._stepping | as_tensor(mask, self._stepping.device)
+        elif self._stepping is not None:
+            self._stepping = self._stepping | np.asarray(mask)
         return result
 
     def _scale(self, reward: Any, terminated: Any, truncated: Any) -> Any:
@@ -97,13 +94,13 @@ class RewardNormalizing(Normalizing):
         norm, statistics = self._reward_norm, self._statistics
         is_array = type(reward) is _ndarray or not isinstance(reward, Tensor)
         settings: Any = norm._buffers["settings"]
-        if not (is_array and settings.is_cpu and type(self._returns) is _ndarray):
+        if not (is_array and settings.is_cpu and type(self._returns.values) is _ndarray):
             self._follow_device(reward)
         if statistics.foreign:
             statistics.pull()
-        rule = self._rule | interface.LEARN if self._update_running_mean else self._rule
-        scaled = norm._step(
-            reward, terminated, truncated, self._stepping, rule, True, self._returns, is_array
+        learn = self._update_running_mean
+        scaled = norm.advance(
+            self._returns, reward, terminated, truncated, self._stepping, learn, is_array
         )
         if statistics.foreign and self._update_running_mean:
             statistics.push()
@@ -118,12 +115,7 @@ class RewardNormalizing(Normalizing):
         elsewhere = isinstance(reward, Tensor) and reward.device != norm.settings.device
         if elsewhere and not self._is_borrowed:
             norm.to(reward.device)
-        if isinstance(self._returns, Tensor) and self._returns.device == norm.settings.device:
-            return
-        with torch.inference_mode(False):  # or a reset outside it could not clear them
-            if isinstance(self._returns, np.ndarray) and not self._returns.any():
-                self._returns = norm.settings.new_zeros(len(self._returns))  # no copy from the host
-            self._returns = as_tensor(self._returns, norm.settings.device)
+        self._returns.move_to(norm.settings.device)
 
 
 def still_running(terminated: Any, truncated: Any) -> Any:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from torchnorm.inputs import as_tensor
+from torchnorm.obs import ObsNorm
 from torchnorm.stats import Moments
 
 _FIELDS = ("mean", "var", "count")
@@ -27,7 +28,7 @@ class Statistics:
         return Statistics(copy.deepcopy(self._norm))
 
     def _write(self, **fields: Any) -> None:
-        self._norm._assign(**fields)
+        self._norm.assign_statistics(**fields)
         self._push()
 
     def _push(self) -> None:
@@ -81,7 +82,7 @@ class Statistics:
             )
         given = {"running_mean": mean, "running_var": var, "running_count": count}
         moments = {name: as_tensor(value, like.device).double() for name, value in given.items()}
-        self._norm._merge({**moments, "skipped_count": torch.zeros_like(like)})
+        self._norm.absorb_moments({**moments, "skipped_count": torch.zeros_like(like)})
         self._push()
 
 
@@ -114,7 +115,7 @@ class StatisticsSlot:
         self.foreign: list[tuple[Statistics, list[Any]]] = []  # with their mirror's last values
 
     def _new_views(self) -> dict[tuple[Hashable, ...], Statistics]:
-        leaves = self._norm._leaves() if hasattr(self._norm, "_leaves") else [((), self._norm)]  # type: ignore[operator]
+        leaves = self._norm.leaves() if isinstance(self._norm, ObsNorm) else [((), self._norm)]
         return {path: Statistics(leaf) for path, leaf in leaves}
 
     def get(self, path: tuple[Hashable, ...] = ()) -> Any:
@@ -132,7 +133,9 @@ class StatisticsSlot:
                 source = source[key]
             if not all(hasattr(source, field) for field in _FIELDS):
                 raise TypeError(f"Expected an object with mean, var and count, got {source!r}.")
-            copy.deepcopy(view._norm)._assign(**_fields(source))  # refuses before anything changes
+            copy.deepcopy(view._norm).assign_statistics(
+                **_fields(source)
+            )  # refuses before anything changes
             sources[path] = source
         replaced, self._views, self.foreign = self._views, self._new_views(), []
         for path, source in sources.items():
@@ -145,17 +148,14 @@ class StatisticsSlot:
         norm = view._norm
         replaced._norm, replaced._mirror = copy.deepcopy(norm), None
         if not self._borrowed:  # an agent's buffers must keep their addresses; ours may change
-            for name in norm._LEARNED:
-                replaced._norm._buffers[name], norm._buffers[name] = (
-                    norm._buffers[name],
-                    replaced._norm._buffers[name],
-                )
+            copies = replaced._norm.learned_buffers()
+            _use_buffers(replaced._norm, norm.learned_buffers())
+            _use_buffers(norm, copies)
             if isinstance(source, Statistics) and _interchangeable(source._norm, norm):
-                for name in norm._LEARNED:
-                    norm._buffers[name] = source._norm._buffers[name]
-                norm._mark_as_history()
+                _use_buffers(norm, source._norm.learned_buffers())
+                norm.sync_history.mark()
                 return
-        norm._assign(**_fields(source))
+        norm.assign_statistics(**_fields(source))
         view._mirror = source
         self.foreign.append((view, _values(source)))
 
@@ -163,13 +163,18 @@ class StatisticsSlot:
         """Take over what was changed in assigned objects whose memory we cannot share."""
         for view, seen in self.foreign:
             if not all(map(np.array_equal, values := _values(view._mirror), seen)):
-                view._norm._assign(**_fields(view._mirror))
+                view._norm.assign_statistics(**_fields(view._mirror))
                 seen[:] = values
 
     def push(self) -> None:
         for view, seen in self.foreign:
             view._push()
             seen[:] = _values(view._mirror)
+
+
+def _use_buffers(norm: Moments, buffers: dict[str, torch.Tensor]) -> None:
+    for name, buffer in buffers.items():
+        norm.register_buffer(name, buffer)
 
 
 def _fields(source: Any) -> dict[str, Any]:

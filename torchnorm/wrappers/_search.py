@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from torchnorm.stack import layers, workers_have
+from torchnorm.envs.stack import layers, workers_have
 
 
 def find_normalizers(env: Any) -> nn.ModuleDict:

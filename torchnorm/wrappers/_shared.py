@@ -3,14 +3,13 @@
 import multiprocessing
 import os
 import warnings
-import weakref
 from typing import Any
 
 import gymnasium as gym
 import torch
 
+from torchnorm.envs.stack import normalized_by
 from torchnorm.normalizer import normalizers_in
-from torchnorm.stack import normalized_by
 from torchnorm.stats import Moments
 from torchnorm.wrappers._rms import StatisticsSlot
 
@@ -103,7 +102,7 @@ class Normalizing(gym.utils.RecordConstructorArgs):
             recorded = {k: float(v) for k, v in arguments.items() if v is not None}
             for leaf in normalizers_in(norm):
                 leaf.running_count.fill_(GYMNASIUM_PRIOR)
-                leaf._mark_as_history()
+                leaf.sync_history.mark()
             if isinstance(
                 device := getattr(self.env.unwrapped, "device", None), str | torch.device
             ):
@@ -116,7 +115,7 @@ class Normalizing(gym.utils.RecordConstructorArgs):
         """Called from `reset`, because a worker's errors reach the user only from there on."""
         norm, process = self._module, multiprocessing.current_process()
         in_worker = process.daemon or process.name.startswith("Worker<")
-        if in_worker and self._is_borrowed and norm._home_pid != os.getpid() and not norm.is_frozen:
+        if in_worker and self._is_borrowed and norm.home_pid != os.getpid() and not norm.is_frozen:
             raise RuntimeError(
                 "norm= was copied into a worker process, where it would drift away from the "
                 "agent's. Wrap the vector environment with torchnorm.wrappers.vector instead."
@@ -126,8 +125,7 @@ class Normalizing(gym.utils.RecordConstructorArgs):
     def _set_applying(self, applying: bool) -> None:
         """Tell the module, so that it can warn if a network calls it too."""
         for norm in {self._module, *normalizers_in(self._module)}:
-            others = tuple(ref for ref in norm._wrappers if ref() not in (None, self))
-            norm._wrappers = (*others, weakref.ref(self)) if applying else others
+            norm.alerts.set_applied_by(self, applying)
 
     def close(self, **kwargs: Any) -> Any:
         self._set_applying(False)

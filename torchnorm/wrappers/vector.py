@@ -83,5 +83,5 @@ class NormalizeReward(RewardNormalizing, gym.vector.VectorWrapper):
     def normalize(self, reward: Any) -> Any:
         """As in gymnasium, this also counts the current returns once more."""
         if self._update_running_mean:
-            self.return_rms.update(self._returns)
-        return self._reward_norm._scale(reward).double().cpu().numpy()[()]
+            self.return_rms.update(self._returns.values)
+        return self._reward_norm.scale_quietly(reward).double().cpu().numpy()[()]

@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from torchnorm import checkpoint
+from torchnorm.files.errors import FilePath
+from torchnorm.files.limits import open_for_reading, read_member
 
 MAX_BYTES = 1 << 26
 MAX_OPERATIONS = 500_000
@@ -40,8 +41,8 @@ class Described:
         return f"<{self.name[:80]}>"
 
 
-def read_pickle(path: checkpoint.FilePath) -> Any:
-    with checkpoint.open_for_reading(path) as file:
+def read_pickle(path: FilePath) -> Any:
+    with open_for_reading(path) as file:
         content = file.read(MAX_BYTES + 1)
         return parse_torch_zip(zipfile.ZipFile(file))[0] if content[:2] == b"PK" else parse(content)
 
@@ -51,7 +52,7 @@ def parse_torch_zip(archive: zipfile.ZipFile) -> tuple[Any, str]:
     names = [name for name in archive.namelist() if name.endswith("/data.pkl")]
     if len(names) != 1:
         raise ValueError("it is a zip file, but not torch.save's. Is it a model, not statistics?")
-    content = parse(checkpoint.read_member(archive, names[0], MAX_BYTES))
+    content = parse(read_member(archive, names[0], MAX_BYTES))
     return content, names[0].removesuffix(".pkl")
 
 

@@ -1,17 +1,15 @@
-"""Makes environments, and records as plain data which one an agent was trained on."""
+"""Records, as plain data, which environment an agent was trained on."""
 
 import dataclasses
 import enum
-import functools
 import hashlib
 import inspect
 import os
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from torchnorm.stack import is_a, layers, normalized_by
+from torchnorm.envs.stack import is_a, layers
 
 Record = dict[str, Any]
 
@@ -24,60 +22,7 @@ _WITHOUT_EFFECT = (
     "RenderCollection",
     "Monitor",
 )
-_OPAQUE = "<opaque "
-
-
-def make_registered(env_id: str, **kwargs: Any) -> Any:
-    import gymnasium as gym
-
-    try:
-        return gym.make(env_id, **kwargs)
-    except (gym.error.Error, ImportError) as error:
-        raise ValueError(f"Cannot make the environment {env_id!r}: {error}") from error
-
-
-def env_factory(
-    env_id: str | None, env_fn: Callable[[], Any] | None, env_kwargs: dict[str, Any] | None = None
-) -> Callable[[], Any]:
-    if isinstance(env_id, str) and env_fn is None:
-        return functools.partial(make_registered, env_id, **(env_kwargs or {}))
-    if env_id is None and callable(env_fn) and not env_kwargs:
-        return env_fn
-    raise TypeError(
-        "Give either an environment id (--env-id), or a function that makes a new environment "
-        "(env_fn= or --env-fn). Only an id takes env_kwargs=."
-    )
-
-
-def factory_for(record: Record | None) -> Callable[[], Any]:
-    """Rebuilds a file's environment. Only registered ids count: `module:Env-v0` would import."""
-    import gymnasium as gym
-
-    advice = "Name it with env_fn= or --env-fn."
-    if record is None:
-        raise ValueError(
-            "The file does not say which environment it is for. Name it by its id (--env-id), "
-            "or with env_fn= or --env-fn."
-        )
-    env_id = record["id"]
-    if env_id is None or _OPAQUE in repr(record["kwargs"]):
-        raise ValueError(f"The file is for {record_text(record)}, which it cannot make. {advice}")
-    if ":" in env_id or env_id not in gym.registry:
-        raise ValueError(f"The file's environment {env_id!r} is not registered here. {advice}")
-    kwargs = {**record["kwargs"], "max_episode_steps": record["max_episode_steps"]}
-    kwargs.pop("render_mode", None)
-    return lambda: make_registered(env_id, **kwargs)
-
-
-def require_raw(env: Any) -> None:
-    if is_a(env, "VectorEnv", "VecEnv") or not is_a(env, "Env"):
-        raise TypeError(f"Expected one gymnasium.Env, got {type(env).__name__}.")
-    for what in ("observations", "rewards"):
-        if wrapper := normalized_by(env, what):
-            raise ValueError(
-                f"The environment already normalizes its {what} ({wrapper}), and the agent does "
-                "that itself. Remove the wrapper."
-            )
+OPAQUE = "<opaque "
 
 
 def record_of(env: Any) -> Record:
@@ -148,12 +93,12 @@ def _plain(value: Any) -> Any:
     if type(value) is dict and all(type(key) is str for key in value):
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, np.ndarray) and value.dtype != object:
-        return f"{_OPAQUE}array {hashlib.sha256(value.tobytes()).hexdigest()[:8]}>"
+        return f"{OPAQUE}array {hashlib.sha256(value.tobytes()).hexdigest()[:8]}>"
     if isinstance(value, enum.Enum):
-        return f"{_OPAQUE}{type(value).__name__}.{value.name}>"
+        return f"{OPAQUE}{type(value).__name__}.{value.name}>"
     if isinstance(value, os.PathLike):
-        return f"{_OPAQUE}path {os.fspath(value)}>"
+        return f"{OPAQUE}path {os.fspath(value)}>"
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         fields = {f.name: _plain(getattr(value, f.name, None)) for f in dataclasses.fields(value)}
-        return f"{_OPAQUE}{type(value).__name__} {fields}>"
-    return f"{_OPAQUE}{type(value).__name__}>"
+        return f"{OPAQUE}{type(value).__name__} {fields}>"
+    return f"{OPAQUE}{type(value).__name__}>"

@@ -1,38 +1,21 @@
 """Keeps normalizers in step across the ranks of `torch.distributed`."""
 
-import gc
 import hashlib
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
+from torchnorm.distributed.ddp import is_broadcast_by_ddp
+from torchnorm.distributed.pooling import pool_ranks
 from torchnorm.normalizer import Normalizer, normalizers_in
-from torchnorm.pooling import pool_ranks
 
-Model = TypeVar("Model", bound=nn.Module)
-
-_IGNORE_LIST = "_ddp_params_and_buffers_to_ignore"
 _DISAGREEMENTS = (
     "The ranks' normalizers differ in kind, shape or momentum. Build the same ones on every rank.",
     "The ranks started from different statistics. Load the same checkpoint on every rank, with "
     "load_state_dict, and leave twins and target networks out of the sync.",
 )
-
-
-def prepare_ddp(model: Model) -> Model:
-    """Call before wrapping `model` in DDP, whose broadcasts would discard ranks' samples."""
-    if isinstance(model, DistributedDataParallel):
-        raise TypeError("Call prepare_ddp(model) before DistributedDataParallel(model), not after.")
-    names = _buffer_names(model)
-    ignored = {*getattr(model, _IGNORE_LIST, ()), *names}
-    ignored |= {f"_orig_mod.{name}" for name in names}  # in case it is compiled first
-    for name in names:
-        vars(model.get_buffer(name))["_ddp_ignored"] = True  # DDP's mixed precision reads this
-    setattr(model, _IGNORE_LIST, sorted(ignored))
-    return model
 
 
 def sync(module: nn.Module, group: Any = None) -> None:
@@ -48,13 +31,15 @@ def sync(module: nn.Module, group: Any = None) -> None:
     _agree(norms, histories, group)
     if not norms:
         return
-    buffers = [norm.get_buffer(name).flatten() for norm in norms for name in norm._LEARNED]
+    buffers = [b.flatten() for norm in norms for b in norm.learned_buffers().values()]
     everyone = _gather(torch.cat([buffer.to(buffers[0].device) for buffer in buffers]), group)
     columns = iter(everyone.split([len(buffer) for buffer in buffers], dim=1))
     for norm, history in zip(norms, histories, strict=True):
-        totals = {name: next(columns).reshape(-1, *history[name].shape) for name in norm._LEARNED}
-        norm._overwrite(pool_ranks(totals, history, forgets=bool(norm._setting("momentum"))))
-        norm._mark_as_history()
+        totals = {name: next(columns).reshape(-1, *history[name].shape) for name in history}
+        norm.overwrite_learned(
+            pool_ranks(totals, history, forgets=bool(norm.read_setting("momentum")))
+        )
+        norm.sync_history.mark()
 
 
 def _history(norm: Normalizer) -> dict[str, Tensor]:
@@ -62,9 +47,9 @@ def _history(norm: Normalizer) -> dict[str, Tensor]:
 
     If ranks have learned since, they differ, and get an error instead of a wrong count.
     """
-    if norm._is_written("settings"):
-        return {name: norm.get_buffer(name).cpu().clone() for name in norm._LEARNED}
-    return norm._shared_history()
+    if norm.sync_history.is_written("settings"):
+        return {name: buffer.cpu().clone() for name, buffer in norm.learned_buffers().items()}
+    return norm.sync_history.statistics()
 
 
 def _gather(mine: Tensor, group: Any) -> Tensor:
@@ -78,9 +63,12 @@ def _gather(mine: Tensor, group: Any) -> Tensor:
 
 def _agree(norms: list[Normalizer], histories: list[dict[str, Tensor]], group: Any) -> None:
     """A header of fixed size goes first, since payloads of different sizes would hang or abort."""
-    layout = [(list(n._LEARNED), n.running_count.shape, n._setting("momentum")) for n in norms]
+    layout = [
+        (list(n.learned_buffers()), n.running_count.shape, n.read_setting("momentum"))
+        for n in norms
+    ]
     shared = b"".join(t.numpy().tobytes() for history in histories for t in history.values())
-    header = [_digest(repr(layout).encode()), _digest(shared), _is_broadcast_by_ddp(norms)]
+    header = [_digest(repr(layout).encode()), _digest(shared), is_broadcast_by_ddp(norms)]
     headers = _gather(torch.tensor(header, device="cpu"), group)
     if headers[:, 2].any():
         raise RuntimeError(
@@ -94,30 +82,3 @@ def _agree(norms: list[Normalizer], histories: list[dict[str, Tensor]], group: A
 
 def _digest(content: bytes) -> int:
     return int.from_bytes(hashlib.blake2b(content, digest_size=7).digest(), "little")
-
-
-def _buffer_names(model: nn.Module, only: list[Normalizer] | None = None) -> list[str]:
-    return [
-        f"{path}.{name}" if path else name
-        for path, module in model.named_modules(remove_duplicate=False)
-        if isinstance(module, Normalizer) and (only is None or module in only)
-        for name in module._buffers
-    ]
-
-
-def _is_broadcast_by_ddp(norms: list[Normalizer]) -> bool:
-    """A module doesn't know its wrapper, so this searches the heap.
-
-    That is slow, and so it is done only at first, and after a write that may be a broadcast.
-    """
-    if not any(norm._is_written("pause_depth") for norm in norms):
-        return False
-    overwritten = any(norm._is_written("settings") for norm in norms)
-    for ddp in gc.get_objects():
-        if issubclass(type(ddp), DistributedDataParallel) and "parameters_to_ignore" in vars(ddp):
-            exposed = set(_buffer_names(ddp.module, norms)) - set(ddp.parameters_to_ignore)
-            if exposed and (overwritten or getattr(ddp, "broadcast_buffers", True)):
-                return True
-    for norm in norms:
-        norm._stamp("pause_depth")
-    return False

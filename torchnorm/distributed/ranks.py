@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from torchnorm.sync import sync
+from torchnorm.distributed.sync import sync
 
 
 class Ranks:

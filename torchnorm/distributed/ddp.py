@@ -1,0 +1,53 @@
+"""Keeps DistributedDataParallel from overwriting the ranks' statistics."""
+
+import gc
+from typing import TypeVar
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from torchnorm.normalizer import Normalizer
+
+Model = TypeVar("Model", bound=nn.Module)
+
+_IGNORE_LIST = "_ddp_params_and_buffers_to_ignore"
+
+
+def prepare_ddp(model: Model) -> Model:
+    """Call before wrapping `model` in DDP, whose broadcasts would discard ranks' samples."""
+    if isinstance(model, DistributedDataParallel):
+        raise TypeError("Call prepare_ddp(model) before DistributedDataParallel(model), not after.")
+    names = _buffer_names(model)
+    ignored = {*getattr(model, _IGNORE_LIST, ()), *names}
+    ignored |= {f"_orig_mod.{name}" for name in names}  # in case it is compiled first
+    for name in names:
+        vars(model.get_buffer(name))["_ddp_ignored"] = True  # DDP's mixed precision reads this
+    setattr(model, _IGNORE_LIST, sorted(ignored))
+    return model
+
+
+def _buffer_names(model: nn.Module, only: list[Normalizer] | None = None) -> list[str]:
+    return [
+        f"{path}.{name}" if path else name
+        for path, module in model.named_modules(remove_duplicate=False)
+        if isinstance(module, Normalizer) and (only is None or module in only)
+        for name, _ in module.named_buffers(recurse=False)
+    ]
+
+
+def is_broadcast_by_ddp(norms: list[Normalizer]) -> bool:
+    """A module doesn't know its wrapper, so this searches the heap.
+
+    That is slow, and so it is done only at first, and after a write that may be a broadcast.
+    """
+    if not any(norm.sync_history.is_written("pause_depth") for norm in norms):
+        return False
+    overwritten = any(norm.sync_history.is_written("settings") for norm in norms)
+    for ddp in gc.get_objects():
+        if issubclass(type(ddp), DistributedDataParallel) and "parameters_to_ignore" in vars(ddp):
+            exposed = set(_buffer_names(ddp.module, norms)) - set(ddp.parameters_to_ignore)
+            if exposed and (overwritten or getattr(ddp, "broadcast_buffers", True)):
+                return True
+    for norm in norms:
+        norm.sync_history.stamp("pause_depth")
+    return False

@@ -1,0 +1,1 @@
+"""Environments: making them, recognizing them, and stepping them as one batch."""

@@ -1,0 +1,25 @@
+"""One kind of error for every file that cannot be loaded, which names the file."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+FilePath = str | os.PathLike[str]
+
+
+class CheckpointError(ValueError):
+    """A file is missing, damaged, foreign or too new, or does not fit."""
+
+
+@contextlib.contextmanager
+def blaming(path: FilePath) -> Iterator[None]:
+    """Reports whatever goes wrong while a file's content is interpreted as that file's fault."""
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except Exception as error:
+        detail = " ".join(str(error).split())[:400]
+        if not isinstance(error, ValueError | RuntimeError | OSError) or not detail:
+            detail = f"it is damaged or of another kind ({type(error).__name__}: {detail})"
+        raise CheckpointError(f"Cannot load {os.fspath(path)}: {detail}") from error
