@@ -15,6 +15,15 @@ TAKES_ARRAYS = False
 Shortcut = None
 
 
+def store(buffer: Tensor, value: Tensor) -> None:
+    """Write in place, through a view.
+
+    Dynamo in torch 2.7 to 2.13 takes a 0-dim float64 CPU tensor for a Python float, and silently
+    drops its own in-place methods, such as `copy_` and `add_`.
+    """
+    buffer[...] = value
+
+
 def divisor(var: Tensor, settings: Tensor) -> Tensor:
     spread = (var + settings[slots.EPS]).sqrt() + settings[slots.STD_OFFSET]
     return torch.maximum(spread, settings[slots.STD_FLOOR]).clamp(min=slots.SMALLEST_DIVISOR)
@@ -115,10 +124,10 @@ def _learn(state: State, x: Tensor, usable: Tensor, bad: Tensor) -> None:
         (rough_mean + residue).view_as(mean),
         batch_var.view_as(var),
     )
-    skipped.add_(bad.sum((0, 2)).view_as(skipped) * learning)
-    count.copy_(new_count)
-    mean.copy_(new_mean)
-    var.copy_(new_var)
+    store(skipped, skipped + bad.sum((0, 2)).view_as(skipped) * learning)
+    store(count, new_count)
+    store(mean, new_mean)
+    store(var, new_var)
     state.maybe_skipped = skipped.is_cpu
 
 
@@ -170,7 +179,7 @@ def reward_step(
     usable = (active & good & learning).view(-1, 1, 1)
     rows = current.view(-1, 1, 1)
     _learn(state, rows, usable, (active & ~good & learning).view(-1, 1, 1))
-    peak.copy_(torch.maximum(peak, torch.where(usable, rows.abs(), 0.0).max()))
+    store(peak, torch.maximum(peak, torch.where(usable, rows.abs(), 0.0).max()))
 
     if rule & interface.CLEAR_AFTER_DONE:
         done = terminated if truncated is None else terminated | truncated.reshape(-1)

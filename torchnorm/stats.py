@@ -75,9 +75,11 @@ class Moments(Normalizer):
         mine = self.running_count, self.running_mean, self.running_var
         weight = other["running_count"] * learning
         pooled = torch_backend.pool(*mine, weight, other["running_mean"], other["running_var"])
-        self.skipped_count.add_(other["skipped_count"] * learning)
+        skipped = self.skipped_count
+        torch_backend.store(skipped, skipped + other["skipped_count"] * learning)
         if "running_peak" in other:
-            self.get_buffer("running_peak").clamp_(min=other["running_peak"] * learning)
+            peak = self.get_buffer("running_peak")
+            torch_backend.store(peak, peak.maximum(other["running_peak"] * learning))
         names = "running_count", "running_mean", "running_var"
         self.overwrite_learned(dict(zip(names, pooled, strict=True)))
 
