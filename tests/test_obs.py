@@ -143,3 +143,20 @@ def test_nan_in_a_state_of_parameters_is_refused():
     state["running_var"].data[0] = torch.nan
     with pytest.raises(RuntimeError, match="NaN"):
         ObsNorm(2).load_state_dict(state)
+
+
+def test_std_offset_and_std_floor_complete_the_divisor(device):
+    x = torch.randn(50, 3).double() * torch.tensor([0.01, 1, 9])
+    norm = ObsNorm(3, eps=0.001, std_offset=0.01, std_floor=0.5).to(device)
+    divisor = ((x.var(0, correction=0) + 0.001).sqrt() + 0.01).clamp(min=0.5)
+    assert_close(y := norm.observe(x), (x - x.mean(0)) / divisor, 1e-12)
+    assert_close(norm.inverse(y), x, 1e-12)
+
+
+def test_unusual_settings_show_in_repr_but_leave_the_structure_alone():
+    norm = ObsNorm({"a": 3}, std_offset=0.01, clip=None)
+    norm.std_floor = 0.5
+    assert (norm.std_offset, norm.std_floor) == (0.01, 0.5)
+    assert "ObsNorm(shape=(3,), std_offset=0.01, std_floor=0.5, clip=None)" in repr(norm)
+    assert norm["a"].extra_repr() == ObsNorm(3).extra_repr()
+    assert repr(ObsNorm(3)) == repr(ObsNorm(3, clip=2).to("meta")) == "ObsNorm(shape=(3,))"

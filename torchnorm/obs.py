@@ -1,19 +1,21 @@
 """Observation normalization."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
 import numpy as np
 import torch
 
 from torchnorm.inputs import Batch, is_compiling, to_tensor
 from torchnorm.kernels import torch_backend
+from torchnorm.kernels.dispatch import is_readable
 from torchnorm.nested import Path, path_text, pick, with_entries
 from torchnorm.normalizer import Normalizer
 from torchnorm.spaces import Spec, entry_name, to_spec
 from torchnorm.stats import Checked, RunningMeanStd
 
 _Tensor = torch.Tensor
+_USUAL_FORMULA = {"eps": 1e-8, "std_offset": 0.0, "std_floor": 0.0, "clip": 10.0}
 
 
 class ObsNorm(RunningMeanStd):
@@ -24,6 +26,8 @@ class ObsNorm(RunningMeanStd):
     Args:
         shape_or_space: One observation: an int, a shape, a space, or a dict or tuple of these.
         eps: Added to the variance.
+        std_offset: With it the divisor is `max(sqrt(var + eps) + std_offset, std_floor)`.
+        std_floor: The least divisor.
         clip: The output's limit on both sides. None for no limit.
         keys: The entries of a dict to normalize; a tuple is a nested key. Default: every Box.
         channel_dim: For images, the dimension of one observation along which statistics are kept.
@@ -35,6 +39,11 @@ class ObsNorm(RunningMeanStd):
     """
 
     __constants__ = ("_is_nested",)
+    __jit_unused_properties__: ClassVar[list[str]] = [
+        *RunningMeanStd.__jit_unused_properties__,
+        "std_offset",
+        "std_floor",
+    ]
     _script_shape: list[int]
 
     def __init__(
@@ -42,6 +51,8 @@ class ObsNorm(RunningMeanStd):
         shape_or_space: Any,
         *,
         eps: float = 1e-8,
+        std_offset: float = 0.0,
+        std_floor: float = 0.0,
         clip: float | None = 10.0,
         keys: Iterable[Hashable] | None = None,
         channel_dim: int | Mapping[Any, Any] | None = None,
@@ -53,6 +64,7 @@ class ObsNorm(RunningMeanStd):
         Normalizer.__init__(self)
         spec = to_spec(shape_or_space)
         settings: dict[str, Any] = {"eps": eps, "clip": clip, "until": until}
+        settings |= {"std_offset": std_offset, "std_floor": std_floor}
         settings |= {"momentum": momentum, "max_abs": max_abs, "zero_nan": zero_nan}
         self._is_nested = spec.is_nested
         self._names: dict[Hashable, str] = {}
@@ -122,6 +134,31 @@ class ObsNorm(RunningMeanStd):
     def inverse(self, y: Any) -> Any:
         """The raw values of normalized `y`. What was clipped stays at the limit."""
         return self._rebuild(y, {p: leaf._denormalize(pick(y, p)) for p, leaf in self.leaves()})
+
+    @property
+    def std_offset(self) -> float:
+        return cast(float, self.read_setting("std_offset"))
+
+    @std_offset.setter
+    def std_offset(self, value: float) -> None:
+        self.write_settings(std_offset=value)
+
+    @property
+    def std_floor(self) -> float:
+        return cast(float, self.read_setting("std_floor"))
+
+    @std_floor.setter
+    def std_floor(self, value: float) -> None:
+        self.write_settings(std_floor=value)
+
+    def __repr__(self) -> str:
+        """With the formula's unusual settings. Agents compare `extra_repr` to notice new layers."""
+        text = super().__repr__()
+        if self._is_nested or not is_readable(self.settings):
+            return text
+        formula = {name: self.read_setting(name) for name in _USUAL_FORMULA}
+        unusual = [f"{name}={v}" for name, v in formula.items() if v != _USUAL_FORMULA[name]]
+        return text.replace(self.extra_repr(), ", ".join([self.extra_repr(), *unusual]), 1)
 
     def __getitem__(self, key: Hashable) -> "ObsNorm":
         """The normalizer of one entry. A tuple is a nested key."""
