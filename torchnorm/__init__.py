@@ -12,6 +12,7 @@ from torchnorm.normalizer import frozen
 from torchnorm.obs import ObsNorm
 from torchnorm.reward import RewardNorm
 from torchnorm.stats import RunningMeanStd
+from torchnorm.tying import tie
 from torchnorm.value import PercentileScale, PopArt, ValueNorm
 
 __version__ = "0.1.0"
@@ -32,4 +33,5 @@ __all__ = [
     "prepare_ddp",
     "save",
     "sync",
+    "tie",
 ]
