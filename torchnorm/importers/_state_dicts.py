@@ -19,18 +19,11 @@ from torchnorm.files.inert import (
     class_name,
     parse_torch_zip,
 )
-from torchnorm.importers._statistics import finite_or_none
+from torchnorm.importers._formulas import FORMULAS
 from torchnorm.nested import flatten
 from torchnorm.obs import ObsNorm
 
 _TORCHRL_SEPARATOR = ".-|-."
-# The names of the mean, the spread and the count; then where eps goes, eps, and the clip.
-_PEERS: dict[str, tuple[tuple[str, str, str], str, float, float | None]] = {
-    "rsl_rl": (("_mean", "_std", "count"), "std_offset", 1e-2, None),
-    "rl_games": (("running_mean", "running_var", "count"), "eps", 1e-5, 5.0),
-    "skrl": (("running_mean", "running_variance", "current_count"), "std_offset", 1e-8, 5.0),
-    "TorchRL": (("loc", "var", "count"), "std_floor", 1e-4, None),
-}
 _STORAGES = {"Double": "<f8", "Float": "<f4", "Half": "<f2", "Long": "<i8", "Int": "<i4"}
 
 
@@ -88,10 +81,10 @@ def _candidates(entries: Mapping[str, Any]) -> dict[str, tuple[str, list[str]]]:
         start, _, entry = key.partition(_TORCHRL_SEPARATOR)
         owner, dot, name = start.rpartition(".")
         ending = _TORCHRL_SEPARATOR + entry if entry else ""
-        for peer, (names, *_) in _PEERS.items():
-            keys = [owner + dot + other + ending for other in names]
+        for peer, formula in FORMULAS.items():
+            keys = [owner + dot + other + ending for other in formula.state_names]
             if (
-                name == names[0]
+                name == formula.mean
                 and all(k in entries for k in keys)
                 and bool(entry) == (peer == "TorchRL")
             ):
@@ -101,7 +94,7 @@ def _candidates(entries: Mapping[str, Any]) -> dict[str, tuple[str, list[str]]]:
 
 def _choose(found: Mapping[str, tuple[str, list[str]]], prefix: str | None) -> str:
     if not found:
-        raise ValueError(f"There are no statistics of {', '.join(_PEERS)} in this state.")
+        raise ValueError(f"There are no statistics of {', '.join(FORMULAS)} in this state.")
     wanted = None if prefix is None else prefix.strip(".")
     if wanted in found:
         return str(wanted)
@@ -131,11 +124,7 @@ def _convert(
         mean, var = _debiased(mean, var, count, decay)
     else:
         mean = mean.float()  # they subtract the rounded mean, which shows in near-constant features
-    _, eps_place, default_eps, default_clip = _PEERS[peer]
-    norm = ObsNorm(
-        tuple(mean.shape), eps=0, clip=finite_or_none(default_clip if clip is None else clip)
-    )
-    norm.write_settings(**{eps_place: default_eps if eps is None else eps})
+    norm = FORMULAS[peer].obs_norm(tuple(mean.shape), eps, clip)
     norm.assign_statistics(mean=mean, var=var, count=count)
     return norm
 
