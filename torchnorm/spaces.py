@@ -1,4 +1,4 @@
-"""Shapes and gymnasium spaces as plain data, read without importing gymnasium."""
+"""Shapes, spaces (gymnasium's, mjlab's) and TorchRL's specs as plain data. None is imported."""
 
 import dataclasses
 import math
@@ -92,19 +92,21 @@ def entry_name(key: Hashable) -> str:
 
 
 def to_spec(source: Any) -> Spec:
-    """From an int, a shape, a space, or a dict or tuple of these."""
+    """From an int, a shape, a space, a TorchRL spec, or a dict or tuple of these."""
     if isinstance(source, Spec):
         return source
-    kinds = [cls.__name__ for cls in type(source).__mro__]
+    kinds = _class_names(source)
+    if "TensorSpec" in kinds:
+        # A composite knows its batch dimensions. A single spec cannot tell them from its shape.
+        return _torchrl_spec(source, batch_dims=len(source.shape) if "Composite" in kinds else 0)
     if isinstance(source, Mapping) or "Dict" in kinds:
         items = getattr(source, "spaces", source).items()
-        plain = [(k.item() if isinstance(k, np.generic) else k, to_spec(v)) for k, v in items]
-        return Spec("Dict", entries=tuple(sorted(plain, key=lambda item: entry_name(item[0]))))
+        return _dict_spec({key: to_spec(entry) for key, entry in items})
     if "Tuple" in kinds or (
         isinstance(source, tuple | list) and any(_is_not_a_size(part) for part in source)
     ):
         return Spec("Tuple", entries=tuple(enumerate(map(to_spec, source))))
-    if "Space" in kinds:
+    if "Space" in kinds or "Box" in kinds:
         return _space_spec(source, kinds)
     return Spec("Box", to_shape(source))
 
@@ -119,8 +121,18 @@ def to_shape(source: Any) -> tuple[int, ...]:
     return shape
 
 
+def _class_names(source: Any) -> list[str]:
+    return [cls.__name__ for cls in type(source).__mro__]
+
+
 def _is_not_a_size(part: Any) -> bool:
-    return isinstance(part, tuple | list | Mapping | Spec) or hasattr(part, "sample")
+    is_space = not {"Space", "Box", "Dict", "TensorSpec"}.isdisjoint(_class_names(part))
+    return is_space or isinstance(part, tuple | list | Mapping | Spec)
+
+
+def _dict_spec(entries: Mapping[Any, Spec]) -> Spec:
+    plain = [(k.item() if isinstance(k, np.generic) else k, v) for k, v in entries.items()]
+    return Spec("Dict", entries=tuple(sorted(plain, key=lambda item: entry_name(item[0]))))
 
 
 def _space_spec(space: Any, kinds: list[str]) -> Spec:
@@ -135,9 +147,40 @@ def _space_spec(space: Any, kinds: list[str]) -> Spec:
     else:
         low = getattr(space, "start", 0)
         high = low + (space.n if kind == "Discrete" else space.nvec) - 1
-    return Spec(kind, to_shape(space.shape), str(space.dtype), _compact(low), _compact(high))
+    return _leaf_spec(kind, to_shape(space.shape), space.dtype, low, high)
 
 
-def _compact(bound: Any) -> tuple[float, ...]:
-    flat = np.asarray(bound, float).ravel()
-    return tuple((flat[:1] if (flat == flat[0]).all() else flat).tolist())
+def _torchrl_spec(spec: Any, batch_dims: int) -> Spec:
+    kinds = _class_names(spec)
+    if "Composite" in kinds:
+        present = {key: entry for key, entry in spec.items() if entry is not None}
+        return _dict_spec({k: _torchrl_spec(entry, batch_dims) for k, entry in present.items()})
+    if "NonTensor" in kinds:
+        return Spec(kinds[0])
+    unbatched = spec[(0,) * batch_dims] if batch_dims else spec
+    shape = to_shape(tuple(unbatched.shape))
+    if "Bounded" in kinds:
+        return _leaf_spec("Box", shape, spec.dtype, unbatched.low.cpu(), unbatched.high.cpu())
+    if "Unbounded" in kinds:
+        return _leaf_spec("Box", shape, spec.dtype, -math.inf, math.inf)
+    if "Binary" in kinds:
+        return _leaf_spec("MultiBinary", shape, spec.dtype, 0, 1)
+    if "Categorical" in kinds:
+        choices = unbatched.nvec.cpu() if "MultiCategorical" in kinds else unbatched.n
+        return _leaf_spec(
+            "MultiDiscrete" if shape else "Discrete", shape, spec.dtype, 0, choices - 1
+        )
+    return Spec(kinds[0])
+
+
+def _leaf_spec(kind: str, shape: tuple[int, ...], dtype: Any, low: Any, high: Any) -> Spec:
+    dtype_name = str(dtype).removeprefix("torch.")
+    return Spec(kind, shape, dtype_name, _compact(low, shape), _compact(high, shape))
+
+
+def _compact(bound: Any, shape: tuple[int, ...]) -> tuple[float, ...]:
+    """`bound` may have any shape that broadcasts to `shape`."""
+    values = np.asarray(bound).astype(float)
+    if (values == values.flat[0]).all():
+        return (float(values.flat[0]),)
+    return tuple(np.broadcast_to(values, shape).ravel().tolist())
