@@ -12,7 +12,7 @@ from torch import nn
 import torchnorm
 from tests.support.envs import Camera
 from tests.support.runs import as_tensors, lively_agent, observations
-from tests.support.truth import assert_close, assert_same, normalized, snapshot
+from tests.support.truth import assert_close, assert_same, assert_statistics, normalized, snapshot
 from torchnorm import ObsNorm, PercentileScale, PopArt, RewardNorm, ValueNorm, frozen
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -85,6 +85,49 @@ def test_three_verbs_compile_once_and_match_eager(case, backend):
                     assert_close(*pair)
     for name, value in eager.state_dict().items():
         torch.testing.assert_close(norm.state_dict()[name], value)
+
+
+SCALARS = {
+    "obs": lambda: ObsNorm(()),
+    "reward": lambda: RewardNorm(0.0, num_envs=64),
+    "value": lambda: ValueNorm(momentum=None),
+    "popart": lambda: PopArt(nn.Linear(2, 1), momentum=None),
+    "percentile": PercentileScale,
+}
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+@pytest.mark.parametrize("case", SCALARS)
+def test_compiled_scalar_normalizers_count_every_sample(case, dynamic):
+    """Dynamo in torch 2.7 to 2.13 drops in-place writes to 0-dim float64 tensors on the CPU."""
+    norm, flags = SCALARS[case](), (torch.zeros(64, dtype=torch.bool),) * (case == "reward")
+    observe = torch.compile(norm.observe, fullgraph=True, dynamic=dynamic, backend="aot_eager")
+    for _ in range(3):
+        observe(torch.randn(64), *flags)
+    assert norm.running_count == 192
+
+
+def test_compiled_code_may_freeze_and_merge():
+    norm, other = ObsNorm(()), ObsNorm(())
+    other.update([1.0, 3.0])
+
+    @torch.compile(backend="aot_eager")
+    def step(x):
+        with frozen(norm):
+            norm.update(x)
+        norm.merge(other)
+
+    with torch._dynamo.config.patch(error_on_recompile=False):
+        for _ in range(3):
+            step(torch.randn(8))
+    assert_statistics(norm, [1, 3] * 3)
+
+
+def test_a_compiled_half_precision_popart_warns_at_the_next_save():
+    norm = PopArt(nn.Linear(2, 1)).bfloat16()
+    compile_once(norm.update, "aot_eager")(torch.randn(8))
+    with pytest.warns(RuntimeWarning, match="cannot keep the outputs"):
+        norm.state_dict()
 
 
 def test_a_recompile_would_be_noticed():

@@ -4,6 +4,7 @@ import copy
 import io
 import pickle
 import warnings
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -11,7 +12,8 @@ import torch
 from torch import nn
 
 from tests.support.truth import assert_close, assert_same, assert_statistics, snapshot
-from torchnorm import ObsNorm, RewardNorm, frozen
+from tests.support.user_module import EveryNormalizer
+from torchnorm import ObsNorm, PopArt, RewardNorm, frozen
 
 
 def trained():
@@ -114,6 +116,80 @@ def test_module_built_on_meta_loads_and_learns(assign):
     norm.load_state_dict(trained().state_dict(), assign=assign)
     norm.update(torch.ones(4))
     assert norm.running_count[0] == 31
+
+
+def skipping_init():
+    class Policy(EveryNormalizer):
+        def __init__(self, device):
+            super().__init__()
+
+    return nn.utils.skip_init(Policy)
+
+
+def built_on_meta():
+    with torch.device("meta"):
+        return EveryNormalizer()
+
+
+def pickled_by_release_1(**options):
+    path = Path(__file__).parent / "release_1" / "user_module.pt"
+    return torch.load(path, weights_only=False, **options)
+
+
+def used():
+    module = EveryNormalizer()
+    module(torch.randn(4, 3))
+    module.flat.freeze().clip = 5
+    return module
+
+
+def assert_as_constructed(module):
+    fresh, x = EveryNormalizer(), torch.randn(4, 3) * 100
+    module.popart.layer.load_state_dict(fresh.popart.layer.state_dict())
+    assert_same(module(x), fresh(x))
+    assert_same(snapshot(module), snapshot(fresh))
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        built_on_meta,
+        lambda: copy.deepcopy(built_on_meta()),
+        skipping_init,
+        used,
+        lambda: used().to("meta"),
+        pickled_by_release_1,
+        lambda: pickled_by_release_1().to("meta"),
+    ],
+)
+def test_to_empty_alone_leaves_normalizers_as_constructed(build):
+    assert_as_constructed(build().to_empty(device="cpu"))
+
+
+@pytest.mark.parametrize("build", [used, pickled_by_release_1])
+def test_reset_parameters_restores_settings_and_state_in_place(build):
+    module = build()
+    module.flat.eps = 1
+    addresses = [buffer.data_ptr() for buffer in module.flat.buffers()]
+    for child in module.children():
+        getattr(child, "reset_parameters", lambda: None)()
+    assert [buffer.data_ptr() for buffer in module.flat.buffers()] == addresses
+    assert_as_constructed(module)
+
+
+def test_reset_parameters_leaves_poparts_layer_to_its_own_reset():
+    norm = PopArt(nn.Linear(2, 1))
+    norm.update(torch.randn(9) * 50 + 7)
+    before = snapshot(norm.layer)
+    norm.reset_parameters()
+    assert_same(snapshot(norm.layer), before)
+
+
+def test_an_old_pickle_read_without_values_says_that_its_settings_are_lost():
+    module = pickled_by_release_1(map_location="meta")
+    with pytest.warns(RuntimeWarning, match="settings are lost"):
+        module.to_empty(device="cpu")
+    assert module.flat.observe(torch.tensor([[0.0] * 3, [100.0] * 3]))[1].tolist() == [1, 1, 1]
 
 
 def test_assigned_state_is_the_one_that_learns():

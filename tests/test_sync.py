@@ -1,13 +1,16 @@
 import concurrent.futures
+import gc
+import types
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 
 from tests.support.processes import LOOPBACK, python, torchrun
 from tests.support.truth import assert_same, assert_statistics, snapshot
-from torchnorm import ObsNorm, RewardNorm, sync
+from torchnorm import ObsNorm, RewardNorm, frozen, sync
 from torchnorm.training import resume
 
 
@@ -33,6 +36,86 @@ def test_without_a_process_group_nothing_happens():
     before = snapshot(norm)
     sync(norm)
     assert_same(snapshot(norm), before)
+
+
+@pytest.fixture
+def lone_rank(monkeypatch):
+    monkeypatch.setenv(*next(iter(LOOPBACK.items())))
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+def test_only_a_write_to_all_state_makes_sync_search_the_heap(lone_rank, monkeypatch):
+    searches, norm = [], ObsNorm(2)
+    monkeypatch.setattr(gc, "get_objects", lambda: searches.append(1) or [])
+    for _ in range(2):
+        sync(norm)
+        with frozen(norm):
+            norm.update(torch.ones(2))
+        norm.freeze().unfreeze().float().load_state_dict(snapshot(norm))
+    assert not searches
+    for buffer in norm.buffers():
+        buffer.copy_(buffer.clone())
+    sync(norm)
+    assert searches
+
+
+class PretendedMoves(torch.overrides.TorchFunctionMode):
+    """Tensors stay on the CPU, and `last` is where the latest one was to go."""
+
+    last = None
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func.__name__ in ("cpu", "cuda"):
+            self.last = func.__name__
+        elif func is torch.Tensor.to and isinstance(args[-1], torch.device):
+            self.last = str(args[-1])
+        else:
+            return func(*args, **(kwargs or {}))
+        return args[0]
+
+
+@pytest.mark.parametrize(
+    "backend,config,weights_on,expected",
+    [
+        (
+            "undefined",
+            "cuda:nccl",
+            "cuda:1",
+            "cuda:1",
+        ),  # a plain init_process_group() on a GPU host
+        ("undefined", "cuda:nccl", "cpu", "cuda"),
+        ("undefined", "cpu:gloo,cuda:nccl", "cuda:1", "cpu"),  # the same on torch 2.4
+        ("nccl", "cuda:nccl", "cuda:1", "cuda:1"),
+        ("xccl", "xpu:xccl", "xpu:1", "xpu:1"),
+    ],
+)
+def test_sync_sends_from_a_device_that_the_group_has(
+    backend, config, weights_on, expected, lone_rank, monkeypatch
+):
+    """The names and configurations are those of torch's `BackendConfig`."""
+    model, sent_from = nn.Sequential(ObsNorm(2)), []
+    model.parameters = lambda: [types.SimpleNamespace(device=torch.device(weights_on))]
+
+    def all_gather(everyone, mine, group):
+        sent_from.append(moves.last)
+        everyone[0].copy_(mine)
+
+    monkeypatch.setattr(dist, "get_backend", lambda group: backend)
+    monkeypatch.setattr(dist, "get_backend_config", lambda group: config)
+    monkeypatch.setattr(dist, "all_gather", all_gather)
+    with PretendedMoves() as moves:
+        sync(model)
+    assert sent_from == [expected, expected]
+
+
+def test_a_moved_normalizer_keeps_nothing_on_its_old_device():
+    norm = ObsNorm(7919)
+    norm.load_state_dict(snapshot(norm))
+    norm.to("meta")
+    tensors = [t for t in gc.get_objects() if type(t) is torch.Tensor and t.shape == (7919,)]
+    assert {tensor.device.type for tensor in tensors} == {"meta"}
 
 
 def test_two_ranks_resume_exactly_and_one_process_can_go_on(tmp_path):

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 from tests.support.fake_cuda import OneDeviceOnly, fake_device
 from tests.support.truth import as_numpy, assert_close, assert_same, snapshot
@@ -60,6 +61,45 @@ def test_popart_keeps_its_raw_outputs_through_every_change():
         assert_close(norm.inverse(norm.layer(features)), before)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("verb", ["update", "observe"])
+def test_popart_says_once_that_it_cannot_keep_a_half_precision_layers_outputs(dtype, verb):
+    norm = PopArt(nn.Linear(8, 1)).to(dtype)
+    with pytest.warns(RuntimeWarning, match=f"cannot keep the outputs of a {dtype}") as caught:
+        for _ in range(3):
+            getattr(norm, verb)(torch.randn(32))
+        norm.state_dict()
+    assert len(caught) == 1
+
+
+@pytest.mark.filterwarnings("error")
+def test_popart_keeps_its_outputs_for_2000_updates_with_the_layer_in_float32():
+    norm, features = PopArt(nn.Linear(8, 1)).bfloat16(), torch.randn(16, 8)
+    before = norm.inverse(norm.layer.float()(features))
+    with torch.autocast("cpu", torch.bfloat16):
+        for i in range(2000):
+            norm.update(torch.randn(32) * 3 + i / 20)
+    assert_close(norm.inverse(norm.layer(features)), before, 1e-3)
+
+
+@pytest.mark.parametrize(
+    "derive",
+    [
+        nn.utils.parametrizations.weight_norm,
+        nn.utils.spectral_norm,
+        lambda layer: prune.identity(layer, "weight"),
+    ],
+)
+def test_popart_refuses_a_layer_whose_weights_are_derived(derive):
+    with pytest.raises(TypeError, match="computed anew"):
+        PopArt(derive(nn.Linear(3, 1)))
+    norm = PopArt(nn.Linear(3, 1))
+    derive(norm.layer)
+    with pytest.raises(TypeError, match="computed anew"):
+        norm.update(torch.randn(9))
+    assert norm.running_count == 0
+
+
 def test_percentile_scale_is_dreamers_rule():
     norm, bounds = PercentileScale(), np.zeros(2)
     for x in batches(60):
@@ -71,6 +111,7 @@ def test_percentile_scale_is_dreamers_rule():
     assert bounds[1] - bounds[0] > 5
 
 
+@pytest.mark.filterwarnings("ignore:PopArt cannot keep")
 @pytest.mark.parametrize("build", BUILDERS)
 def test_same_guarantees_as_the_other_normalizers(build):
     norm, clean, x = build().half(), build(), torch.randn(50) * 900

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, TypeVar
 
@@ -11,6 +12,8 @@ from torch import Tensor, nn
 from torchnorm import settings as settings_codec
 from torchnorm.alerts import Alerts
 from torchnorm.distributed.history import SharedHistory
+from torchnorm.kernels.dispatch import is_readable
+from torchnorm.kernels.torch_backend import store
 from torchnorm.kernels.versions import bump_versions
 from torchnorm.load_checks import check_state
 
@@ -43,16 +46,23 @@ class Normalizer(nn.Module):
         self.alerts = Alerts(type(self).__name__)
         self.sync_history = SharedHistory(self)
         self.home_pid = os.getpid()
+        self._constants: dict[str, list[float]] = {}  # as constructed; `meta` tensors hold nothing
 
     def _create_state(self, shape: tuple[int, ...], **settings: Any) -> None:
         values = settings_codec.initial(**settings)
         with torch.inference_mode(False):
             for name, value in self._LEARNED.items():
                 self.register_buffer(name, torch.full(shape, value, dtype=torch.float64))
-            self.register_buffer("settings", torch.tensor(values, dtype=torch.float64))
+            self._register_constant("settings", values)
             # How many `frozen` contexts are open. It is never saved.
             self.register_buffer("pause_depth", torch.zeros((), dtype=torch.float64), False)
-        self.sync_history.stamp("settings")
+        self.sync_history.stamp()
+
+    def _register_constant(self, name: str, values: list[float]) -> None:
+        """A buffer that data does not change."""
+        self._constants[name] = values
+        with torch.inference_mode(False):
+            self.register_buffer(name, torch.tensor(values, dtype=torch.float64))
 
     @property
     def skipped(self) -> Tensor:
@@ -80,6 +90,18 @@ class Normalizer(nn.Module):
             norm.alerts.start_over(norm.skipped_count)
             norm.sync_history.restore(None)
 
+    def reset_parameters(self) -> None:
+        """Forget all data, and go back to the settings of the constructor."""
+        for norm in normalizers_in(self):
+            norm._fill_as_constructed()
+
+    def _fill_as_constructed(self) -> None:
+        for name, value in self._LEARNED.items():
+            self.get_buffer(name).fill_(value)
+        for name, values in (self._constants or _stand_in_constants(self)).items():
+            self.get_buffer(name).copy_(torch.tensor(values, dtype=torch.float64, device="cpu"))
+        self.reset()
+
     def read_setting(self, name: str) -> Any:
         """Internal. The names are those of `settings.py`."""
         found = {settings_codec.decode(n.settings.tolist(), name) for n in normalizers_in(self)}
@@ -106,35 +128,44 @@ class Normalizer(nn.Module):
     def overwrite_learned(self, values: dict[str, Tensor]) -> None:
         """Internal. In place and unchecked."""
         for name, value in values.items():
-            self.get_buffer(name).copy_(value)
+            store(self.get_buffer(name), value)
 
     def _apply(self: Self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Follow `.to(device)`, but not `.half()` and its kin."""
-        own = {id(buffer) for buffer in self._buffers.values()}
+        """Follow `.to(device)`, but not `.half()` and its kin. `to_empty` leaves no garbage."""
+        before = {id(buffer): buffer for buffer in self._buffers.values()}
 
         def keep_float64(tensor: Tensor) -> Tensor:
-            if id(tensor) not in own:
+            if id(tensor) not in before:
                 return fn(tensor)
             with torch.inference_mode(False):
                 moved = fn(tensor)
                 if moved.dtype != tensor.dtype:
                     moved = tensor.to(moved.device)
                 moved = moved.contiguous()  # whatever memory format was asked for
-                if tensor.is_meta and not moved.is_meta:
-                    moved.zero_()  # `to_empty` leaves garbage, and no load fills `pause_depth`
                 if moved is not tensor and tensor._version:
                     bump_versions((moved,))
             return moved
 
+        if not before:
+            return super()._apply(fn, recurse)
         with self.sync_history.own_write():
-            return super()._apply(keep_float64, recurse)
+            super()._apply(keep_float64, recurse)
+        self.sync_history.follow_device()
+        if id(self.settings) not in before and discards_values(fn):
+            for buffer in self.buffers(recurse=False):
+                buffer.zero_()
+            self._fill_as_constructed()
+        return self
 
     def __getstate__(self) -> dict[str, Any]:
-        """In release 1's attributes, which are plain data."""
+        """Plain data, under release 1's names.
+
+        It must make no tensor: one on its way to a spawned process has to outlive the pickling.
+        """
         state = dict(self.__dict__)
         if self._buffers:
             self.alerts.about_skips(self.skipped_count)
-            state["_buffers"] = {**self._buffers, "pause_depth": torch.zeros_like(self.pause_depth)}
+            state["_buffers"] = {**self._buffers, "pause_depth": None}
         for name in ("alerts", "sync_history", "_compiled_call_impl"):
             state.pop(name, None)
         state["_home_pid"] = state.pop("home_pid")
@@ -146,7 +177,10 @@ class Normalizer(nn.Module):
         alerts.given, alerts.skips_loaded = set(state.pop("_warned")), state.pop("_skips_loaded")
         state["home_pid"] = state.pop("_home_pid")
         super().__setstate__({**state, "alerts": alerts, "sync_history": SharedHistory(self)})
+        if "_constants" not in state:
+            self._constants = _constants_from_buffers(self)
         if self._buffers:
+            self.pause_depth = self.settings.new_zeros(())
             self._own_buffers()
             self.sync_history.mark()
 
@@ -186,6 +220,36 @@ class Normalizer(nn.Module):
         """Reconcile, after the checks, entries whose size may differ from the saved one."""
 
 
+def discards_values(conversion: Callable[[Tensor], Tensor]) -> bool:
+    """A parent's `to_empty` reaches us only as this function. No copy can leave `meta`."""
+    try:
+        return not conversion(torch.empty(1, device="meta")).is_meta
+    except (RuntimeError, TypeError):
+        return False
+
+
+def _constants_from_buffers(norm: Normalizer) -> dict[str, list[float]]:
+    """Release 1's pickles don't say how they were constructed, so their settings stand for that."""
+    buffers = dict(norm.named_buffers(recurse=False))
+    if not buffers or not is_readable(norm.settings):
+        return {}
+    constants = {n: buffers[n].tolist() for n in ("settings", "quantiles") if n in buffers}
+    for slot, value in settings_codec.encode(frozen=False).items():
+        constants["settings"][slot] = value
+    return constants
+
+
+def _stand_in_constants(norm: Normalizer) -> dict[str, list[float]]:
+    warnings.warn(
+        f"This {type(norm).__name__} comes from a pickle without values, so its settings are "
+        "lost, and defaults stand in. Load its state_dict, or build it again.",
+        RuntimeWarning,
+        stacklevel=4,
+    )
+    constants = {"settings": settings_codec.initial(eps=1e-8, clip=10, max_abs=1e20, gamma=0.99)}
+    return {**constants, "quantiles": [0.05, 0.95]} if hasattr(norm, "quantiles") else constants
+
+
 def normalizers_in(module: nn.Module) -> list[Normalizer]:
     """Each normalizer that has state of its own, once."""
     return [m for m in module.modules() if isinstance(m, Normalizer) and m._buffers]
@@ -198,9 +262,10 @@ def frozen(module: nn.Module) -> Iterator[None]:
         raise TypeError(f"frozen() takes an nn.Module, got {type(module).__name__}.")
     norms = normalizers_in(module)
     for norm in norms:
-        norm.pause_depth.add_(1)
+        store(norm.pause_depth, norm.pause_depth + 1)
     try:
         yield
     finally:
         for norm in norms:
-            norm.pause_depth.sub_(1).clamp_(min=0)  # tensordict may have overwritten it
+            # tensordict may have overwritten it with 0 meanwhile.
+            store(norm.pause_depth, (norm.pause_depth - 1).clamp(min=0))

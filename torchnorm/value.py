@@ -1,11 +1,13 @@
 """Normalizers for critics' targets."""
 
+import warnings
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
-from torchnorm.inputs import as_tensor, read_flags, read_values, to_tensor
+from torchnorm.inputs import as_tensor, is_compiling, read_flags, read_values, to_tensor
 from torchnorm.kernels import slots, torch_backend
 from torchnorm.kernels.dispatch import PLAIN_TORCH
 from torchnorm.kernels.interface import State
@@ -67,9 +69,11 @@ class PopArt(ValueNorm):
     Update before the forward pass whose gradient you take: the weights change in place.
 
     Args:
-        layer: The critic's last `nn.Linear`, with a bias. Each output has its own statistics.
-            The other arguments are `ValueNorm`'s.
+        layer: The critic's last `nn.Linear`, with a bias, in float32 or float64. Each output has
+            its own statistics. The other arguments are `ValueNorm`'s.
     """
+
+    _has_rounded = False  # whether it has rescaled weights of less than float32
 
     def __init__(
         self,
@@ -82,6 +86,7 @@ class PopArt(ValueNorm):
     ) -> None:
         if not isinstance(layer, nn.Linear) or layer.bias is None:
             raise TypeError(f"PopArt needs the critic's last nn.Linear, with a bias; got {layer}.")
+        _require_own_weights(layer)
         shape = () if layer.out_features == 1 else (layer.out_features,)
         super().__init__(
             shape, momentum=momentum, min_std=min_std, max_abs=max_abs, zero_nan=zero_nan
@@ -90,6 +95,7 @@ class PopArt(ValueNorm):
         self.layer = layer
 
     def update(self, x: Any, mask: Any = None) -> None:
+        self._check_layer()
         before = self._mean_and_std()
         super().update(x, mask)
         self._keep_outputs(before)
@@ -97,6 +103,7 @@ class PopArt(ValueNorm):
     def observe(self, x: Any, mask: Any = None) -> Tensor:
         if not self.training:
             return super().observe(x, mask)
+        self._check_layer()
         before = self._mean_and_std()
         result = super().observe(x, mask)
         self._keep_outputs(before)
@@ -115,9 +122,42 @@ class PopArt(ValueNorm):
     def _keep_outputs(self, before: tuple[Tensor, Tensor]) -> None:
         (old_mean, old_std), (mean, std) = before, self._mean_and_std()
         weight, bias = self.layer.weight, self.layer.bias
+        if weight.is_meta:  # a model is materialized one module at a time
+            return
         with torch.no_grad():
             weight.copy_(weight.double() * (old_std / std)[:, None])
             bias.copy_(bias.double() * (old_std / std) + (old_mean - mean) / std)
+
+    def _check_layer(self) -> None:
+        _require_own_weights(self.layer)
+        if self.layer.weight.element_size() < 4:
+            self._has_rounded = True
+            if not is_compiling():
+                self._warn_about_rounding()
+
+    def _warn_about_rounding(self) -> None:
+        if self._has_rounded and "rounding" not in self.alerts.given:
+            self.alerts.given.add("rounding")
+            warnings.warn(
+                f"PopArt cannot keep the outputs of a {self.layer.weight.dtype} layer: small "
+                "rescalings are rounded away, and the values drift. Keep this layer in float32, "
+                "with norm.layer.float(). Autocast does no such harm.",
+                RuntimeWarning,
+                stacklevel=4,
+            )
+
+    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._warn_about_rounding()  # compiled code cannot warn
+        super()._save_to_state_dict(*args, **kwargs)
+
+
+def _require_own_weights(layer: nn.Linear) -> None:
+    is_hooked = any(hasattr(layer, name) for name in ("weight_g", "weight_orig", "bias_orig"))
+    if is_hooked or parametrize.is_parametrized(layer):
+        raise TypeError(
+            "PopArt cannot rescale a layer whose weights are computed anew at each call, as with "
+            "weight_norm, spectral_norm or pruning. Leave the critic's last layer plain."
+        )
 
 
 class PercentileScale(Normalizer):
@@ -156,8 +196,7 @@ class PercentileScale(Normalizer):
         self._create_state(
             (), momentum=momentum, std_floor=min_scale, max_abs=max_abs, zero_nan=zero_nan
         )
-        with torch.inference_mode(False):
-            self.register_buffer("quantiles", torch.tensor(percentiles, dtype=torch.float64) / 100)
+        self._register_constant("quantiles", [float(p) / 100 for p in percentiles])
 
     def forward(self, x: Any) -> Tensor:
         """Scale without learning. Differentiable in `x`."""
@@ -184,9 +223,10 @@ class PercentileScale(Normalizer):
         batch = below.lerp(above, place.frac())
         for i, buffer in enumerate((self.running_low, self.running_high)):
             moved = buffer.lerp(batch[i], self.settings[slots.MOMENTUM])
-            buffer.copy_(torch.where(n > 0, moved, buffer))
-        self.running_count.add_(n)
-        self.skipped_count.add_((~good & active & learning).sum())
+            torch_backend.store(buffer, torch.where(n > 0, moved, buffer))
+        skips = (~good & active & learning).sum()
+        torch_backend.store(self.running_count, self.running_count + n)
+        torch_backend.store(self.skipped_count, self.skipped_count + skips)
         if values.is_cpu:
             self.alerts.about_skips(self.skipped_count)
 

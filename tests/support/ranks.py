@@ -13,7 +13,16 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from tests.support.truth import assert_close, assert_same, assert_statistics, snapshot
-from torchnorm import ObsNorm, PercentileScale, PopArt, RewardNorm, ValueNorm, prepare_ddp, sync
+from torchnorm import (
+    ObsNorm,
+    PercentileScale,
+    PopArt,
+    RewardNorm,
+    ValueNorm,
+    prepare_ddp,
+    sync,
+    tie,
+)
 
 RANK, SIZE, FOLDER = int(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
 
@@ -125,6 +134,16 @@ def inside_ddp():
             sync(module)
 
 
+def a_tied_target_and_a_rebuilt_module():
+    online, target = (nn.Sequential(ObsNorm(())) for _ in range(2))
+    tie(online, target)
+    for _ in range(2):
+        online[0].update(RANK)
+        sync(nn.ModuleList([online, target]))
+        assert_statistics(target[0], range(SIZE))
+        online.to_empty(device="cpu")
+
+
 def a_state_that_was_copied_in():
     source = ObsNorm(())
     source.update([0.0, 2.0])
@@ -174,6 +193,7 @@ if __name__ == "__main__":
     a_nan_on_one_rank()
     value_normalizers()
     inside_ddp()
+    a_tied_target_and_a_rebuilt_module()
     a_state_that_was_copied_in()
     disagreements()
     a_rank_dies()

@@ -38,16 +38,12 @@ def _buffer_names(model: nn.Module, only: list[Normalizer] | None = None) -> lis
 def is_broadcast_by_ddp(norms: list[Normalizer]) -> bool:
     """A module doesn't know its wrapper, so this searches the heap.
 
-    That is slow, and so it is done only at first, and after a write that may be a broadcast.
+    That is slow, and so it is done only after a write to all state, which may be a broadcast.
     """
-    if not any(norm.sync_history.is_written("pause_depth") for norm in norms):
+    if not any(norm.sync_history.is_overwritten() for norm in norms):
         return False
-    overwritten = any(norm.sync_history.is_written("settings") for norm in norms)
-    for ddp in gc.get_objects():
-        if issubclass(type(ddp), DistributedDataParallel) and "parameters_to_ignore" in vars(ddp):
-            exposed = set(_buffer_names(ddp.module, norms)) - set(ddp.parameters_to_ignore)
-            if exposed and (overwritten or getattr(ddp, "broadcast_buffers", True)):
-                return True
-    for norm in norms:
-        norm.sync_history.stamp("pause_depth")
-    return False
+    return any(
+        set(_buffer_names(ddp.module, norms)) - set(ddp.parameters_to_ignore)
+        for ddp in gc.get_objects()
+        if issubclass(type(ddp), DistributedDataParallel) and "parameters_to_ignore" in vars(ddp)
+    )

@@ -20,7 +20,8 @@ class SharedHistory:
     def __init__(self, norm: "Normalizer") -> None:
         self._owner = weakref.ref(norm)  # a cycle would keep GPU memory until the next collection
         self._statistics: dict[str, Tensor] | None = None  # None before anything is shared
-        self._stamps: dict[str, tuple[Tensor, int]] = {}  # buffers and versions, as we left them
+        self._settings: Tensor | None = None  # the buffer and its version, as we left them
+        self._settings_version = 0
 
     @property
     def _norm(self) -> "Normalizer":
@@ -40,23 +41,34 @@ class SharedHistory:
 
     def restore(self, statistics: dict[str, Tensor] | None) -> None:
         self._statistics = statistics
-        self.stamp("settings")
+        self.stamp()
 
-    def stamp(self, name: str) -> None:
-        buffer = self._norm.get_buffer(name)
-        self._stamps[name] = buffer, 0 if buffer.is_inference() else buffer._version
+    def follow_device(self) -> None:
+        """A module that has left a GPU must keep no memory there."""
+        if self._statistics:
+            device = self._norm.settings.device
+            is_lost = any(value.is_meta for value in self._statistics.values())
+            with torch.inference_mode(False):
+                shared = self._statistics.items()
+                self._statistics = None if is_lost else {n: v.to(device) for n, v in shared}
 
-    def is_written(self, name: str) -> bool:
-        """Since the stamp. No kernel writes `settings`, so there it betrays a copy of all state."""
-        buffer, version = self._stamps.get(name, (None, 0))
-        if buffer is None or buffer is not self._norm.get_buffer(name):
-            return True
-        return not buffer.is_inference() and buffer._version != version
+    def stamp(self) -> None:
+        self._settings = self._norm.settings
+        self._settings_version = _version(self._settings)
+
+    def is_overwritten(self) -> bool:
+        """Since the stamp. No kernel writes `settings`, so a write betrays a copy of all state."""
+        settings = self._norm.settings
+        return settings is not self._settings or _version(settings) != self._settings_version
 
     @contextlib.contextmanager
     def own_write(self) -> Iterator[None]:
         """A change of settings, or a move, which must not be taken for a copy of all state."""
-        untouched = not is_compiling() and not self.is_written("settings")
+        untouched = not is_compiling() and not self.is_overwritten()
         yield
         if untouched:
-            self.stamp("settings")
+            self.stamp()
+
+
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version

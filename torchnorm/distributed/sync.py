@@ -1,6 +1,8 @@
 """Keeps normalizers in step across the ranks of `torch.distributed`."""
 
+import functools
 import hashlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,7 +16,7 @@ from torchnorm.normalizer import Normalizer, normalizers_in
 _DISAGREEMENTS = (
     "The ranks' normalizers differ in kind, shape or momentum. Build the same ones on every rank.",
     "The ranks started from different statistics. Load the same checkpoint on every rank, with "
-    "load_state_dict, and leave twins and target networks out of the sync.",
+    "load_state_dict, and leave twins and untied target networks out of the sync.",
 )
 
 
@@ -28,11 +30,12 @@ def sync(module: nn.Module, group: Any = None) -> None:
         return
     norms = normalizers_in(module)
     histories = [_history(norm) for norm in norms]
-    _agree(norms, histories, group)
+    gather = functools.partial(_gather, group=group, device=_exchange_device(module, group))
+    _agree(norms, histories, gather)
     if not norms:
         return
     buffers = [b.flatten() for norm in norms for b in norm.learned_buffers().values()]
-    everyone = _gather(torch.cat([buffer.to(buffers[0].device) for buffer in buffers]), group)
+    everyone = gather(torch.cat([buffer.to(buffers[0].device) for buffer in buffers]))
     columns = iter(everyone.split([len(buffer) for buffer in buffers], dim=1))
     for norm, history in zip(norms, histories, strict=True):
         totals = {name: next(columns).reshape(-1, *history[name].shape) for name in history}
@@ -47,21 +50,34 @@ def _history(norm: Normalizer) -> dict[str, Tensor]:
 
     If ranks have learned since, they differ, and get an error instead of a wrong count.
     """
-    if norm.sync_history.is_written("settings"):
+    if norm.sync_history.is_overwritten():
         return {name: buffer.cpu().clone() for name, buffer in norm.learned_buffers().items()}
     return norm.sync_history.statistics()
 
 
-def _gather(mine: Tensor, group: Any) -> Tensor:
+def _exchange_device(module: nn.Module, group: Any) -> torch.device:
+    """The CPU where the group can send from it, and otherwise the module's own accelerator."""
+    # `get_backend` says "undefined" after a plain `init_process_group()`.
+    kinds = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
+    if "cpu" in kinds:
+        return torch.device("cpu")
+    if bound := getattr(group or dist.group.WORLD, "bound_device_id", None):
+        return bound
+    devices = (tensor.device for tensor in (*module.buffers(), *module.parameters()))
+    return next((device for device in devices if device.type in kinds), torch.device(kinds[0]))
+
+
+def _gather(mine: Tensor, group: Any, device: torch.device) -> Tensor:
     """Every rank's vector, stacked on the CPU, where all ranks round alike."""
-    backend = dist.get_backend(group)
-    mine = mine.cuda() if "nccl" in backend and "gloo" not in backend else mine.cpu()
+    mine = mine.to(device)
     everyone = mine.new_empty(dist.get_world_size(group), len(mine))
     dist.all_gather(list(everyone), mine, group)
     return everyone.cpu()
 
 
-def _agree(norms: list[Normalizer], histories: list[dict[str, Tensor]], group: Any) -> None:
+def _agree(
+    norms: list[Normalizer], histories: list[dict[str, Tensor]], gather: Callable[[Tensor], Tensor]
+) -> None:
     """A header of fixed size goes first, since payloads of different sizes would hang or abort."""
     layout = [
         (list(n.learned_buffers()), n.running_count.shape, n.read_setting("momentum"))
@@ -69,7 +85,7 @@ def _agree(norms: list[Normalizer], histories: list[dict[str, Tensor]], group: A
     ]
     shared = b"".join(t.numpy().tobytes() for history in histories for t in history.values())
     header = [_digest(repr(layout).encode()), _digest(shared), is_broadcast_by_ddp(norms)]
-    headers = _gather(torch.tensor(header, device="cpu"), group)
+    headers = gather(torch.tensor(header, device="cpu"))
     if headers[:, 2].any():
         raise RuntimeError(
             "DistributedDataParallel broadcasts these normalizers' buffers, which discards the "
