@@ -132,6 +132,7 @@ def test_same_guarantees_as_the_other_normalizers(build):
     assert_same(loaded(x), norm(x))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="its fake CUDA tensors need a driver")
 @pytest.mark.parametrize("build", BUILDERS)
 def test_nothing_leaves_the_device(build):
     with fake_device():

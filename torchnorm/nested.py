@@ -7,6 +7,10 @@ from typing import Any
 
 Path = tuple[Hashable, ...]
 
+# Dynamo in torch 2.4 to 2.7 cannot trace `isinstance(x, tuple | list)`.
+_SEQUENCES = (tuple, list)
+_DICTS = (dict, UserDict)
+
 
 def path_text(path: Path) -> str:
     return "".join(f"[{key!r}]" for key in path)
@@ -14,7 +18,7 @@ def path_text(path: Path) -> str:
 
 def pick(container: Any, path: Path) -> Any:
     for depth, key in enumerate(path):
-        if isinstance(container, tuple | list):
+        if isinstance(container, _SEQUENCES):
             keys: Any = range(len(container))
         elif hasattr(container, "keys"):
             keys = container.keys()
@@ -48,7 +52,7 @@ def flatten(content: Any, limit: int = 200_000) -> dict[str, Any]:
 
 def with_entries(container: Any, entries: dict[Any, Any], order: tuple[Hashable, ...]) -> Any:
     """A copy of `container` in which `entries` replace its own. Dicts come in `order`."""
-    if isinstance(container, tuple | list):
+    if isinstance(container, _SEQUENCES):
         items = [entries.get(i, item) for i, item in enumerate(container)]
         kind: Any = type(container)
         return kind(*items) if hasattr(container, "_fields") else kind(items)
@@ -60,7 +64,7 @@ def with_entries(container: Any, entries: dict[Any, Any], order: tuple[Hashable,
     ordered = {key: container[key] for key in order if key in container}
     ordered.update(container)
     ordered.update(entries)
-    if type(container) is dict or not isinstance(container, dict | UserDict):
+    if type(container) is dict or not isinstance(container, _DICTS):
         return ordered
     if type(container) is OrderedDict:  # which compiles
         return OrderedDict(ordered)

@@ -233,7 +233,7 @@ def _constants_from_buffers(norm: Normalizer) -> dict[str, list[float]]:
     buffers = dict(norm.named_buffers(recurse=False))
     if not buffers or not is_readable(norm.settings):
         return {}
-    constants = {n: buffers[n].tolist() for n in ("settings", "quantiles") if n in buffers}
+    constants = {n: b.tolist() for n, b in buffers.items() if n in ("settings", "quantiles")}
     for slot, value in settings_codec.encode(frozen=False).items():
         constants["settings"][slot] = value
     return constants
