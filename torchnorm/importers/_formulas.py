@@ -3,13 +3,15 @@
 The importers and the adapters both read this table.
 """
 
-from typing import Literal, NamedTuple
+import dataclasses
+from typing import Literal
 
 from torchnorm.importers._statistics import finite_or_none
 from torchnorm.obs import ObsNorm
 
 
-class Formula(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Formula:
     """`mean`, `spread` and `count` are names in the library's state; `eps` and `clip`, defaults."""
 
     mean: str
