@@ -1,0 +1,68 @@
+"""What a normalized SB3 model needs of environments, and how it scales their rewards."""
+
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
+
+from torchnorm.envs.stack import is_a, layers, normalized_by
+from torchnorm.reward import RewardNorm
+
+_STATISTICS = {"observations": "obs_rms", "rewards": "return_rms"}
+
+
+def require_raw(env: Any, what: str, role: str = "environment") -> None:
+    """Refuses an environment whose `what`, "observations" or "rewards", are normalized."""
+    wrapper = normalized_by(env, what)
+    workers = [layer for layer in layers(env) if is_a(layer, "SubprocVecEnv")]
+    if wrapper is None and any(layer.has_attr(_STATISTICS[what]) for layer in workers):
+        wrapper = "a wrapper inside the SubprocVecEnv workers"
+    if wrapper is not None:
+        raise ValueError(
+            f"The {role} has {wrapper}, so its {what} would be normalized twice. Remove that: "
+            "a normalized model takes raw values."
+        )
+
+
+def evaluation_envs(callback: Any) -> list[Any]:
+    """Those of every `EvalCallback` in `callback`, however it is nested."""
+    if callback is None:
+        return []
+    listed = callback if isinstance(callback, list) else getattr(callback, "callbacks", ())
+    children = [*listed, getattr(callback, "callback", None)]
+    own = [callback.eval_env] if hasattr(callback, "eval_env") else []
+    return own + [env for child in children for env in evaluation_envs(child)]
+
+
+class ScaledRewards(VecEnvWrapper):
+    """The environment as an on-policy algorithm sees it while it collects a rollout."""
+
+    def __init__(self, venv: VecEnv, reward_norm: RewardNorm) -> None:
+        super().__init__(venv)
+        self.reward_norm = reward_norm
+
+    def reset(self) -> Any:
+        self.reward_norm.reset_returns()
+        return self.venv.reset()
+
+    def step_wait(self) -> Any:
+        obs, rewards, dones, infos = self.venv.step_wait()
+        self.reward_norm.update(rewards, dones)  # not `observe`: SB3 collects in eval mode
+        return obs, _scaled(rewards, self.reward_norm), dones, infos
+
+
+class ScaledSamples:
+    """Takes the place of the `VecNormalize` that a replay buffer passes its samples through."""
+
+    def __init__(self, reward_norm: RewardNorm) -> None:
+        self.reward_norm = reward_norm
+
+    def normalize_obs(self, obs: Any) -> Any:
+        return obs  # the policy does it
+
+    def normalize_reward(self, rewards: np.ndarray) -> np.ndarray:
+        return _scaled(rewards, self.reward_norm)
+
+
+def _scaled(rewards: np.ndarray, reward_norm: RewardNorm) -> np.ndarray:
+    return reward_norm(rewards).cpu().numpy()
