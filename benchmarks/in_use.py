@@ -1,9 +1,8 @@
-"""Speed where users meet it: in wrappers, in inference, in trainers, at import and at scale."""
+"""Speed where users meet it: in wrappers, in inference, at import and at scale."""
 
 import statistics
 import subprocess
 import sys
-import time
 import warnings
 from dataclasses import dataclass
 
@@ -16,7 +15,7 @@ import torchnorm
 from benchmarks.machine import describe_machine
 from benchmarks.peers import stand_in_vector_env
 from benchmarks.timing import race
-from torchnorm import training, wrappers
+from torchnorm import wrappers
 
 
 def medians(contenders: dict, rounds: int = 41) -> dict[str, float]:
@@ -98,32 +97,6 @@ def inference() -> None:
         )
 
 
-def trainers() -> None:
-    """Steps per second with equal hyperparameters and networks, in alternating stretches."""
-    import stable_baselines3 as sb3
-
-    for name, env_id, steps in (
-        ("PPO", "Hopper-v5", 2048),
-        ("PPO", "CartPole-v1", 2048),
-        ("SAC", "Hopper-v5", 40),
-    ):
-        as_sb3 = {"anneal_lr": False} if name == "PPO" else {}
-        ours = getattr(training, name)(env_id, device="cpu", progress=False, **as_sb3)
-        ours.learn(max(steps, 200))
-        theirs = getattr(sb3, name)("MlpPolicy", sb3_env(env_id), device="cpu").learn(
-            max(steps, 200)
-        )
-        seconds = np.zeros((9 if name == "PPO" else 11, 2))
-        for row in seconds:
-            start = time.perf_counter()
-            ours.learn(steps)
-            middle = time.perf_counter()
-            theirs.learn(steps, reset_num_timesteps=False)
-            row[:] = middle - start, time.perf_counter() - middle
-        mine, peer = steps / np.median(seconds, 0)
-        print(f"{name} on {env_id}: {mine:.0f} steps/s, SB3 {peer:.0f}, {mine / peer:.2f}x")
-
-
 def import_time() -> None:
     code = "import time; a = time.time(); import torch; b = time.time(); import torchnorm; "
     code += "print((time.time() - b) / (b - a))"
@@ -138,7 +111,7 @@ def scaling() -> None:
     print(f"ten times the rows (64 to 640 MiB) take {large / small:.1f} times as long")
 
 
-PARTS = {f.__name__: f for f in (wrapper_overhead, inference, trainers, import_time, scaling)}
+PARTS = {f.__name__: f for f in (wrapper_overhead, inference, import_time, scaling)}
 
 
 @dataclass

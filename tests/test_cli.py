@@ -117,6 +117,6 @@ def test_inspect_shows_how_the_system_differs(cli, monkeypatch):
 
 def test_every_command_has_help(cli):
     commands = [line[2:13].strip() for line in cli("--help").out.splitlines()[2:]]
-    assert len(commands) == 7
+    assert len(commands) == 9
     for command in commands:
         assert f"usage: torchnorm {command}" in cli(f"{command} --help").out

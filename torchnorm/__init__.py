@@ -1,6 +1,6 @@
 """Observation and reward normalizers whose statistics are saved with the agent."""
 
-from torchnorm import _without_symlinks  # noqa: F401  (before anything imports the kernels)
+from torchnorm import _startup, _without_symlinks  # noqa: F401  (these must come first)
 from torchnorm.agents._files import load, save
 from torchnorm.concat import ConcatObs
 from torchnorm.diagnose import diagnose

@@ -71,7 +71,7 @@ def test_log_probabilities_and_entropies_are_torchs():
     assert_close(gaussian.entropy(mean), normal.entropy().sum(-1))
     head, logits = PPOAgent(3, MultiDiscrete([2, 3])).actions, torch.randn(5).expand(20_000, 5)
     parts = [torch.distributions.Categorical(logits=part) for part in logits.split([2, 3], -1)]
-    drawn = head.sample(logits)
+    drawn = head.sample(logits, head.fill_noise(torch.empty(logits.shape)))
     assert_close(
         head.log_prob(logits, drawn), sum(p.log_prob(drawn[:, i]) for i, p in enumerate(parts))
     )
@@ -222,7 +222,7 @@ def test_a_refused_state_dict_changes_nothing():
 
 def test_load_state_dict_brings_the_environment_record():
     trained = short_run("ppo", "CartPole-v1").agent
-    agent = PPOAgent(4, Discrete(2), **trained._options)
+    agent = PPOAgent(4, Discrete(2), **trained.build_options())
     agent.load_state_dict(trained.state_dict())
     with pytest.warns(UserWarning, match="trained on CartPole-v1"):
         torchnorm.evaluate(agent, gym.make("CartPole-v1", max_episode_steps=9), 1)

@@ -48,8 +48,19 @@ def test_format_1_files_open_with_plain_torch():
 @pytest.mark.parametrize("name", ["ppo_trainer.pt", "sac_trainer.pt"])
 def test_format_1_trainers_go_on(name):
     trainer = resume(FILES / name, progress=False, device="cpu")
-    assert (trainer.steps, trainer._storage.size) == (100, expected(name)["stored"])
-    assert all(optimizer.state for optimizer in trainer._optimizers.values())
+    old = torch.load(FILES / name, weights_only=True)["trainer"]
+    algorithm, (old_rank,) = trainer.parts.algorithm, old["ranks"]
+    columns, position = algorithm.storage.saved()
+    assert (trainer.steps, position) == (100, expected(name)["stored"])
+    assert_same(columns, {key: old_rank["storage"]["columns"][key] for key in columns})
+    state = algorithm.state_dict()
+    assert_same(state.get("optimizers") or {"agent": state["optimizer"]}, old["optimizers"])
+    if "target" in old:
+        assert_same(dict(algorithm.targets["critic"].state_dict()), old["target"])
+        assert_same(
+            [state["log_alpha"], state["unlearned_steps"]],
+            [old["log_alpha"], old["untrained_steps"]],
+        )
     assert trainer.learn(50).agent.reward_norm.running_count == 150
 
 
@@ -114,9 +125,10 @@ def test_pickled_results_and_configs_open():
     assert "num_steps=48" in repr(ppo) and "buffer_size=150" in repr(sac)
 
 
-@pytest.mark.parametrize("kind", ["ppo", "sac"])
-def test_a_run_with_several_environments_goes_on_as_it_would_have(kind):
+@pytest.mark.filterwarnings("error:.*did not return")
+@pytest.mark.parametrize("kind,tolerance", [("ppo", 1e-4), ("sac", 0.02)])  # SAC samples anew
+def test_a_run_with_several_environments_goes_on_as_it_would_have(kind, tolerance):
     case = expected(f"{kind}_three_envs.pt", PICKLES)
     agent = resume(PICKLES / f"{kind}_three_envs.pt", progress=False, device="cpu").learn(96).agent
-    assert_close(agent.obs_norm.running_mean, case["mean"], 1e-4)
-    assert_close(agent.act(X.numpy() / 10), case["actions"], 1e-4)
+    assert_close(agent.obs_norm.running_mean, case["mean"], tolerance)
+    assert_close(agent.act(X.numpy() / 10), case["actions"], tolerance)

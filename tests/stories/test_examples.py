@@ -33,6 +33,16 @@ def test_the_reloaded_agent_has_identical_returns(script, steps, least, tmp_path
     assert all(mean_return(without_statistics) < mean_return(after) for without_statistics in rest)
 
 
+@pytest.mark.parametrize(
+    "steps,least", [(200_000, -1000), pytest.param(1_000_000, -200, marks=pytest.mark.slow)]
+)
+def test_batched_ppo_learns_and_plays_alike_after_loading(steps, least, tmp_path):
+    """An untrained agent scores about -1200."""
+    *_, before = run("ppo_batched", "--model", tmp_path / "agent.pt", "--total-timesteps", steps)
+    assert run("ppo_batched", "--model", tmp_path / "agent.pt", "--eval-only") == [before]
+    assert mean_return(before) >= least
+
+
 @pytest.mark.slow
 def test_compiled_ppo_learns_and_saves_plain_keys(tmp_path):
     (line,) = run("ppo_compiled", "--model", tmp_path / "agent.pt", "--total-timesteps", 61_440)

@@ -6,8 +6,7 @@ import torch
 
 import torchnorm
 from tests.support.envs import Camera
-from torchnorm.agents import PPOAgent, SACAgent
-from torchnorm.training import PPO, SAC
+from torchnorm.training import PPO, SAC, TD3, TQC, Callback
 
 # A split at step 412 lies inside a rollout and an episode, after gradient steps and a wrapped
 # replay buffer, with the learning rate falling.
@@ -17,17 +16,38 @@ SHORT = {
     "sac": {"buffer_size": 150, "learning_starts": 60, "batch_size": 16, "train_every": 7}
     | {"gradient_steps": 2, "anneal_lr": True},
 }
+SHORT["tqc"] = SHORT["td3"] = SHORT["sac"]
+TRAINERS = {"ppo": PPO, "sac": SAC, "tqc": TQC, "td3": TD3}
+
+
+class Recorder(Callback):
+    def __init__(self):
+        self.steps, self.episodes, self.metrics = [], [], []
+
+    def on_step(self, trainer, step):
+        self.steps.append(step)
+
+    def on_episodes(self, trainer, episodes):
+        self.episodes += episodes
+
+    def on_update(self, trainer, metrics):
+        self.metrics.append(metrics)
 
 
 def short_run(kind, env_id=None, **changes):
     shared = {"total_timesteps": 800, "hidden_sizes": (16, 16), "progress": False, "device": "cpu"}
-    return {"ppo": PPO, "sac": SAC}[kind](env_id, **{**shared, **SHORT[kind], **changes})
+    return TRAINERS[kind](env_id, **{**shared, **SHORT[kind], **changes})
 
 
 def saved_state(trainer, path):
     torchnorm.save(trainer, path)
+    return state_in(path)
+
+
+def state_in(path):
+    """The stored transitions are there by their checksums."""
     content = torch.load(path, weights_only=True)
-    return {"agent": content["agent"], "trainer": content["trainer"]}
+    return {name: content[name] for name in ("agent", "trainer", "bulk")}
 
 
 def observations(env, count, seed=0):
@@ -47,7 +67,7 @@ def as_tensors(obs):
 def lively_agent(kind="ppo", env=None, **options):
     """An agent with statistics, whose actions depend visibly on the observation."""
     env = env or Camera()
-    agent_type = {"ppo": PPOAgent, "sac": SACAgent}[kind]
+    agent_type = TRAINERS[kind].ALGORITHM.AGENT
     agent = agent_type(
         env.observation_space, env.action_space, **{"hidden_sizes": (16,), **options}
     )

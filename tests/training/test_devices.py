@@ -1,65 +1,113 @@
+"""The whole loop on tensors without data, where a host sync or a mix of devices raises."""
+
 import sys
 
-import gymnasium as gym
 import pytest
 import torch
 from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensorMode
 
+from tests.support import simulators as sims
 from tests.support.envs import Camera
-from tests.support.fake_cuda import OneDeviceOnly
+from tests.support.fake_cuda import CrossesDevices, OneDeviceOnly
 from tests.support.processes import python
 from tests.support.runs import observations, short_run
 from tests.support.truth import assert_close
+from torchnorm import agents
+from torchnorm.envs.episode_log import EpisodeLog
 
-RUNS = [("ppo", Camera), ("ppo", lambda: gym.make("CartPole-v1")), ("sac", Camera)]
-
-
-def gradient_steps(trainer):
-    return (
-        trainer._update()
-        if hasattr(trainer, "_advantages")
-        else trainer._update(torch.zeros(16, dtype=torch.long, device=trainer._device))
-    )
+on_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
-def on_fake_tensors(kind, env_fn, monkeypatch, fault=lambda output: None):
-    """On `meta`, because `backward` on fake CUDA tensors needs a real GPU."""
-    monkeypatch.setattr(torch, "Generator", lambda device: None)
-    adam = sys.modules["torch.optim.adam"]
-    monkeypatch.setattr(adam, "_device_dtype_check_for_fused", lambda parameter: None)
-    env = env_fn()
-    real = short_run(kind, env_fn=env_fn).agent
-    agent_type, options = type(real), real._options
+def reads_on_fake_tensors(kind, env_type, monkeypatch, fault=lambda output: None, **options):
+    """The steps at which the loop read its metrics. Any other read raises.
+
+    It runs on `meta`, because `backward` on fake CUDA tensors needs a real GPU.
+    """
+    reads, fused_adam = [], torch._fused_adam_
+
+    def adam_without_tensor_rate(weights, *lists, lr, **settings):
+        assert lr.device == weights[0].device  # on a GPU torch takes it; on `meta` it cannot
+        fused_adam(weights, *lists, lr=0.1, **settings)
+
+    monkeypatch.setattr(torch, "_fused_adam_", adam_without_tensor_rate)
+    monkeypatch.setattr(torch, "Generator", lambda device, real=torch.Generator: real())
+    monkeypatch.setattr(EpisodeLog, "read", lambda log: reads.append(trainer.steps) or [])
+    limits = {} if kind == "ppo" else {"action_bounds": (-1, 1)}
+    spaces = env_type.single_observation_space, env_type.single_action_space
     with FakeTensorMode(allow_non_fake_inputs=True):  # torch.tensor stays a plain meta tensor
         with torch.device("meta"):
-            agent = agent_type(env.observation_space, env.action_space, **options)
+            agent_type = getattr(agents, f"{kind.upper()}Agent")
+            extras = {"normalize_value": True} if kind == "ppo" else limits
+            agent = agent_type(*spaces, hidden_sizes=(16, 16), actor_keys=["policy"], **extras)
         monkeypatch.setattr(agent, "to", lambda device: agent)
+        monkeypatch.setattr(agent, "is_stock", lambda: True)
         agent.actor.register_forward_hook(lambda module, inputs, output: fault(output))
-        trainer = short_run(kind, env_fn=env_fn, agent=agent, device="meta", gamma=0.99)
-        for optimizer in trainer._optimizers.values():
-            optimizer.param_groups[0]["fused"] = True  # as on a GPU
+        env = env_type(4, "meta")
+        trainer = short_run(
+            kind, env_fn=lambda: env, agent=agent, device=None, gamma=0.99, **options
+        )
+        monkeypatch.setattr(trainer, "_read_metrics", lambda metrics: {})
+        trainer.parts.algorithm.generator = None
         with OneDeviceOnly():
-            return trainer, gradient_steps(trainer)
+            trainer.learn(32)
+    return reads
 
 
-@pytest.mark.parametrize("kind,env_fn", RUNS)
-def test_gradient_steps_never_sync_or_mix_devices(kind, env_fn, monkeypatch):
-    trainer, losses = on_fake_tensors(kind, env_fn, monkeypatch)
-    assert {loss.device.type for loss in losses.values()} == {"meta"}
-    assert all(optimizer.state for optimizer in trainer._optimizers.values())
+class Choices(sims.IsaacCounters):
+    single_action_space = sims.gym.spaces.MultiDiscrete([3])
+
+    def step(self, action):
+        return super().step(action.float())
+
+
+@pytest.mark.parametrize("env_type", [sims.IsaacCountersWithFinalObs, Choices])
+def test_ppo_reads_its_device_only_once_per_rollout(env_type, monkeypatch):
+    options = {"num_steps": 4, "target_kl": 0.01, "adaptive_kl": 0.01, "ent_coef": 0.1}
+    assert reads_on_fake_tensors("ppo", env_type, monkeypatch, **options) == [16, 32, 32]
+
+
+@pytest.mark.parametrize("kind", ["sac", "tqc", "td3"])
+def test_off_policy_loops_read_their_device_only_once_a_cycle(kind, monkeypatch):
+    monkeypatch.setattr(
+        sys.modules["torchnorm.training.algorithms.off_policy"], "UPDATES_PER_CYCLE", 3
+    )
+    options = {"learning_starts": 16, "train_every": 1, "gradient_steps": 1}
+    assert reads_on_fake_tensors(kind, sims.IsaacCounters, monkeypatch, **options) == [24, 32]
 
 
 @pytest.mark.parametrize("kind", ["ppo", "sac"])
-def test_a_planted_sync_is_caught(kind, monkeypatch):
-    with pytest.raises(DataDependentOutputException):
-        on_fake_tensors(kind, Camera, monkeypatch, lambda output: [output.sum().item(), None][1])
+@pytest.mark.parametrize("fault", [lambda x: x.sum().item(), lambda x: x.cpu()])
+def test_a_planted_sync_is_caught(kind, fault, monkeypatch):
+    options = {"learning_starts": 0} if kind == "sac" else {}
+    with pytest.raises((DataDependentOutputException, CrossesDevices)):
+        reads_on_fake_tensors(
+            kind, sims.IsaacCounters, monkeypatch, lambda x: (fault(x), None)[1], **options
+        )
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@on_gpu
+@pytest.mark.parametrize("compile", [False, True])
+@pytest.mark.parametrize("kind", ["ppo", "sac"])
+def test_a_real_gpu_is_never_waited_for_inside_a_cycle(kind, compile):
+    options = {"num_steps": 8} if kind == "ppo" else {"train_every": 1, "gradient_steps": 1}
+    trainer = short_run(
+        kind, env_fn=lambda: sims.SavedPendulums(8, "cuda"), device=None, compile=compile, **options
+    ).learn(256)
+    source, algorithm = trainer.parts.source, trainer.parts.algorithm
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for _ in range(8):
+            algorithm.record(source.step(algorithm.act(source.observation())))
+        algorithm.update(0.5)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert all(weight.is_cuda and weight.isfinite().all() for weight in trainer.agent.parameters())
+
+
+@on_gpu
 @pytest.mark.parametrize("kind", ["ppo", "sac"])
 def test_agent_trained_on_cuda_loads_in_a_fresh_process_without_a_gpu(kind, tmp_path):
     trainer = short_run(kind, env_fn=Camera, device="cuda").learn(200)
-    assert trainer._storage.data.device.type == "cuda"
     torch.save(trainer.agent, tmp_path / "agent.pt")
     code = """
 import sys, torch, torchnorm

@@ -5,12 +5,11 @@ from pathlib import Path
 
 import gymnasium as gym
 import pytest
-import torch
 
 import torchnorm
 from tests.support.envs import Camera, wrapped_camera
 from tests.support.processes import python
-from tests.support.runs import saved_state, short_run
+from tests.support.runs import saved_state, short_run, state_in
 from tests.support.truth import assert_same, snapshot
 from torchnorm.envs.record import record_of
 from torchnorm.training import resume
@@ -31,12 +30,11 @@ def assert_resumes_exactly(runs, folder, split):
         unbroken[name] = saved_state(make().learn(800), folder / "scratch")
         halved = make().learn(split)
         torchnorm.save(halved, folder / f"{name}.half")
-        assert all(halved._optimizers[key].state for key in halved._optimizers)
+        assert halved.agent.obs_norm.running_count.all()
         assert_same(saved_state(halved.learn(800 - split), folder / "scratch"), unbroken[name])
     python("-c", RESUME_ALL, folder)
     for name, expected in unbroken.items():
-        content = torch.load(folder / f"{name}.done")
-        assert_same({key: content[key] for key in expected}, expected)
+        assert_same(state_in(folder / f"{name}.done"), expected)
 
 
 @pytest.mark.parametrize("kind", ["ppo", "sac"])
@@ -50,6 +48,16 @@ def test_800_steps_equal_two_halves_also_across_processes(kind, split, tmp_path)
         for n in (1, 4)
     }
     assert_resumes_exactly(runs, tmp_path, split)
+
+
+@pytest.mark.parametrize("kind", ["tqc", "td3"])
+def test_tqc_and_td3_resume_exactly_also_when_training_once_per_episode(kind, tmp_path):
+    limit = {"env_kwargs": {"max_episode_steps": 130}}
+    runs = {
+        "steps": lambda: short_run(kind, "Hopper-v5", num_envs=4),
+        "episodes": lambda: short_run(kind, "Pendulum-v1", train_every="episode", **limit),
+    }
+    assert_resumes_exactly(runs, tmp_path, 400)
 
 
 def test_box2d_resumes_exactly_with_its_whole_history(tmp_path):
@@ -100,15 +108,17 @@ def test_an_environment_that_does_not_repeat_says_so_and_starts_anew(tmp_path):
     short_run("ppo", env_fn=Unseeded, out=tmp_path / "run").learn(20)
     with pytest.warns(UserWarning, match="did not return to the saved state"):
         trainer = resume(tmp_path / "run", env_fn=Unseeded, progress=False)
-    assert trainer._storage.columns["ended"][19]
+    assert trainer.parts.algorithm.storage.data()["ended"][19]
     assert trainer.learn(40).steps == 60
 
 
 def test_resuming_without_replay_says_what_it_costs(tmp_path):
     short_run("sac", "Pendulum-v1", save_replay=False, out=tmp_path / "run").learn(100)
-    with pytest.warns(UserWarning, match="no replay buffer.*60 new steps"):
+    with pytest.warns(UserWarning, match="no replay buffer.*100 new steps"):
         trainer = resume(tmp_path / "run", progress=False)
-    assert trainer.learn(80)._storage.size == 80
+    algorithm, before = trainer.parts.algorithm, snapshot(trainer.agent.actor)
+    assert_same(snapshot(trainer.learn(99).agent.actor), before)
+    assert (algorithm.storage.size, algorithm.counts["random_steps"]) == (99, 0)
 
 
 class Signalling(gym.Wrapper):
@@ -122,7 +132,8 @@ class Signalling(gym.Wrapper):
 
 
 @pytest.mark.parametrize(
-    "number,effect", [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)]
+    "number,effect",
+    [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit), (signal.SIGHUP, SystemExit)],
 )
 def test_signals_save_an_exact_file_and_then_take_effect(number, effect, tmp_path):
     def env_fn():
@@ -146,10 +157,10 @@ import json, os, resource, sys, torchnorm
 from torchnorm.training import SAC
 trainer = SAC("Hopper-v5", hidden_sizes=(8,), progress=False, device="cpu").learn(50)
 torchnorm.save(trainer, sys.argv[1])
-small, storage = os.path.getsize(sys.argv[1]), trainer._storage
-for column in storage.columns.values():
+small, storage = os.path.getsize(sys.argv[1]), trainer.parts.algorithm.storage
+for column in storage.data.values():
     column.fill_(1)
-storage.size = storage.capacity - 1
+storage.size.fill_(storage.capacity - 1)
 before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 torchnorm.save(trainer, sys.argv[1])
 extra = 1024 * (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)

@@ -1,126 +1,35 @@
 import gymnasium as gym
 import numpy as np
 import pytest
-import stable_baselines3 as sb3
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import torchnorm
 from tests.support.envs import Glitch
-from tests.support.runs import short_run
-from tests.support.truth import assert_close, assert_same, assert_statistics, snapshot
+from tests.support.runs import Recorder, short_run
+from tests.support.truth import assert_same, assert_statistics, snapshot
 from torchnorm.agents import PPOAgent
-from torchnorm.importers import agent_from_sb3
-from torchnorm.training import PPO, SAC
-from torchnorm.training._adam import make_adam, take_step
+from torchnorm.envs.source import Transition
+from torchnorm.training import PPO
 from torchnorm.wrappers import NormalizeObservation
-
-
-def test_advantages_match_a_plain_loop_that_bootstraps_only_on_truncation():
-    trainer = short_run("ppo", "CartPole-v1", num_envs=3, env_kwargs={"max_episode_steps": 14})
-    trainer._update = dict
-    trainer.learn(144)
-    reward, terminated, ended = (
-        trainer._storage.columns[name].view(48, 3) for name in ("reward", "terminated", "ended")
-    )
-    assert terminated.any() and (ended & ~terminated).any()
-    value, next_value, expected = torch.randn(48, 3), torch.randn(48, 3), torch.zeros(49, 3)
-    for t in reversed(range(48)):
-        for i in range(3):
-            expected[t, i] = (
-                reward[t, i] - value[t, i] + (0 if terminated[t, i] else 0.99 * next_value[t, i])
-            )
-            expected[t, i] += 0 if ended[t, i] else 0.99 * 0.95 * expected[t + 1, i]
-    assert_close(
-        trainer._advantages(value.flatten(), next_value.flatten()), expected[:48].flatten()
-    )
 
 
 @pytest.mark.parametrize("kind", ["ppo", "sac"])
 def test_every_stored_row_is_a_real_transition_and_counts_once(kind):
-    trainer = short_run(kind, "Pendulum-v1", env_kwargs={"max_episode_steps": 10}).learn(48)
-    columns = {name: column[:48] for name, column in trainer._storage.columns.items()}
-    assert columns["ended"].nonzero().flatten().tolist() == [9, 19, 29, 39]
-    follows = (columns["next_0"][:-1] == columns["obs_0"][1:]).all(1)
-    assert_same(follows, ~columns["ended"][:-1])
-    assert_statistics(trainer.agent.obs_norm, columns["obs_0"])
+    options = {"env_kwargs": {"max_episode_steps": 10}, "callbacks": [seen := Recorder()]}
+    trainer = short_run(kind, "Pendulum-v1", **options).learn(48)
+    steps = Transition(*map(torch.cat, zip(*seen.steps, strict=True)))
+    assert steps.ended.nonzero().flatten().tolist() == [9, 19, 29, 39]
+    assert_same((steps.next_obs[:-1] == steps.obs[1:]).all(1), ~steps.ended[:-1])
+    assert_statistics(trainer.agent.obs_norm, steps.obs)
     assert trainer.agent.reward_norm.running_count == 48
-
-
-def test_probability_ratio_is_1_before_the_first_gradient_step():
-    trainer = short_run("ppo", "Hopper-v5").learn(96)
-    agent, choose, descend = trainer.agent, trainer._choose, trainer._descend
-    when_acting, ratios = {}, []
-
-    def recording_choose(obs):
-        action, for_env = choose(obs)
-        when_acting[action[0, 0].item()] = agent.actions.log_prob(
-            agent.actor(agent.obs_norm(obs)), action
-        )
-        return action, for_env
-
-    def recording_descend(obs, action, old_log_prob, *rest):
-        then = torch.cat([when_acting[row[0].item()] for row in action])
-        now = agent.actions.log_prob(agent.actor(obs), action).detach()
-        ratios.append(torch.stack([now - then, now - old_log_prob]).exp())
-        return descend(obs, action, old_log_prob, *rest)
-
-    trainer._choose, trainer._descend = recording_choose, recording_descend
-    trainer.learn(48)
-    assert_close(ratios[0], torch.ones(2, 16))
-    assert (ratios[-1] - 1).abs().max() > 1e-3
-
-
-@pytest.mark.filterwarnings("ignore:No statistics")
-def test_one_sac_update_matches_sb3(tmp_path, monkeypatch):
-    def imported():
-        theirs.save(tmp_path / "model.zip")
-        return agent_from_sb3(tmp_path / "model.zip")
-
-    theirs = sb3.SAC("MlpPolicy", "Hopper-v5", learning_starts=300, seed=0, device="cpu").learn(299)
-    ours = SAC("Hopper-v5", agent=imported(), device="cpu")
-    before, batch = snapshot(ours.agent), theirs.replay_buffer.sample(256)
-    monkeypatch.setattr(theirs.replay_buffer, "sample", lambda *_, **__: batch)
-    assert batch.dones.any()
-    rows = {"obs_0": batch.observations, "next_0": batch.next_observations, "action": batch.actions}
-    rows |= {"reward": batch.rewards[:, 0], "terminated": batch.dones[:, 0].bool()}
-    ours._storage.add({name: value.numpy() for name, value in rows.items()})
-    torch.manual_seed(7), ours._generator.manual_seed(7)
-    theirs.train(gradient_steps=1, batch_size=256)
-    losses = ours._update(torch.arange(256))
-
-    # Adam's first step shows only the gradient's sign, so the losses are compared as well.
-    for name in ("critic_loss", "actor_loss"):
-        assert_close(losses[f"losses/{name}"], theirs.logger.name_to_value[f"train/{name}"])
-    for name, expected in imported().state_dict().items():
-        assert_close(ours.agent.state_dict()[name], expected)
-        assert name.startswith("actions") or (expected - before[name]).abs().max() > 2e-4
-    assert_close(ours._log_alpha, theirs.log_ent_coef[0], 1e-8)
-    for mine, expected in zip(
-        ours._target.parameters(), theirs.critic_target.parameters(), strict=True
-    ):
-        assert_close(mine, expected, 2e-7)
-
-
-def test_sac_trains_after_each_episode_with_one_gradient_step_per_transition():
-    trainer = short_run(
-        "sac",
-        "Pendulum-v1",
-        env_kwargs={"max_episode_steps": 25},
-        train_every="episode",
-        gradient_steps=None,
-        learning_starts=0,
-    ).learn(70)
-    optimizer = trainer._optimizers["critic"]
-    assert next(iter(optimizer.state.values()))["step"] == 50
-    assert optimizer.param_groups[0]["lr"] == pytest.approx(3e-4 * (1 - 25 / 800))
 
 
 @pytest.mark.parametrize("kind", ["ppo", "sac"])
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_a_bad_value_reaches_neither_statistics_nor_weights(kind, value):
     trainer = short_run(kind, env_fn=lambda: Glitch(gym.make("Pendulum-v1"), 30, value))
-    with pytest.warns(RuntimeWarning, match="At step 30 the environment gave NaN"):
+    with pytest.warns(RuntimeWarning, match="The environment gave NaN"):
         trainer.learn(144)
     assert trainer.skipped_steps == 1
     assert trainer.agent.reward_norm.running_count == 143
@@ -148,16 +57,32 @@ def test_progress_and_tensorboard_report_returns(tmp_path, capsys):
             {"env_fn": lambda: gym.wrappers.NormalizeReward(gym.make("Pendulum-v1"))},
             "already normalizes",
         ),
-        ({"env_fn": lambda: gym.make_vec("Pendulum-v1", 2)}, "one gymnasium.Env"),
         ({"env_id": "Pendulum-v1", "gamma": 2}, "gamma must be between"),
         ({"env_id": "Pendulum-v1", "num_envs": 0}, "num_envs must be"),
         ({"env_id": "Pendulum-v1", "num_steps": 8}, "Lower num_minibatches"),
-        ({"env_id": "Pendulum-v1", "learning_rat": 1}, "learning_rat"),
+        ({"env_id": "Pendulum-v1", "learning_rat": 1}, "Did you mean 'learning_rate'"),
+        ({"env_id": "Pendulum-v1", "n_steps": 8}, "Did you mean 'num_steps'"),
+        ({"env_id": "Pendulum-v1", "tensorboard_log": "a"}, "Did you mean 'log_dir'"),
+        ({"env_id": "Pendulum-v1", "hidden_sizes": "256"}, "hidden_sizes must be"),
+        ({"env_id": "Pendulum-v1", "hidden_sizes": (2.5,)}, "hidden_sizes must be"),
+        ({"env_id": "Pendulum-v1", "normalize_obs": "no"}, "True or False"),
+        ({"env_id": "Pendulum-v1", "overwrite": "never", "out": "a"}, "True or False"),
+        ({"env_id": "Pendulum-v1", "actor_keys": ["policy"]}, "does not fit"),
+        ({"env_id": "Pendulum-v1", "callbacks": [print]}, "instances of"),
     ],
 )
 def test_bad_arguments_are_named(arguments, cause):
     with pytest.raises((ValueError, TypeError), match=cause):
         PPO(**arguments)
+
+
+def test_options_are_read_as_they_were_meant():
+    options = {"hidden_sizes": np.array([8, 4]), "normalize_obs": "false", "normalize_reward": 0}
+    options |= {"seed": np.int64(3), "total_timesteps": 1e4, "anneal_lr": np.True_}
+    config = PPO("CartPole-v1", activation=torch.nn.ReLU, **options).config
+    meant = [(8, 4), False, False, 3, 10_000, True]
+    assert [repr(getattr(config, name)) for name in options] == list(map(repr, meant))
+    assert PPOAgent(3, 1, normalize_obs="False", normalize_value="false").value_norm is None
 
 
 def test_learning_past_the_schedule_is_refused():
@@ -210,19 +135,6 @@ def test_a_given_agent_brings_its_options_and_none_is_ignored():
         PPO("CartPole-v1", env_kwargs={"max_episode_steps": 9}, agent=agent)
 
 
-def test_value_clipping_starts_at_the_critics_own_output():
-    trainer = short_run("ppo", "Pendulum-v1")
-    descend, gaps = trainer._descend, []
-
-    def recording_descend(obs, action, log_prob, old_value, *rest):
-        gaps.append(trainer.agent.critic(obs).detach()[:, 0] - old_value)
-        return descend(obs, action, log_prob, old_value, *rest)
-
-    trainer._descend = recording_descend
-    trainer.learn(48)
-    assert_close(gaps[0], torch.zeros(16))
-
-
 class BadFirstReset(gym.Wrapper):
     resets = 0
 
@@ -247,12 +159,3 @@ def test_nan_at_a_reset_is_reported_also_where_actions_are_discrete():
 def test_a_run_too_short_to_learn_says_so(kind):
     with pytest.warns(UserWarning, match="too short to learn"):
         short_run(kind, "Pendulum-v1", total_timesteps=40).learn()
-
-
-def test_the_lean_adam_step_is_torchs_to_the_bit():
-    ours, theirs = ([torch.ones(5, 3, requires_grad=True), torch.ones(2)] for _ in range(2))
-    lean, stock = make_adam(ours, 0.1, 1e-5), torch.optim.Adam(theirs, 0.1, eps=1e-5, fused=True)
-    for _ in range(4):
-        ours[0].grad = theirs[0].grad = torch.randn(5, 3)
-        take_step(lean), stock.step()
-    assert_same([ours, lean.state_dict()["state"]], [theirs, stock.state_dict()["state"]])

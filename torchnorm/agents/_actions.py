@@ -1,11 +1,14 @@
 """From a policy network's output to a distribution, and to the environment's action."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from torchnorm.normalizer import discards_values
 from torchnorm.spaces import Spec
 
 BOX_MAPPINGS = ("scale", "clip", "tanh")
@@ -39,9 +42,25 @@ class BoxActions(nn.Module):
         centre = np.where(
             scaled, (high + low) / 2, 0.0 if mapping == "clip" else np.clip(0, low, high)
         )
-        buffers = {"low": low, "high": high, "centre": centre}
-        for name, values in {**buffers, "radius": np.where(scaled, (high - low) / 2, 1)}.items():
+        radius = np.where(scaled, (high - low) / 2, 1)
+        self._as_built = {"low": low, "high": high, "centre": centre, "radius": radius}
+        for name, values in self._as_built.items():
             self.register_buffer(name, torch.tensor(values, dtype=torch.float32))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_as_built" not in state:  # release 1
+            self._as_built = {n: b.cpu().double().numpy() for n, b in self.named_buffers()}
+
+    def reset_parameters(self) -> None:
+        for name, values in self._as_built.items():
+            self.get_buffer(name).copy_(torch.tensor(values))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "BoxActions":
+        super()._apply(fn, recurse)
+        if discards_values(fn):  # `to_empty` would leave garbage
+            self.reset_parameters()
+        return self
 
     def forward(self, output: Tensor) -> Tensor:
         return self.to_bounds(output.tanh() if self.mapping == "tanh" else output)
@@ -62,12 +81,30 @@ class GaussianActions(BoxActions):
         super().__init__(spec, mapping)
         self.log_std = nn.Parameter(torch.zeros(self.size))
 
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        nn.init.zeros_(self.log_std)
+
     def mode(self, mean: Tensor) -> Tensor:
         return mean
 
-    def sample(self, mean: Tensor, generator: torch.Generator | None = None) -> Tensor:
-        noise = torch.empty_like(mean).normal_(generator=generator)
+    def fill_noise(self, noise: Tensor, generator: torch.Generator | None = None) -> Tensor:
+        return noise.normal_(generator=generator)
+
+    def sample(self, mean: Tensor, noise: Tensor) -> Tensor:
         return torch.addcmul(mean, noise, self.log_std.exp())
+
+    def from_env(self, action: Tensor) -> tuple[Tensor, Tensor]:
+        """The sample behind an action, and the log of how much the mapping stretches it."""
+        flat = action.reshape(*action.shape[: action.ndim - len(self.shape)], self.size)
+        unit, stretch = (flat.to(self.centre) - self.centre) / self.radius, self.log_scale()
+        if self.mapping != "tanh":
+            return unit, stretch
+        unit = unit.clamp(-1 + 1e-6, 1 - 1e-6)
+        return unit.atanh(), stretch + (1 - unit.square()).log().sum(-1)
+
+    def log_scale(self) -> Tensor:
+        return self.radius.log().sum()
 
     def log_prob(self, mean: Tensor, action: Tensor) -> Tensor:
         log_std = self.log_std
@@ -93,11 +130,23 @@ class CategoricalActions(nn.Module):
         return indices.reshape((*indices.shape[:-1], *self.shape))
 
     def mode(self, logits: Tensor) -> Tensor:
+        if len(self.choices) == 1:
+            return logits.argmax(-1, keepdim=True)
         return torch.stack([part.argmax(-1) for part in logits.split(self.choices, -1)], -1)
 
-    def sample(self, logits: Tensor, generator: torch.Generator | None = None) -> Tensor:
+    def fill_noise(self, noise: Tensor, generator: torch.Generator | None = None) -> Tensor:
+        return noise.exponential_(generator=generator)
+
+    def sample(self, logits: Tensor, noise: Tensor) -> Tensor:
         # The Gumbel trick: torch.multinomial would check its input on the host.
-        return self.mode(logits - torch.empty_like(logits).exponential_(generator=generator).log())
+        return self.mode(logits - noise.log())
+
+    def from_env(self, action: Tensor) -> tuple[Tensor, float]:
+        flat = action.reshape(*action.shape[: action.ndim - len(self.shape)], len(self.starts))
+        return torch.stack([flat[..., i].long() - s for i, s in enumerate(self.starts)], -1), 0.0
+
+    def log_scale(self) -> float:
+        return 0.0
 
     def _log_probs(self, logits: Tensor) -> list[Tensor]:
         return [part.log_softmax(-1) for part in logits.split(self.choices, -1)]

@@ -1,4 +1,4 @@
-"""What PPO's and SAC's agents share: acting, and being saved and loaded whole."""
+"""How every agent is described, saved and loaded whole."""
 
 import copy
 from collections import OrderedDict
@@ -6,118 +6,108 @@ from collections.abc import Mapping
 from multiprocessing.context import get_spawning_popen
 from typing import Any, ClassVar, SupportsIndex, TypeVar
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from torchnorm import files
 from torchnorm.agents import _changes
 from torchnorm.agents._compiled import INNER, plain_key, watch_for_wrappers
-from torchnorm.agents._mlp import call
-from torchnorm.agents._networks import channel_dims
+from torchnorm.agents._networks import (
+    OwnNetworks,
+)
+from torchnorm.agents._policy import Policy
 from torchnorm.files import archive
 from torchnorm.load_checks import check_state
 from torchnorm.normalizer import Normalizer
-from torchnorm.obs import ObsNorm
-from torchnorm.reward import RewardNorm
-from torchnorm.spaces import Spec, to_spec
+from torchnorm.spaces import Spec
 
 Self = TypeVar("Self", bound="Agent")
 Description = dict[str, Any]
 
 STOCK: dict[str, type["Agent"]] = {}
+DESCRIPTION_VERSION = 1
 _METADATA_KEY = "torchnorm_agent"
-_MAX_SPACE_SIZE = 1 << 24
 
 
-class Agent(nn.Module):
+class Agent(Policy):
     """`agent(obs)` takes raw observations and gives the deterministic action, ready to use."""
 
     _KIND: ClassVar[str]
+    _inheritance: dict[str, Any] | None = None  # for agents that release 1 pickled
 
     def __init__(
         self, observation_space: Any, action_space: Any, gamma: float, options: dict[str, Any]
     ) -> None:
-        super().__init__()
-        self._obs_spec, self._action_spec = to_spec(observation_space), to_spec(action_space)
-        for _, leaf in self._obs_spec.leaves() + self._action_spec.leaves():
-            if leaf.size > _MAX_SPACE_SIZE:
-                raise ValueError(f"A space may have {_MAX_SPACE_SIZE} elements, got {leaf.shape}.")
-        self._options = options
+        super().__init__(observation_space, action_space, gamma, options)
         self._env_record: dict[str, Any] | None = None
-        has_box = any(leaf.kind == "Box" for _, leaf in self._obs_spec.leaves())
-        self.obs_norm: ObsNorm | None = None
-        if options["normalize_obs"] and has_box:
-            self.obs_norm = ObsNorm(self._obs_spec, channel_dim=channel_dims(self._obs_spec))
-        self.reward_norm = RewardNorm(gamma) if options["normalize_reward"] else None
         self._register_state_dict_hook(_attach_description)
         self._stock_structure: list[str] = []
         self._stock_attachments: list[str] = []
         watch_for_wrappers(Agent)
 
-    def _seal(self) -> None:
-        """The last step of a stock constructor. Later changes make this a custom agent."""
-        self._stock_structure = _changes.structure(self)
+    def _finish(self, own: OwnNetworks) -> None:
+        """The last step of a constructor. Later changes make this a modified agent."""
+        if None not in own:
+            raise ValueError("encoder= serves the stock actor and critic, but both are replaced.")
+        self._has_own_networks = any(network is not None for network in own)
+        self._stock_structure = [] if self._has_own_networks else _changes.structure(self)
         self._stock_attachments = _changes.attachments(self)
 
-    def _normalized(self, obs: Any) -> Any:
-        norm = self._modules.get("obs_norm")
-        return obs if norm is None else call(norm, obs)
+    @property
+    def env_record(self) -> dict[str, Any] | None:
+        """Internal. The environment that it was last trained on."""
+        return self._env_record
 
-    def _sample_action(self, obs: Any) -> Tensor:
-        raise NotImplementedError
+    @env_record.setter
+    def env_record(self, record: dict[str, Any] | None) -> None:
+        self._env_record = record
 
-    def act(self, obs: Any, deterministic: bool = True) -> Any:
-        """The action for one observation or a batch, as NumPy in the action space's dtype."""
-        with torch.inference_mode():
-            return self._to_env(call(self, obs) if deterministic else self._sample_action(obs))
+    @property
+    def inheritance(self) -> dict[str, Any] | None:
+        """Internal. What an importer found for the next trainer, as plain data.
 
-    def _to_env(self, action: Tensor) -> Any:
-        spec = self._action_spec
-        if action.dtype == torch.bfloat16:
-            action = action.float()
-        array = action.numpy() if action.is_cpu else action.cpu().numpy()
-        if array.dtype != spec.dtype:
-            # Bounds rounded to another precision may lie outside the space's own.
-            array = np.clip(array.astype(float), *spec.bounds()).astype(spec.dtype)
-        return array if spec.shape or spec.kind == "Box" else array[()]
+        It may hold `hyperparameters`, `log_alpha`, and `targets`: a state of the `actor.` and
+        `critic.` that training's targets were.
+        """
+        return self._inheritance
 
-    def _require_fit(self, observation_space: Any, action_space: Any) -> None:
-        for name, mine, given in (
-            ("observation", self._obs_spec, to_spec(observation_space)),
-            ("action", self._action_spec, to_spec(action_space)),
-        ):
-            if not mine.fits(given, bounds=name == "action"):
-                raise ValueError(f"The agent's {name} space is {mine}, which does not fit {given}.")
+    @inheritance.setter
+    def inheritance(self, found: dict[str, Any] | None) -> None:
+        self._inheritance = found
 
     def load(self: Self, path: files.FilePath) -> Self:
         """Load, in place, any file that holds such an agent. A failure changes nothing."""
         content = archive.read(path)
         with files.blaming(path):
-            self._restore(*unpack(content))
+            self.restore_from(*unpack(content))
         return self
 
-    def _restore(self, description: Description | None, state: Mapping[str, Tensor]) -> None:
+    def restore_from(self, description: Description | None, state: Mapping[str, Tensor]) -> None:
+        """Internal."""
         if description is not None:
             self._require_same_design(description)
         names = {plain_key(key): key for key in self.state_dict()}
         state = {names.get(key, key): value for key, value in state.items()}
         copy.deepcopy(self).load_state_dict(state)  # torch would stop half way
         self.load_state_dict(state)
-        self._env_record = description["environment"] if description else None
+        self._take_notes(description or {})
+
+    def _take_notes(self, description: Description) -> None:
+        self._env_record = description.get("environment")
+        self._inheritance = description.get("inheritance")
 
     def _require_same_design(self, description: Description) -> None:
         """Options such as the activation change the policy without changing any shape."""
         if description["kind"] != self._KIND:
             raise ValueError(f"The state is for {description['kind']}, not for {self._KIND}.")
-        self._require_fit(*_spaces(description))
-        for name, value in description["options"].items():
-            if value != self._options.get(name):
+        self.require_fit(*_spaces(description))
+        for name in {**description["options"], **self._options}:
+            if (value := description["options"].get(name)) != self._options.get(name):
                 raise ValueError(
                     f"The state is for {name}={value!r}, but this agent has "
                     f"{self._options.get(name)!r}. torchnorm.load builds the matching agent."
                 )
-        if description["custom"] and self._is_stock():
+        if description["custom"] and self.is_stock():
             raise ValueError(_custom_complaint(description))
         _changes.warn_about_missing(description["attachments"], self)
 
@@ -138,30 +128,35 @@ class Agent(nn.Module):
             if isinstance(child, Normalizer):
                 check_state(child, state_dict, f"{prefix}{name}.")
         if description:
-            self._env_record = description["environment"]
+            self._take_notes(description)
 
-    def _is_stock(self) -> bool:
+    def is_stock(self) -> bool:
+        """Internal. Whether its options alone would build it again."""
         return type(self) is STOCK[self._KIND] and _changes.structure(self) == self._stock_structure
 
-    def _describe(self) -> Description:
+    def describe_design(self) -> Description:
+        """Internal."""
         attached = _changes.attachments(self)
         return {
-            "version": archive.FORMAT_VERSION,
+            "version": DESCRIPTION_VERSION,
             "kind": self._KIND,
-            "custom": None if self._is_stock() else type(self).__name__,
+            "custom": None if self.is_stock() else type(self).__name__,
             "attachments": [item for item in attached if item not in self._stock_attachments],
             "fixed": [plain_key(k) for k, p in self.named_parameters() if not p.requires_grad],
             "observation_space": self._obs_spec.to_plain(),
             "action_space": self._action_spec.to_plain(),
             "options": self._options,
             "environment": self._env_record,
+            "inheritance": self._inheritance,
             "training": self.training,
         }
 
-    def _plain_state(self, keep_vars: bool = False) -> dict[str, Tensor]:
+    def uncompiled_state(self, keep_vars: bool = False) -> dict[str, Tensor]:
+        """Internal. `state_dict` without the prefixes of compiled parts."""
         return {plain_key(k): v for k, v in self.state_dict(keep_vars=keep_vars).items()}
 
-    def _fix_weights(self, names: list[str]) -> None:
+    def fix_weights(self, names: list[str]) -> None:
+        """Internal. These parameters do not learn, and all others do."""
         for name, parameter in self.named_parameters():
             parameter.requires_grad_(plain_key(name) not in names)
 
@@ -170,9 +165,9 @@ class Agent(nn.Module):
 
         A custom agent is pickled as usual, and so is one that is on its way to a child process.
         """
-        if not self._is_stock() or get_spawning_popen() is not None:
+        if not self.is_stock() or get_spawning_popen() is not None:
             return super().__reduce_ex__(protocol)
-        return rebuild_agent, (self._describe(), self._plain_state(keep_vars=True))
+        return rebuild_agent, (self.describe_design(), self.uncompiled_state(keep_vars=True))
 
     def __deepcopy__(self: Self, memo: dict[int, Any]) -> Self:
         twin = memo[id(self)] = type(self).__new__(type(self))
@@ -183,7 +178,7 @@ class Agent(nn.Module):
 def _attach_description(agent: Agent, state: Any, prefix: str, metadata: dict[str, Any]) -> None:
     """In `state_dict`'s metadata, which `torch.save` keeps and which adds no entry."""
     if not torch.compiler.is_compiling():
-        metadata[_METADATA_KEY] = agent._describe()
+        metadata[_METADATA_KEY] = agent.describe_design()
 
 
 def _spaces(description: Description) -> tuple[Spec, Spec]:
@@ -200,7 +195,7 @@ def _custom_complaint(description: Description) -> str:
 
 def rebuild_agent(description: Description, state: Mapping[str, Tensor]) -> Agent:
     """Files name this function, as `torchnorm.agents._base.rebuild_agent`: it may never move."""
-    if description["version"] != archive.FORMAT_VERSION:
+    if description["version"] != DESCRIPTION_VERSION:
         raise ValueError(f"The agent has format version {description['version']!r}. Upgrade.")
     if description["custom"]:
         raise ValueError(_custom_complaint(description))
@@ -209,16 +204,16 @@ def rebuild_agent(description: Description, state: Mapping[str, Tensor]) -> Agen
         with torch.device("meta"):  # draws no random numbers, and allocates nothing
             agent: Agent = build(*_spaces(description), **description["options"])
         agent.load_state_dict(OrderedDict(state), assign=True)
-    agent._fix_weights(description["fixed"])
+    agent.fix_weights(description["fixed"])
     _changes.warn_about_missing(description["attachments"], agent)
-    agent._env_record = description["environment"]
+    agent._take_notes(description)
     return agent.train(description["training"])
 
 
 def unpack(content: Any) -> tuple[Description | None, Mapping[str, Tensor]]:
     """The description, if there is one, and the state in any of the three kinds of file."""
     if isinstance(content, Agent):
-        return content._describe(), content._plain_state()
+        return content.describe_design(), content.uncompiled_state()
     if archive.is_ours(content):
         return content["agent"]["description"], content["agent"]["state"]
     if not (content and isinstance(content, dict) and all(map(torch.is_tensor, content.values()))):

@@ -36,4 +36,4 @@ def _add_prefix(agent: Any, state: dict[str, Any], prefix: str, metadata: Any, *
 
 
 def _reduce(agent: Any, protocol: int) -> Any:
-    return agent.__reduce_ex__(protocol) if agent._is_stock() else (uncompiled, (agent,))
+    return agent.__reduce_ex__(protocol) if agent.is_stock() else (uncompiled, (agent,))

@@ -15,8 +15,8 @@ def save(agent_or_trainer: Any, path: files.FilePath) -> None:
     source = uncompiled(agent_or_trainer)
     if isinstance(source, Agent):
         archive.write(path, {"agent": agent_content(source)})
-    elif hasattr(source, "_save"):
-        source._save(path)
+    elif hasattr(source, "write_run"):
+        source.write_run(path)
     else:
         raise TypeError(
             f"torchnorm.save takes a torchnorm agent or trainer, got {type(source).__name__}."
@@ -36,7 +36,7 @@ def load(path: files.FilePath, device: str | torch.device | None = None) -> Agen
 
 
 def agent_content(agent: Agent) -> dict[str, Any]:
-    return {"description": agent._describe(), "state": agent._plain_state()}
+    return {"description": agent.describe_design(), "state": agent.uncompiled_state()}
 
 
 def agent_in(content: Any) -> Agent:

@@ -7,7 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
-from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
+from torch.nn.modules.module import (
+    _global_backward_hooks,
+    _global_backward_pre_hooks,
+    _global_forward_hooks,
+    _global_forward_pre_hooks,
+)
 
 from torchnorm.inputs import is_compiling
 
@@ -19,7 +24,7 @@ ACTIVATIONS: dict[str, type[nn.Module]] = {
     "gelu": nn.GELU,
     "silu": nn.SiLU,
 }
-MAX_LAYERS = 100
+_STOCK_LAYERS = {nn.Linear, nn.Sequential, *ACTIVATIONS.values()}
 
 
 def activation_name(activation: Any) -> str:
@@ -27,12 +32,6 @@ def activation_name(activation: Any) -> str:
         if activation in (name, kind):
             return name
     raise ValueError(f"activation must be one of {', '.join(ACTIVATIONS)}; got {activation!r}")
-
-
-def layer_sizes(sizes: Sequence[int]) -> tuple[int, ...]:
-    if not isinstance(sizes, Sequence) or len(sizes) > MAX_LAYERS or any(n < 1 for n in sizes):
-        raise ValueError(f"Layer sizes must be up to {MAX_LAYERS} positive integers, got {sizes}")
-    return tuple(map(int, sizes))
 
 
 def mlp(inputs: int, hidden: Sequence[int], outputs: int, activation: str) -> nn.Sequential:
@@ -43,12 +42,17 @@ def mlp(inputs: int, hidden: Sequence[int], outputs: int, activation: str) -> nn
 
 
 def call(module: Any, x: Any) -> Any:
-    """`module(x)`. Unless something watches or replaces it, without torch's layers of calls."""
-    if is_compiling() or _global_forward_hooks or _global_forward_pre_hooks:
+    """`module(x)`. For a stock layer that nothing watches, without torch's layers of calls."""
+    if is_compiling():
         return module(x)
     own, kind = module.__dict__, type(module)
     if (
-        own["_forward_hooks"]
+        not (kind in _STOCK_LAYERS or kind.__module__.startswith("torchnorm."))
+        or _global_forward_hooks
+        or _global_forward_pre_hooks
+        or _global_backward_hooks
+        or _global_backward_pre_hooks
+        or own["_forward_hooks"]
         or own["_forward_pre_hooks"]
         or own["_backward_hooks"]
         or own["_backward_pre_hooks"]
@@ -68,6 +72,6 @@ def call(module: Any, x: Any) -> Any:
 def like_weights(x: Tensor, layers: Any) -> Tensor:
     """`x` on the device, and in the dtype, of the first layer."""
     first = next(iter(layers._modules.values()))
-    weight = None if is_compiling() else first._parameters.get("weight")  # faster than the search
-    weight = next(layers.parameters()) if weight is None else weight
+    weight = getattr(first, "weight", None) if is_compiling() else first._parameters.get("weight")
+    weight = next(layers.parameters()) if weight is None else weight  # which is slow
     return x if x.dtype is weight.dtype and x.is_cpu and weight.is_cpu else x.to(weight)

@@ -1,17 +1,19 @@
 """The layers between a normalized observation and a network's output."""
 
+import contextlib
+import copy
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from torchnorm.agents._mlp import call, like_weights, mlp
+from torchnorm.agents._mlp import call, like_weights
 from torchnorm.concat import ConcatObs
 from torchnorm.inputs import as_tensor
 from torchnorm.nested import Path, pick
-from torchnorm.spaces import Spec
+from torchnorm.spaces import Spec, assemble
 
 IMAGE_FEATURES = 256
 
@@ -93,14 +95,75 @@ def _without_images(spec: Spec) -> Spec:
 class Network(nn.Module):
     """An encoder and an MLP. It takes normalized observations."""
 
-    def __init__(
-        self, spec: Spec, normalized: bool, hidden: Sequence[int], outputs: int, activation: str
-    ) -> None:
+    def __init__(self, encoder: nn.Module, layers: nn.Sequential) -> None:
         super().__init__()
-        self.encoder = Encoder(spec, normalized)
-        self.layers = mlp(self.encoder.out_features, hidden, outputs, activation)
+        self.encoder, self.layers = encoder, layers
 
     def forward(self, observation: Any) -> Tensor:
         parts = self._modules
         layers = parts["layers"]
         return call(layers, like_weights(call(parts["encoder"], observation), layers))
+
+
+class OwnNetworks(NamedTuple):
+    """The user's modules, each None where the stock one is wanted."""
+
+    actor: nn.Module | None
+    critic: nn.Module | None
+    encoder: nn.Module | None
+
+    def encoder_for(self, spec: Spec, normalized: bool) -> tuple[nn.Module, int]:
+        """A new encoder, and the width of its output."""
+        if self.encoder is None:
+            stock = Encoder(spec, normalized)
+            return stock, stock.out_features
+        encoder = copy.deepcopy(self.encoder)
+        return encoder, require_output("encoder", encoder, spec, None)
+
+
+def require_output(name: str, module: Any, spec: Spec, width: int | None, actions: int = 0) -> int:
+    """Try a user's module on two observations, and return the width of its output."""
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"{name}= must be an nn.Module, got {type(module).__name__}.")
+    device = next((p.device for p in module.parameters()), torch.device("cpu"))
+    entries = (
+        torch.zeros(2, *leaf.shape, dtype=torch.int64) + int(leaf.kind != "Box" and leaf.low[0])
+        for _, leaf in spec.leaves()
+    )
+    inputs = [as_batch(assemble(spec, entries), spec, device)[0]]
+    if actions:
+        inputs.append(torch.zeros(2, actions, device=device))
+    with torch.no_grad(), in_eval_mode(module):
+        output = module(*inputs)
+    found = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
+    if not (isinstance(output, Tensor) and output.ndim == 2 and len(output) == 2) or (
+        width not in (None, output.shape[1])
+    ):
+        wanted = f"(2, {width or 'features'})"
+        raise ValueError(f"For 2 observations, {name}= must give shape {wanted}, but gave {found}.")
+    return output.shape[1]
+
+
+@contextlib.contextmanager
+def in_eval_mode(module: nn.Module) -> Iterator[None]:
+    """Afterwards each layer is in the mode that it had."""
+    modes = [(layer, layer.training) for layer in module.modules()]
+    module.eval()
+    try:
+        yield
+    finally:
+        for layer, mode in modes:
+            layer.training = mode
+
+
+def as_batch(observation: Any, spec: Spec, device: torch.device) -> tuple[Any, torch.Size]:
+    """What a user's network gets: one batch dimension, and Boxes as float32.
+
+    The second result is the batch dimensions that the observation had.
+    """
+    entries = []
+    for path, leaf in spec.leaves():
+        entry = as_tensor(pick(observation, path), device)
+        leading = entry.shape[: entry.ndim - len(leaf.shape)]
+        entries.append((entry.float() if leaf.kind == "Box" else entry).reshape(-1, *leaf.shape))
+    return assemble(spec, iter(entries)), leading

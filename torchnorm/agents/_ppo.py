@@ -1,14 +1,18 @@
 """PPO's agent."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from torchnorm import options as read
 from torchnorm.agents._actions import CategoricalActions, GaussianActions
 from torchnorm.agents._base import STOCK, Agent
-from torchnorm.agents._mlp import activation_name, call, layer_sizes
-from torchnorm.agents._networks import Network
+from torchnorm.agents._mlp import call
+from torchnorm.agents._networks import Network, OwnNetworks
+from torchnorm.agents._policy import shared_options
+from torchnorm.inputs import as_tensor
 from torchnorm.value import ValueNorm
 
 
@@ -27,6 +31,13 @@ class PPOAgent(Agent):
         normalize_reward: The same for `reward_norm`.
         normalize_value: The same for `value_norm`.
         gamma: `reward_norm`'s discount.
+        actor_keys: The entries of a Dict that the actor sees; by default all.
+        critic_keys: The same for the critic.
+        actor: Your module from normalized observations to the actions' means, or to the logits
+            of all choices: shape (batch, outputs).
+        critic: Your module from normalized observations to values: shape (batch, 1).
+        encoder: Your module from normalized observations to (batch, features). The stock actor
+            and critic each get a copy.
     """
 
     _KIND = "ppo"
@@ -44,18 +55,17 @@ class PPOAgent(Agent):
         normalize_reward: bool = True,
         normalize_value: bool = False,
         gamma: float = 0.99,
+        actor_keys: Sequence[Hashable] | None = None,
+        critic_keys: Sequence[Hashable] | None = None,
+        actor: nn.Module | None = None,
+        critic: nn.Module | None = None,
+        encoder: nn.Module | None = None,
     ) -> None:
-        options: dict[str, Any] = {
-            "hidden_sizes": layer_sizes(hidden_sizes),
-            "critic_sizes": layer_sizes(hidden_sizes if critic_sizes is None else critic_sizes),
-            "activation": activation_name(activation),
-            "action_mapping": action_mapping,
-            "normalize_obs": bool(normalize_obs),
-            "normalize_reward": bool(normalize_reward),
-            "normalize_value": bool(normalize_value),
-        }
+        options = shared_options(locals())
+        options["action_mapping"] = action_mapping
+        options["normalize_value"] = read.flag("normalize_value", normalize_value)
         super().__init__(observation_space, action_space, gamma, options)
-        self.value_norm = ValueNorm() if normalize_value else None
+        self.value_norm = ValueNorm() if options["normalize_value"] else None
         self.actions: GaussianActions | CategoricalActions
         if self._action_spec.kind == "Box":
             self.actions = GaussianActions(self._action_spec, action_mapping)
@@ -65,32 +75,49 @@ class PPOAgent(Agent):
             raise TypeError(
                 f"PPO takes Box, Discrete or MultiDiscrete actions, got {action_space}."
             )
-        self.actor = self._network(options["hidden_sizes"], self.actions.size, last_gain=0.01)
-        self.critic = self._network(options["critic_sizes"], 1, last_gain=1.0)
-        self._seal()
+        own = OwnNetworks(actor, critic, encoder)
+        self.actor = self._network(own, "actor", options["hidden_sizes"], self.actions.size)
+        self._initialize(self.actor, own, last_gain=0.01)
+        self.critic = self._network(own, "critic", options["critic_sizes"], 1)
+        self._initialize(self.critic, own, last_gain=1.0)
+        self._finish(own)
 
-    def _network(self, hidden: Sequence[int], outputs: int, last_gain: float) -> Network:
-        normalized, activation = self.obs_norm is not None, self._options["activation"]
-        network = Network(self._obs_spec, normalized, hidden, outputs, activation)
-        for layer in network.modules():
+    @staticmethod
+    def _initialize(network: nn.Module, own: OwnNetworks, last_gain: float) -> None:
+        """Only the stock layers."""
+        if not isinstance(network, Network):
+            return
+        for layer in (network if own.encoder is None else network.layers).modules():
             if isinstance(layer, nn.Linear | nn.Conv2d) and not layer.weight.is_meta:
                 gain = last_gain if layer is network.layers[-1] else 2**0.5
                 nn.init.orthogonal_(layer.weight, gain)
                 nn.init.zeros_(layer.get_parameter("bias"))
-        return network
 
     def forward(self, obs: Any) -> Tensor:
-        parts: dict[str, Any] = self._modules
-        actions = parts["actions"]
-        return call(actions, actions.mode(call(parts["actor"], self._normalized(obs))))
+        actions: Any = self._modules["actions"]
+        return call(actions, actions.mode(self.actor_output(obs)))
 
     def value(self, obs: Any) -> Tensor:
         """The critic's estimate for raw observations, in the units of the scaled rewards."""
-        output: Tensor = self.critic(self._normalized(obs))[..., 0]
+        output = self._run("critic", self.normalized(obs, self._critic_entries))[..., 0]
         return output if self.value_norm is None else self.value_norm.inverse(output)
 
+    def log_prob(self, obs: Any, action: Any) -> Tensor:
+        """The log-probability of actions as the environment takes them, for raw observations.
+
+        For a Box it is a density in the environment's units, and ignores clipping at the bounds.
+        """
+        output = self.actor_output(obs)
+        sample, stretch = self.actions.from_env(as_tensor(action, output.device))
+        return self.actions.log_prob(output, sample) - stretch
+
+    def entropy(self, obs: Any) -> Tensor:
+        """The policy's entropy, in `log_prob`'s units. It ignores clipping and squashing."""
+        return self.actions.entropy(self.actor_output(obs)) + self.actions.log_scale()
+
     def _sample_action(self, obs: Any) -> Tensor:
-        return self.actions(self.actions.sample(self.actor(self._normalized(obs))))
+        output, actions = self.actor_output(obs), self.actions
+        return actions(actions.sample(output, actions.fill_noise(torch.empty_like(output))))
 
 
 STOCK[PPOAgent._KIND] = PPOAgent

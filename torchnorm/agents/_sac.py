@@ -1,40 +1,62 @@
-"""SAC's agent."""
+"""The agents of SAC and TQC, which act alike."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from torchnorm.agents._actions import LOG_ROOT_TWO_PI, BoxActions
-from torchnorm.agents._base import STOCK, Agent
-from torchnorm.agents._mlp import activation_name, call, layer_sizes, mlp
-from torchnorm.agents._networks import Encoder, Network
-from torchnorm.spaces import Spec
+from torchnorm import options as read
+from torchnorm.agents._actions import LOG_ROOT_TWO_PI
+from torchnorm.agents._base import STOCK
+from torchnorm.agents._mlp import call
+from torchnorm.agents._networks import OwnNetworks
+from torchnorm.agents._off_policy import OffPolicyAgent, TwinCritic
+from torchnorm.agents._policy import shared_options
+
+__all__ = ["SACAgent", "SquashedGaussianAgent", "TQCAgent", "TwinCritic"]  # pickles name the last
 
 
-class TwinCritic(nn.Module):
-    """Two Q functions of a normalized observation and an action between -1 and 1."""
+class SquashedGaussianAgent(OffPolicyAgent):
+    """The actor gives a Gaussian's means, then its log standard deviations."""
 
-    def __init__(
-        self, spec: Spec, normalized: bool, hidden: Sequence[int], actions: int, activation: str
-    ) -> None:
-        super().__init__()
-        self.encoder = Encoder(spec, normalized)
-        inputs = self.encoder.out_features + actions
-        self.heads = nn.ModuleList(mlp(inputs, hidden, 1, activation) for _ in range(2))
+    def _gaussian(self, output: Tensor) -> tuple[Tensor, Tensor]:
+        mean, log_std = output.chunk(2, -1)
+        limit = self._options["clip_mean"]
+        return mean if limit is None else mean.clamp(-limit, limit), log_std
 
-    def forward(self, observation: Any, action: Tensor) -> Tensor:
-        both = torch.cat([call(self.encoder, observation).to(action), action], -1)
-        return torch.cat([call(head, both) for head in self.heads], -1)
+    def forward(self, obs: Any) -> Tensor:
+        return call(self._modules["actions"], self._gaussian(self.actor_output(obs))[0])
+
+    def squashed_sample(self, output: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """Internal. An action between -1 and 1, differentiable, and its log-probability."""
+        mean, log_std = self._gaussian(output)
+        log_std = log_std.clamp(-20, 2)
+        action = torch.addcmul(mean, noise, log_std.exp()).tanh()
+        squash = (1 - action.square() + 1e-6).log()
+        return action, (-0.5 * noise.square() - LOG_ROOT_TWO_PI - log_std - squash).sum(-1)
+
+    def _sample_action(self, obs: Any) -> Tensor:
+        output = self.actor_output(obs)
+        noise = output.new_empty((*output.shape[:-1], self.actions.size)).normal_()
+        return self.actions.to_bounds(self.squashed_sample(output, noise)[0])
 
 
-class SACAgent(Agent):
-    """A squashed Gaussian actor and two critics. One `obs_norm` stands outside all of them.
+def _gaussian_options(given: dict[str, Any]) -> dict[str, Any]:
+    limit = given["clip_mean"]
+    return {
+        **shared_options(given),
+        "clip_mean": None if limit is None else float(limit),
+        "action_bounds": read.bounds("action_bounds", given["action_bounds"]),
+    }
+
+
+class SACAgent(SquashedGaussianAgent):
+    """A squashed Gaussian actor and two critics.
 
     Args:
         observation_space: Box, images, discrete spaces, or a Dict or Tuple that mixes them.
-        action_space: A Box with finite bounds.
+        action_space: A Box.
         hidden_sizes: The actor's hidden layers.
         critic_sizes: Each critic's; by default the same.
         activation: tanh, relu, elu, leaky_relu, gelu or silu.
@@ -42,6 +64,15 @@ class SACAgent(Agent):
         normalize_obs: Whether there is an `obs_norm`; otherwise it is None.
         normalize_reward: The same for `reward_norm`.
         gamma: `reward_norm`'s discount.
+        action_bounds: (low, high) for a space without bounds, or to narrow its own.
+        actor_keys: The entries of a Dict that the actor sees; by default all.
+        critic_keys: The same for the critics.
+        actor: Your module from normalized observations to the means, followed by the log
+            standard deviations: shape (batch, 2 * actions).
+        critic: Your module from normalized observations and actions between -1 and 1 to both
+            critics' values: shape (batch, 2).
+        encoder: Your module from normalized observations to (batch, features). The stock actor
+            and critic each get a copy.
     """
 
     _KIND = "sac"
@@ -58,45 +89,56 @@ class SACAgent(Agent):
         normalize_obs: bool = True,
         normalize_reward: bool = True,
         gamma: float = 0.99,
+        action_bounds: tuple[Any, Any] | None = None,
+        actor_keys: Sequence[Hashable] | None = None,
+        critic_keys: Sequence[Hashable] | None = None,
+        actor: nn.Module | None = None,
+        critic: nn.Module | None = None,
+        encoder: nn.Module | None = None,
     ) -> None:
-        options: dict[str, Any] = {
-            "hidden_sizes": layer_sizes(hidden_sizes),
-            "critic_sizes": layer_sizes(hidden_sizes if critic_sizes is None else critic_sizes),
-            "activation": activation_name(activation),
-            "clip_mean": None if clip_mean is None else float(clip_mean),
-            "normalize_obs": bool(normalize_obs),
-            "normalize_reward": bool(normalize_reward),
-        }
+        options = _gaussian_options(locals())
         super().__init__(observation_space, action_space, gamma, options)
-        if self._action_spec.kind != "Box":
-            raise TypeError(f"SAC takes Box actions, got {action_space}. PPO takes discrete ones.")
-        self.actions = BoxActions(self._action_spec, "tanh")
-        inputs, size = (self._obs_spec, self.obs_norm is not None), self.actions.size
-        self.actor = Network(*inputs, options["hidden_sizes"], 2 * size, options["activation"])
-        self.critic = TwinCritic(*inputs, options["critic_sizes"], size, options["activation"])
-        self._seal()
+        self._build(OwnNetworks(actor, critic, encoder), actor_outputs=2, critics=2)
 
-    def _gaussian(self, normalized: Any) -> tuple[Tensor, Tensor]:
-        mean, log_std = call(self._modules["actor"], normalized).chunk(2, -1)
-        limit = self._options["clip_mean"]
-        return mean if limit is None else mean.clamp(-limit, limit), log_std
 
-    def forward(self, obs: Any) -> Tensor:
-        return call(self._modules["actions"], self._gaussian(self._normalized(obs))[0])
+class TQCAgent(SquashedGaussianAgent):
+    """SAC's actor, with critics that each give quantiles of the return.
 
-    def _sample(
-        self, normalized: Any, generator: torch.Generator | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """An action between -1 and 1, differentiable in the actor, and its log-probability."""
-        mean, log_std = self._gaussian(normalized)
-        log_std = log_std.clamp(-20, 2)
-        noise = mean.new_empty(mean.shape).normal_(generator=generator)
-        action = torch.addcmul(mean, noise, log_std.exp()).tanh()
-        squash = (1 - action.square() + 1e-6).log()
-        return action, (-0.5 * noise.square() - LOG_ROOT_TWO_PI - log_std - squash).sum(-1)
+    Args:
+        num_critics: How many critics there are.
+        num_quantiles: How many quantiles each gives. A `critic=` of your own gives them critic
+            by critic: shape (batch, num_critics * num_quantiles). The rest is as for `SACAgent`.
+    """
 
-    def _sample_action(self, obs: Any) -> Tensor:
-        return self.actions.to_bounds(self._sample(self._normalized(obs))[0])
+    _KIND = "tqc"
+
+    def __init__(
+        self,
+        observation_space: Any,
+        action_space: Any,
+        *,
+        hidden_sizes: Sequence[int] = (256, 256),
+        critic_sizes: Sequence[int] | None = None,
+        num_critics: int = 2,
+        num_quantiles: int = 25,
+        activation: str | type[nn.Module] = "relu",
+        clip_mean: float | None = None,
+        normalize_obs: bool = True,
+        normalize_reward: bool = True,
+        gamma: float = 0.99,
+        action_bounds: tuple[Any, Any] | None = None,
+        actor_keys: Sequence[Hashable] | None = None,
+        critic_keys: Sequence[Hashable] | None = None,
+        actor: nn.Module | None = None,
+        critic: nn.Module | None = None,
+        encoder: nn.Module | None = None,
+    ) -> None:
+        options = _gaussian_options(locals())
+        critics = options["num_critics"] = read.number("num_critics", num_critics, True, 1, 100)
+        outputs = options["num_quantiles"] = read.number("num_quantiles", num_quantiles, True)
+        super().__init__(observation_space, action_space, gamma, options)
+        self._build(OwnNetworks(actor, critic, encoder), 2, critics, outputs)
 
 
 STOCK[SACAgent._KIND] = SACAgent
+STOCK[TQCAgent._KIND] = TQCAgent

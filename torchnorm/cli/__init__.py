@@ -1,6 +1,7 @@
 """The `torchnorm` command."""
 
 import os
+import re
 import signal
 import sys
 import traceback
@@ -10,6 +11,7 @@ from typing import Any
 import tyro
 
 import torchnorm
+from torchnorm import _startup
 from torchnorm.cli import _files, _inspect, _runs
 from torchnorm.cli._terminal import say
 
@@ -18,6 +20,8 @@ __all__ = ["main"]
 _COMMANDS: dict[str, Any] = {
     "train ppo": _runs.train_ppo,
     "train sac": _runs.train_sac,
+    "train tqc": _runs.train_tqc,
+    "train td3": _runs.train_td3,
     "resume": _runs.resume,
     "eval": _files.evaluate,
     "inspect": _inspect.inspect,
@@ -44,11 +48,12 @@ def main(argv: list[str] | None = None) -> None:
 
 def _run(name: str, argv: list[str]) -> None:
     with warnings.catch_warnings():
+        _startup.end()
         warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
         try:
             tyro.cli(
                 _COMMANDS[name],
-                args=argv,
+                args=_with_plain_integers(argv),
                 prog=f"torchnorm {name}",
                 config=(tyro.conf.OmitArgPrefixes,),
             )
@@ -59,6 +64,20 @@ def _run(name: str, argv: list[str]) -> None:
                 raise
             say(f"torchnorm: error: {error}{_origin(error)}")
             sys.exit(1)
+
+
+def _with_plain_integers(argv: list[str]) -> list[str]:
+    """Lets a count be written as 1e6."""
+    words = []
+    for before, word in zip(["", *argv], argv, strict=False):
+        flag, equals, value = word.rpartition("=")
+        is_count = re.search(
+            "timesteps|steps|every|envs|size|starts|stop.at|episodes", flag or before
+        )
+        if is_count and re.fullmatch(r"\d+(\.\d+)?e\+?\d\d?", value) and not float(value) % 1:
+            word = f"{flag}{equals}{int(float(value))}"
+        words.append(word)
+    return words
 
 
 def _origin(error: Exception) -> str:

@@ -14,7 +14,7 @@ from torchnorm import importers
 from torchnorm.cli._env_fn import import_env_fn
 from torchnorm.cli._terminal import File, say
 from torchnorm.envs import making
-from torchnorm.envs.record import difference
+from torchnorm.envs.record import difference, record_of
 from torchnorm.evaluate import play
 
 MOST_OBSERVATIONS = 4096
@@ -58,11 +58,11 @@ def evaluate(
     if named:
         make = making.env_factory(env_id, import_env_fn(env_fn))
     else:
-        make = making.factory_for(agent._env_record)
-    values = sum(leaf.size for _, leaf in agent._obs_spec.leaves())
+        make = making.factory_for(agent.env_record)
+    values = sum(leaf.size for _, leaf in agent.actor_spec.leaves())
     sample = _EvenSample(max(64, min(MOST_OBSERVATIONS, (1 << 23) // values)))
     with contextlib.closing(make()) as env:
-        if not named and (complaint := difference(agent._env_record, env)):
+        if not named and (complaint := difference(agent.env_record, record_of(env))):
             raise ValueError(
                 f"{complaint} Give the original with --env-fn, or choose with --env-id."
             )

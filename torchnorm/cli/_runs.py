@@ -14,7 +14,10 @@ import torch.distributed as dist
 from torchnorm import training
 from torchnorm.cli._env_fn import import_env_fn
 from torchnorm.cli._terminal import File, say
-from torchnorm.training._config import PPOConfig, SACConfig
+from torchnorm.training.algorithms.ppo_config import PPOConfig
+from torchnorm.training.algorithms.sac import SACConfig
+from torchnorm.training.algorithms.td3 import TD3Config
+from torchnorm.training.algorithms.tqc import TQCConfig
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,7 +25,9 @@ class Run:
     env_id: str | None = None
     """A registered gymnasium environment."""
     env_fn: str | None = None
-    """module:function that makes an environment of your own."""
+    """module:function that makes an environment of your own, or a batch."""
+    eval_env_fn: str | None = None
+    """module:function that makes the environment for --eval-every. A batch needs it."""
     stop_at: int | None = None
     """End at this step, keeping the schedules of the whole run."""
     device: str | None = None
@@ -41,8 +46,7 @@ def train_ppo(out: Path, run: Run, hyperparameters: PPOConfig) -> None:
     Args:
         out: The file for the agent and all that resuming needs.
     """
-    with _placement(run) as where:
-        _learn(training.PPO(run.env_id, out=out, **where, **vars(hyperparameters)), run, out)
+    _train(training.PPO, out, run, hyperparameters)
 
 
 def train_sac(out: Path, run: Run, hyperparameters: SACConfig) -> None:
@@ -51,8 +55,30 @@ def train_sac(out: Path, run: Run, hyperparameters: SACConfig) -> None:
     Args:
         out: The file for the agent and all that resuming needs.
     """
+    _train(training.SAC, out, run, hyperparameters)
+
+
+def train_tqc(out: Path, run: Run, hyperparameters: TQCConfig) -> None:
+    """Train TQC.
+
+    Args:
+        out: The file for the agent and all that resuming needs.
+    """
+    _train(training.TQC, out, run, hyperparameters)
+
+
+def train_td3(out: Path, run: Run, hyperparameters: TD3Config) -> None:
+    """Train TD3.
+
+    Args:
+        out: The file for the agent and all that resuming needs.
+    """
+    _train(training.TD3, out, run, hyperparameters)
+
+
+def _train(kind: Any, out: Path, run: Run, hyperparameters: Any) -> None:
     with _placement(run) as where:
-        _learn(training.SAC(run.env_id, out=out, **where, **vars(hyperparameters)), run, out)
+        _learn(kind(run.env_id, out=out, **where, **vars(hyperparameters)), run, out)
 
 
 def resume(
@@ -62,6 +88,12 @@ def resume(
     out: Path | None = None,
     total_timesteps: int | None = None,
     allow_other_env: bool = False,
+    *,
+    learning_rate: float | None = None,
+    eval_every: int | None = None,
+    checkpoint_every: int | None = None,
+    num_envs: int | None = None,
+    compile: bool | None = None,
 ) -> None:
     """Continue a run exactly where it stopped.
 
@@ -70,6 +102,11 @@ def resume(
         out: Where to save; by default FILE itself.
         total_timesteps: A new length for the run, which also stretches its schedules.
         allow_other_env: Go on in an environment that differs from the file's.
+        learning_rate: A new rate. With annealing it is the rate at step 0, as before.
+        eval_every: New steps between evaluations.
+        checkpoint_every: New steps between saves.
+        num_envs: A new number of environments, with which all episodes start anew.
+        compile: Whether to use torch.compile from now on.
     """
     out = out or file
     with _placement(run) as where:
@@ -79,6 +116,11 @@ def resume(
             out=out,
             total_timesteps=total_timesteps,
             allow_other_env=allow_other_env,
+            learning_rate=learning_rate,
+            eval_every=eval_every,
+            checkpoint_every=checkpoint_every,
+            num_envs=num_envs,
+            compile=compile,
             **where,
         )
         _learn(trainer, run, out)
@@ -90,17 +132,37 @@ def _placement(run: Run) -> Iterator[dict[str, Any]]:
     device, distributed = run.device, "TORCHELASTIC_RUN_ID" in os.environ
     with contextlib.ExitStack() as cleanup:
         if distributed:
-            if on_gpu := torch.cuda.is_available() and device != "cpu":
+            if on_gpu := device != "cpu" and _has_a_gpu_per_process():
                 device = f"cuda:{os.environ['LOCAL_RANK']}"
                 torch.cuda.set_device(device)
+            else:
+                device = "cpu"
             dist.init_process_group("nccl" if on_gpu else "gloo")
             cleanup.callback(dist.destroy_process_group)
         yield {
             "env_fn": import_env_fn(run.env_fn),
+            "eval_env_fn": import_env_fn(run.eval_env_fn),
             "device": device,
             "distributed": distributed,
             **{name: getattr(run, name) for name in ("log_dir", "overwrite", "progress")},
         }
+
+
+def _has_a_gpu_per_process() -> bool:
+    gpus, processes = torch.cuda.device_count(), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if 0 < gpus < processes and os.environ["LOCAL_RANK"] == "0":
+        say(f"There are {processes} processes but {gpus} GPU(s), so all train on the CPU.")
+    return gpus >= processes
+
+
+def _say_how_to_go_on(trainer: Any, run: Run, out: Path) -> None:
+    if (saved := trainer.parts.out.steps) is None:
+        say("Interrupted before anything was saved.")
+        return
+    flags = {"--env-fn": run.env_fn, "--eval-env-fn": run.eval_env_fn, "--log-dir": run.log_dir}
+    words = [word for flag, value in flags.items() if value for word in (flag, str(value))]
+    command = shlex.join(["torchnorm", "resume", str(out), *words])
+    say(f"Interrupted. The file is at step {saved}. Go on with: {command}")
 
 
 def _learn(trainer: Any, run: Run, out: Path) -> None:
@@ -109,18 +171,17 @@ def _learn(trainer: Any, run: Run, out: Path) -> None:
         raise ValueError(
             f"--stop-at must be between {trainer.steps} and {total}, got {run.stop_at}."
         )
-    if trainer.steps >= total and trainer._ranks.rank == 0:
+    if trainer.steps >= total and trainer.rank == 0:
         say("The run is finished already. A larger --total-timesteps extends it.")
     with contextlib.closing(trainer):
         try:
-            trainer.learn(None if run.stop_at is None else run.stop_at - trainer._goal)
+            trainer.learn(None if run.stop_at is None else trainer.steps_until(run.stop_at))
         except (KeyboardInterrupt, SystemExit):
-            if trainer._ranks.rank == 0:
-                own_env = ["--env-fn", run.env_fn] if run.env_fn else []
-                command = shlex.join(["torchnorm", "resume", str(out), *own_env])
-                say(f"Interrupted at step {trainer.steps}. Go on with: {command}")
+            if trainer.rank == 0:
+                with contextlib.suppress(OSError):  # after SIGHUP the terminal is gone
+                    _say_how_to_go_on(trainer, run, out)
             raise
-    if trainer._ranks.rank == 0:
+    if trainer.rank == 0:
         say(
             f"Saved {out} at step {trainer.steps} of {total}. "
             f"Mean return of the last 100 episodes: {trainer.mean_return:.1f}"

@@ -3,25 +3,31 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from torchnorm.distributed.sync import sync
+from torchnorm.normalizer import Normalizer
 
 
 class Ranks:
-    def __init__(self, distributed: bool, device: torch.device) -> None:
+    def __init__(self, distributed: bool) -> None:
         if distributed and not (dist.is_available() and dist.is_initialized()):
             raise RuntimeError("distributed=True needs torch.distributed.init_process_group first.")
         self.rank = dist.get_rank() if distributed else 0
         self.size = dist.get_world_size() if distributed else 1
-        self._device = device
 
     def share_weights(self, module: nn.Module) -> None:
         if self.size > 1:
             for parameter in module.parameters():
                 dist.broadcast(parameter.detach(), 0)
+            self.share_buffers(module)
+
+    def share_buffers(self, module: nn.Module) -> None:
+        """Rank 0's, such as BatchNorm's. Normalizers are pooled by `sync` instead."""
+        for layer in module.modules() if self.size > 1 else ():
+            for buffer in () if isinstance(layer, Normalizer) else layer.buffers(recurse=False):
+                dist.broadcast(buffer, 0)
 
     def average(self, tensor: Tensor) -> None:
         if self.size > 1:
@@ -34,9 +40,9 @@ class Ranks:
     def largest(self, number: int) -> int:
         if self.size == 1:
             return number
-        shared = torch.tensor(number, device=self._device)
-        dist.all_reduce(shared, dist.ReduceOp.MAX)
-        return int(shared)
+        numbers = [number] * self.size
+        dist.all_gather_object(numbers, number)  # which finds a device that the back end takes
+        return max(numbers)
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value, on rank 0."""
@@ -45,7 +51,7 @@ class Ranks:
             dist.gather_object(value, values if self.rank == 0 else None)
         return values
 
-    def on_first(self, action: Callable[[], None]) -> None:
+    def on_first(self, action: Callable[[], object]) -> None:
         """Run on rank 0, and fail on all ranks if it fails."""
         try:
             if self.rank == 0:

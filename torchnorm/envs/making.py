@@ -4,8 +4,9 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from torchnorm.envs.record import OPAQUE, Record, record_text
-from torchnorm.envs.stack import is_a, normalized_by
+from torchnorm.envs.protocols import require_known
+from torchnorm.envs.record import OPAQUE, Record, record_of, record_text
+from torchnorm.envs.stack import normalized_by
 
 
 def make_registered(env_id: str, **kwargs: Any) -> Any:
@@ -45,14 +46,35 @@ def factory_for(record: Record | None) -> Callable[[], Any]:
         raise ValueError(f"The file is for {record_text(record)}, which it cannot make. {advice}")
     if ":" in env_id or env_id not in gym.registry:
         raise ValueError(f"The file's environment {env_id!r} is not registered here. {advice}")
-    kwargs = {**record["kwargs"], "max_episode_steps": record["max_episode_steps"]}
+    limit = record["max_episode_steps"]
+    if limit is None and gym.registry[env_id].max_episode_steps is not None:
+        limit = -1  # gymnasium's word for no limit
+    kwargs = {**record["kwargs"], "max_episode_steps": limit}
     kwargs.pop("render_mode", None)
     return lambda: make_registered(env_id, **kwargs)
 
 
+def vectorized(env: Any, env_fn: Callable[[], Any], num_envs: int, how: str) -> Any:
+    """A gymnasium vector environment of `num_envs` like `env`, which `env_fn` made."""
+    import gymnasium as gym
+
+    if not hasattr(gym.vector, "AutoresetMode"):
+        raise ImportError(f"vectorize={how!r} needs gymnasium 1.1, found {gym.__version__}.")
+    if how == "async":
+        same_step = gym.vector.AutoresetMode.SAME_STEP  # which spends no step on a reset
+        return gym.vector.AsyncVectorEnv([env_fn] * num_envs, autoreset_mode=same_step)
+    record, spec = record_of(env), env.unwrapped.spec
+    if record["wrappers"] or getattr(spec, "vector_entry_point", None) is None:
+        raise ValueError(
+            f"gymnasium has no batched version of {record_text(record)}. "
+            'Use vectorize="async" or "serial", or make the batch in env_fn.'
+        )
+    kwargs = {**spec.kwargs, "max_episode_steps": record["max_episode_steps"]}
+    return gym.make_vec(spec.id, num_envs, "vector_entry_point", **kwargs)
+
+
 def require_raw(env: Any) -> None:
-    if is_a(env, "VectorEnv", "VecEnv") or not is_a(env, "Env"):
-        raise TypeError(f"Expected one gymnasium.Env, got {type(env).__name__}.")
+    require_known(env)
     for what in ("observations", "rewards"):
         if wrapper := normalized_by(env, what):
             raise ValueError(

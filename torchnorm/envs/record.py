@@ -1,15 +1,18 @@
 """Records, as plain data, which environment an agent was trained on."""
 
+import contextlib
 import dataclasses
 import enum
 import hashlib
 import inspect
 import os
+import pprint
 from typing import Any
 
 import numpy as np
 
-from torchnorm.envs.stack import is_a, layers
+from torchnorm.envs.protocols import core_of, is_batched
+from torchnorm.envs.stack import is_a, is_from, layers
 
 Record = dict[str, Any]
 
@@ -22,21 +25,74 @@ _WITHOUT_EFFECT = (
     "RenderCollection",
     "Monitor",
 )
+_OF_A_BATCH = ("num_envs", "device", "seed", "render_mode", "vectorization_mode")
+MAX_TEXT, MAX_DEPTH = 1 << 20, 12  # past these, an argument is recorded by its hash or its type
 OPAQUE = "<opaque "
 
 
-def record_of(env: Any) -> Record:
-    import gymnasium as gym
+def has_effect(layer: Any) -> bool:
+    """False for the wrappers that only check or watch."""
+    return not is_a(layer, *_WITHOUT_EFFECT)
 
-    spec = env.unwrapped.spec
-    registered = getattr(gym.registry.get(spec.id), "kwargs", {}) if spec else {}
-    given = spec.kwargs if spec else _arguments(env.unwrapped)
+
+def record_of(env: Any) -> Record:
+    """A batch has the record of one of its environments, as far as that can be told."""
+    core = core_of(env)
+    if not is_batched(env):
+        return _single_record(env)
+    stack = layers(env)
+    outside = stack[: stack.index(core)] if core in stack else []
+    wrappers = [_call_text(layer) for layer in reversed(outside) if has_effect(layer)]
+    if is_a(core, "SyncVectorEnv"):
+        record = _single_record(core.envs[0])
+    elif is_a(core, "AsyncVectorEnv"):
+        with contextlib.closing(core.env_fns[0]()) as one:
+            record = _single_record(one)
+    else:
+        record = _batch_record(core)
+    return {**record, "wrappers": record["wrappers"] + wrappers}
+
+
+def _batch_record(core: Any) -> Record:
+    """Without a simulator's configuration object, which holds its size, seed and folders."""
+    spec: Any = getattr(core, "spec", None)
+    is_registered = is_a(spec, "EnvSpec") and is_from(spec, "gymnasium")
+    given = _unregistered_arguments(spec) if is_registered else _arguments(core)
     kwargs = {
         name: _plain(value)
         for name, value in given.items()
-        if name != "render_mode"
-        and (name not in registered or _plain(value) != _plain(registered[name]))
+        if name not in _OF_A_BATCH and not dataclasses.is_dataclass(value)
     }
+    limit = kwargs.pop("max_episode_steps", getattr(spec, "max_episode_steps", None))
+    return {
+        "id": spec.id if is_registered else None,
+        "class": type(core).__name__,
+        "kwargs": kwargs,
+        "max_episode_steps": limit,
+        "wrappers": [],
+    }
+
+
+def _unregistered_arguments(spec: Any) -> dict[str, Any]:
+    import gymnasium as gym
+
+    registered = getattr(gym.registry.get(spec.id), "kwargs", {})
+    return {
+        name: value
+        for name, value in spec.kwargs.items()
+        if name not in registered or _plain(value) != _plain(registered[name])
+    }
+
+
+def _call_text(layer: Any) -> str:
+    arguments = ", ".join(f"{k}={_plain(v)!r}" for k, v in _arguments(layer).items())
+    return f"{type(layer).__name__}({arguments})"
+
+
+def _single_record(env: Any) -> Record:
+    spec = env.unwrapped.spec
+    given = _unregistered_arguments(spec) if spec else _arguments(env.unwrapped)
+    kwargs = {name: _plain(value) for name, value in given.items() if name != "render_mode"}
     wrappers: list[str] = []
     limits = []
     for layer in reversed(layers(env)):
@@ -44,9 +100,8 @@ def record_of(env: Any) -> Record:
             wrappers.append(f"TimeLimit({int(layer._max_episode_steps)})")
         elif is_a(layer, "TimeLimit"):
             limits.append(int(layer._max_episode_steps))
-        elif is_a(layer, "Wrapper") and not is_a(layer, *_WITHOUT_EFFECT):
-            arguments = ", ".join(f"{k}={_plain(v)!r}" for k, v in _arguments(layer).items())
-            wrappers.append(f"{type(layer).__name__}({arguments})")
+        elif is_a(layer, "Wrapper") and has_effect(layer):
+            wrappers.append(_call_text(layer))
     return {
         "id": spec.id if spec else None,
         "class": type(env.unwrapped).__name__,
@@ -64,8 +119,17 @@ def record_text(record: Record) -> str:
     return f"{record['id'] or record['class']}({', '.join(details)}){wrappers}"
 
 
-def difference(saved: Record | None, env: Any) -> str | None:
-    if saved is None or (found := record_of(env)) == saved:
+def is_same(one: Record, other: Record) -> bool:
+    """By their text, in which NaN equals NaN. An id's batch has another class than its single."""
+
+    def text(record: Record) -> str:
+        return pprint.pformat({**record, "class": record["id"] or record["class"]})
+
+    return one == other or text(one) == text(other)
+
+
+def difference(saved: Record | None, found: Record) -> str | None:
+    if saved is None or is_same(saved, found):
         return None
     return f"The agent was trained on {record_text(saved)}, but this is {record_text(found)}."
 
@@ -83,15 +147,17 @@ def _arguments(layer: Any) -> dict[str, Any]:
     return {k: v for k, v in kept.items() if isinstance(v, kinds) or dataclasses.is_dataclass(v)}
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Any, depth: int = 0) -> Any:
     if isinstance(value, np.generic):
         value = value.item()
     if value is None or type(value) in (bool, int, float, str):
         return value
+    if depth > MAX_DEPTH:  # it may contain itself
+        return f"{OPAQUE}{type(value).__name__}>"
     if type(value) in (list, tuple):
-        return type(value)(map(_plain, value))
+        return _bounded(type(value)(_plain(item, depth + 1) for item in value))
     if type(value) is dict and all(type(key) is str for key in value):
-        return {key: _plain(item) for key, item in value.items()}
+        return _bounded({key: _plain(item, depth + 1) for key, item in value.items()})
     if isinstance(value, np.ndarray) and value.dtype != object:
         return f"{OPAQUE}array {hashlib.sha256(value.tobytes()).hexdigest()[:8]}>"
     if isinstance(value, enum.Enum):
@@ -99,6 +165,14 @@ def _plain(value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return f"{OPAQUE}path {os.fspath(value)}>"
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        fields = {f.name: _plain(getattr(value, f.name, None)) for f in dataclasses.fields(value)}
+        names = [field.name for field in dataclasses.fields(value)]
+        fields = {name: _plain(getattr(value, name, None), depth + 1) for name in names}
         return f"{OPAQUE}{type(value).__name__} {fields}>"
     return f"{OPAQUE}{type(value).__name__}>"
+
+
+def _bounded(container: Any) -> Any:
+    """A file's metadata has a limit, which an argument such as a price history could pass."""
+    if len(text := repr(container)) <= MAX_TEXT:
+        return container
+    return f"{OPAQUE}{type(container).__name__} {hashlib.sha256(text.encode()).hexdigest()[:8]}>"

@@ -11,7 +11,10 @@ _NORMALIZING = {
 def layers(env: Any) -> list[Any]:
     """Outermost first, down into the sub-environments that live in this process."""
     own = vars(env)  # old wrappers forward unknown attributes, so getattr would skip layers
-    inner = own.get("envs") or [own[name] for name in ("env", "venv") if name in own]
+    names = ("env", "_env") if is_a(env, "VectorEnv") else ("env", "venv")  # ManiSkill's is _env
+    inner = [own[name] for name in names if name in own]
+    if isinstance(own.get("envs"), list | tuple) and own["envs"]:
+        inner = own["envs"]
     return [env, *(layer for child in inner if _is_env(child) for layer in layers(child))]
 
 
@@ -21,6 +24,10 @@ def _is_env(candidate: Any) -> bool:
 
 def is_a(layer: Any, *class_names: str) -> bool:
     return any(cls.__name__ in class_names for cls in type(layer).__mro__)
+
+
+def is_from(layer: Any, package: str) -> bool:
+    return any(cls.__module__.partition(".")[0] == package for cls in type(layer).__mro__)
 
 
 def workers_have(layer: Any, attribute: str) -> bool:

@@ -2,41 +2,90 @@
 
 import contextlib
 import hashlib
+import os
 import platform
 import sys
+import zipfile
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 
-from torchnorm.files.atomic import replacing
+from torchnorm.files import bulk, migrations
+from torchnorm.files.atomic import replacing, resolved
 from torchnorm.files.errors import FilePath, blaming
-from torchnorm.files.limits import MAX_PICKLE_BYTES, open_for_reading, read_torch_zip
+from torchnorm.files.limits import MAX_PICKLE_BYTES, open_for_reading, read_member, read_torch_zip
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MARKER = "torchnorm_format"
 
 
-def write(path: FilePath, content: dict[str, Any]) -> None:
-    content = {MARKER: FORMAT_VERSION, "system": system_info(), **content}
-    content["checksum"] = _checksum(content)
+def write(
+    path: FilePath, sections: dict[str, Any], large: dict[str, torch.Tensor] | None = None
+) -> str:
+    """Each section has a checksum of its own. Returns the file's `fingerprint`."""
+    large = {name: tensor.contiguous() for name, tensor in (large or {}).items()}
+    described = {name: bulk.describe(tensor) for name, tensor in large.items()}
+    sections = {"system": system_info(), **sections, "bulk": described}
     with replacing(path) as file:
-        torch.save(content, file)
+        try:
+            checksums = {name: _checksum(section) for name, section in sections.items()}
+            torch.save({MARKER: FORMAT_VERSION, **sections, "checksums": checksums}, file)
+            if large:
+                bulk.append(file, large)
+            read_torch_zip(file)  # whatever is written must open
+        except ValueError as error:
+            raise ValueError(
+                f"Cannot write {os.fspath(path)}, since it would not open again: {error}"
+            ) from error
+        return _fingerprint(file)
 
 
 def read(path: FilePath) -> Any:
-    """The content of any `torch.save` file of plain data, on the CPU."""
+    """The content of any `torch.save` file of plain data, on the CPU.
+
+    One of ours comes in the present format, with its `fingerprint`. Its `bulk` is not read yet.
+    """
     with blaming(path), open_for_reading(path) as file:
         content = read_torch_zip(file)
-        if is_ours(content):
-            if content[MARKER] != FORMAT_VERSION:
-                raise ValueError(
-                    f"it has format version {content[MARKER]!r}, and this torchnorm reads "
-                    f"{FORMAT_VERSION}. If a newer torchnorm saved it, upgrade."
-                )
-            if content.pop("checksum", None) != _checksum(content):
-                raise ValueError("its checksum is wrong, so it was damaged or edited after saving.")
-    return content
+        if not is_ours(content):
+            return content
+        if content[MARKER] not in (1, FORMAT_VERSION):
+            raise ValueError(
+                f"it has format version {content[MARKER]!r}, and this torchnorm reads up to "
+                f"{FORMAT_VERSION}. If a newer torchnorm saved it, upgrade."
+            )
+        if content[MARKER] == 1:
+            _require_checksum("its content", content.pop("checksum", None), content)
+            content = migrations.from_format_1(content)
+        else:
+            checksums = content.pop("checksums")
+            for name in (checksums.keys() | content.keys()) - {MARKER}:
+                _require_checksum(f"its {name!r}", checksums.get(name), content.get(name))
+            large, place = content["bulk"].items(), resolved(path)
+            content["bulk"] = {name: bulk.Stored(place, name, entry) for name, entry in large}
+        return {**content, "fingerprint": _fingerprint(file)}
+
+
+def fingerprint(path: FilePath) -> str | None:
+    """Equal for files of equal content, whatever their names and times. None for a foreign one."""
+    try:
+        with open_for_reading(path) as file:
+            return _fingerprint(file)
+    except (ValueError, zipfile.BadZipFile, StopIteration):
+        return None
+
+
+def _fingerprint(file: BinaryIO) -> str:
+    """The pickle holds the checksums of all else."""
+    with zipfile.ZipFile(file) as archive:
+        name = next(name for name in archive.namelist() if name.endswith("/data.pkl"))
+        return hashlib.sha256(read_member(archive, name, MAX_PICKLE_BYTES)).hexdigest()
+
+
+def _require_checksum(what: str, recorded: Any, content: Any) -> None:
+    if recorded != _checksum(content):
+        raise ValueError(f"the checksum of {what} is wrong, so it was damaged or edited.")
 
 
 def is_ours(content: Any) -> bool:

@@ -1,9 +1,12 @@
 """Writes a file whole or not at all."""
 
 import contextlib
+import glob
 import os
 import secrets
 import shutil
+import stat
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -11,22 +14,31 @@ from typing import BinaryIO
 from torchnorm.files.errors import FilePath
 
 
+def resolved(path: FilePath) -> Path:
+    """The file that `path` means now, whatever the working directory becomes."""
+    return Path(os.path.realpath(os.path.expanduser(path)))
+
+
 @contextlib.contextmanager
 def replacing(path: FilePath) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` only once it is whole and on disk."""
-    target = Path(os.path.realpath(path))
-    if target.exists() and not target.is_file():
-        raise OSError(f"Cannot write {os.fspath(path)}: it is not a regular file.")
-    partial = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.partial")
+    target = resolved(path)
+    _require_replaceable(target, os.fspath(path))
+    stem = f".{target.name[:50]}"
+    partial = target.with_name(f"{stem}.{secrets.token_hex(4)}.partial")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        with open(partial, "xb") as file:
+        _remove_abandoned(target.parent, stem)
+        with open(partial, "x+b") as file:
+            _claim(file)
             yield file
             file.flush()
             os.fsync(file.fileno())
-        if target.exists():
-            shutil.copymode(target, partial)
-        os.replace(partial, target)
+            if target.exists():
+                shutil.copymode(target, partial)
+            if sys.platform == "win32":
+                file.close()  # it cannot rename an open file
+            os.replace(partial, target)
     except (OSError, RuntimeError) as error:
         cause = error if isinstance(error, OSError) else error.__context__  # torch.save rewraps it
         if not isinstance(cause, OSError):
@@ -36,3 +48,36 @@ def replacing(path: FilePath) -> Iterator[BinaryIO]:
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
+
+
+def _require_replaceable(target: Path, name: str) -> None:
+    if not target.exists():
+        return
+    if not target.is_file():
+        raise OSError(f"Cannot write {name}: it is not a regular file.")
+    # Renaming onto a file asks only the folder's permission.
+    if not (target.stat().st_mode & stat.S_IWUSR and os.access(target, os.W_OK)):
+        raise PermissionError(f"Cannot write {name}: it is read-only. Choose another file.")
+
+
+def _claim(file: BinaryIO) -> bool:
+    """Mark a file as in use for as long as this process has it open. False if another has."""
+    if sys.platform == "win32":
+        return True  # there an open file cannot be deleted anyway
+    import fcntl
+
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:  # also where the file system has no locks
+        return False
+    return True
+
+
+def _remove_abandoned(folder: Path, stem: str) -> None:
+    """What killed saves left behind. An empty one may be about to be claimed."""
+    for partial in folder.glob(f"{glob.escape(stem)}.{'[0-9a-f]' * 8}.partial"):
+        with contextlib.suppress(OSError):
+            with open(partial, "r+b") as file:
+                is_abandoned = os.path.getsize(partial) and _claim(file)
+            if is_abandoned:
+                partial.unlink()

@@ -1,7 +1,7 @@
-"""PPO and SAC trainers that resume bit for bit from one file."""
+"""Trainers that keep a run in one file, and resume it exactly."""
 
-from torchnorm.training._ppo import PPO
+from torchnorm.training._callbacks import Callback, SaveBest, SaveCheckpoints
 from torchnorm.training._resume import resume
-from torchnorm.training._sac import SAC
+from torchnorm.training._trainers import PPO, SAC, TD3, TQC
 
-__all__ = ["PPO", "SAC", "resume"]
+__all__ = ["PPO", "SAC", "TD3", "TQC", "Callback", "SaveBest", "SaveCheckpoints", "resume"]

@@ -1,49 +1,76 @@
-"""torch's fused Adam, stepped without the bookkeeping that outweighs it on small networks."""
+"""torch's fused Adam, without the bookkeeping that outweighs it on small networks."""
 
-from typing import Any
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
 
-def make_adam(parameters: list[Tensor], learning_rate: float, eps: float) -> torch.optim.Adam:
-    fused = parameters[0].device.type in ("cpu", "cuda")
-    return torch.optim.Adam(parameters, learning_rate, eps=eps, fused=fused)
+def learning_rate_on(device: torch.device, rate: float) -> Tensor:
+    """A tensor, so that a GPU can change it without the host. Its kernel wants float32."""
+    dtype = torch.float64 if device.type == "cpu" else torch.float32
+    return torch.full((), rate, dtype=dtype, device=device)
 
 
-def take_step(optimizer: Any) -> None:
-    """`optimizer.step()`, to the bit."""
-    (group,) = optimizer.param_groups
-    weights = [weight for weight in group["params"] if weight.grad is not None]
-    states = [optimizer.state.get(weight) for weight in weights]
-    if not (group["fused"] and all(states) and len({weight.dtype for weight in weights}) == 1):
-        optimizer.step()  # which also creates the state
-        return
-    steps, means, squares = (
-        [state[name] for state in states] for name in ("step", "exp_avg", "exp_avg_sq")
-    )
-    with torch.no_grad():
-        torch._foreach_add_(steps, 1)
-        torch._fused_adam_(
-            weights,
-            [weight.grad for weight in weights],
-            means,
-            squares,
-            [],
-            steps,
-            lr=group["lr"],
-            beta1=group["betas"][0],
-            beta2=group["betas"][1],
-            eps=group["eps"],
-            weight_decay=0.0,
-            amsgrad=False,
-            maximize=False,
-        )
+class Adam:
+    """`state` is laid out as in `torch.optim.Adam`'s `state_dict`."""
 
+    def __init__(self, parameters: Iterable[Tensor], learning_rate: Tensor, eps: float) -> None:
+        self.parameters = list(parameters)
+        self._learning_rate, self._eps = learning_rate, eps
+        self.state = {
+            i: {
+                "step": weight.new_zeros((), dtype=torch.float32),
+                "exp_avg": torch.zeros_like(weight),
+                "exp_avg_sq": torch.zeros_like(weight),
+            }
+            for i, weight in enumerate(self.parameters)
+        }
+        self._dtypes = {weight.dtype for weight in self.parameters}
 
-def restore_state(optimizer: Any, saved: dict[int, dict[str, Tensor]]) -> None:
-    weights = optimizer.param_groups[0]["params"]
-    for i, entry in saved.items():  # the fused kernel would write past the end of a misfit
-        if not entry["exp_avg"].shape == entry["exp_avg_sq"].shape == weights[i].shape:
-            raise ValueError("its optimizer state does not fit the agent's weights.")
-    optimizer.load_state_dict({**optimizer.state_dict(), "state": saved})
+    def descend(self, loss: Tensor) -> None:
+        """One step on `loss`, which no parameter outside this optimizer gets a gradient from."""
+        for weight in self.parameters:
+            weight.grad = None
+        if learning := [weight for weight in self.parameters if weight.requires_grad]:
+            loss.backward(inputs=learning)
+            self.step()
+
+    @torch.no_grad()
+    def step(self, skip: Tensor | None = None) -> None:
+        """Nothing changes where `skip`, a float32 on the device, is 1."""
+        for dtype in self._dtypes:
+            chosen = [
+                (weight, weight.grad, self.state[i])
+                for i, weight in enumerate(self.parameters)
+                if weight.grad is not None and weight.dtype is dtype
+            ]
+            if not chosen:
+                continue
+            weights, gradients, states = map(list, zip(*chosen, strict=True))
+            steps = [state["step"] for state in states]
+            # As a list, because a lone tensor would be read as a number, on the host.
+            torch._foreach_add_(steps, 1 if skip is None else [1 - skip] * len(steps))
+            torch._fused_adam_(
+                weights,
+                gradients,
+                [state["exp_avg"] for state in states],
+                [state["exp_avg_sq"] for state in states],
+                [],
+                steps,
+                lr=self._learning_rate,
+                beta1=0.9,
+                beta2=0.999,
+                eps=self._eps,
+                weight_decay=0.0,
+                amsgrad=False,
+                maximize=False,
+                found_inf=skip,
+            )
+
+    def load_state(self, saved: dict[int, dict[str, Tensor]]) -> None:
+        for i, entry in saved.items():
+            for name, tensor in self.state[i].items():
+                if entry[name].shape != tensor.shape:
+                    raise ValueError("its optimizer state does not fit the agent's weights.")
+                tensor.copy_(entry[name])

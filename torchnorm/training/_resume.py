@@ -1,8 +1,7 @@
 """Continues a run from its file."""
 
-import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -11,14 +10,13 @@ from torchnorm import files
 from torchnorm.agents._base import unpack
 from torchnorm.agents._compiled import uncompiled
 from torchnorm.agents._files import agent_in
-from torchnorm.envs import making
-from torchnorm.envs.record import difference
+from torchnorm.envs import making, protocols
+from torchnorm.envs.record import difference, is_same, record_of
 from torchnorm.files import archive
-from torchnorm.training._ppo import PPO
-from torchnorm.training._sac import SAC
-from torchnorm.training._trainer import Trainer
-
-TRAINERS: dict[str, type[Trainer]] = {"ppo": PPO, "sac": SAC}
+from torchnorm.training._callbacks import Callback
+from torchnorm.training._loop import Trainer
+from torchnorm.training._trainers import TRAINERS
+from torchnorm.training.algorithms.off_policy import OffPolicy
 
 
 def resume(
@@ -28,7 +26,14 @@ def resume(
     env_fn: Callable[[], Any] | None = None,
     allow_other_env: bool = False,
     total_timesteps: int | None = None,
+    learning_rate: float | None = None,
+    eval_every: int | None = None,
+    checkpoint_every: int | None = None,
+    num_envs: int | None = None,
+    compile: bool | None = None,
+    eval_env_fn: Callable[[], Any] | None = None,
     agent: Any = None,
+    callbacks: Iterable[Callback] = (),
     device: str | torch.device | None = None,
     out: files.FilePath | None = None,
     overwrite: bool = False,
@@ -38,53 +43,55 @@ def resume(
 ) -> Trainer:
     """The trainer in `path`, at the very step where it was saved. Call `learn()` to go on.
 
-    It warns about anything that keeps the run from being exact.
+    It warns about anything that keeps the run from being exact. A hyperparameter that is None
+    stays as the file has it.
 
     Args:
         env_id: By default the file's environment is made again. One that has wrappers or is not
             registered must be given, by id or as `env_fn`.
         allow_other_env: Go on in an environment that differs from the file's.
         total_timesteps: A new length for the run, which also stretches its schedules.
+        learning_rate: A new rate. With annealing it is the rate at step 0, as before.
+        num_envs: With a new number all episodes start anew. A batch brings its own.
         out: Where `learn` saves, which may be `path` itself. By default it saves nothing.
-        agent: A subclassed or modified agent to load into. The rest is as for `PPO` and `SAC`.
+        agent: A subclassed or modified agent to load into. The rest is as for the trainers.
     """
     content = archive.read(path)
     with files.blaming(path):
         if not archive.is_ours(content) or "trainer" not in content:
             raise ValueError("it holds no trainer. Only torchnorm.save(trainer, path) can resume.")
-        saved = content["trainer"]
-        if agent is None:
-            agent = agent_in(content)
-        else:
-            agent = uncompiled(agent)
-            agent._restore(*unpack(content))
-            agent._fix_weights(content["agent"]["description"]["fixed"])
-        kind = TRAINERS[agent._KIND]
+        saved, agent = content["trainer"], _loaded_agent(content, agent)
+        kind = TRAINERS[saved["algorithm"]]
         # Through the dataclass, so that a file can name hyperparameters and no other argument.
-        config = dict(vars(kind._CONFIG(**saved["config"])))
-    if total_timesteps is not None:
-        if total_timesteps < saved["steps"]:
-            raise ValueError(
-                f"total_timesteps is the length of the whole run, which is at step "
-                f"{saved['steps']} already; got {total_timesteps}."
-            )
-        config["total_timesteps"] = total_timesteps
+        config = dict(vars(kind.ALGORITHM.CONFIG(**saved["config"])))
+    if total_timesteps is not None and total_timesteps < saved["steps"]:
+        raise ValueError(
+            f"total_timesteps is the length of the whole run, which is at step "
+            f"{saved['steps']} already; got {total_timesteps}."
+        )
     if env_id is None and env_fn is None:
-        env_fn = making.factory_for(agent._env_record)
+        env_fn = making.factory_for(agent.env_record)
     else:
         env_fn = making.env_factory(env_id, env_fn)
     made = [env_fn()]  # the trainer's first, since `env_fn` may have only one to give
-    making.require_raw(made[0])
-    if not allow_other_env and (complaint := difference(agent._env_record, made[0])):
-        made[0].close()
-        raise ValueError(
-            f"{complaint} Give the original with env_fn= or --env-fn, or accept the change with "
-            "allow_other_env=True or --allow-other-env."
-        )
-    same_file = out is not None and os.path.exists(out) and os.path.samefile(out, path)
+    _check_environment(made[0], agent, saved, allow_other_env)
+    if protocols.is_batched(made[0]):
+        config |= {"num_envs": 1, "vectorize": "serial"}
+    changes = {
+        "total_timesteps": total_timesteps,
+        "learning_rate": learning_rate,
+        "eval_every": eval_every,
+        "checkpoint_every": checkpoint_every,
+        "num_envs": num_envs,
+        "compile": compile,
+    }
+    config |= {name: value for name, value in changes.items() if value is not None}
+    same_file = out is not None and files.resolved(out) == files.resolved(path)
     trainer = kind(
         env_fn=lambda: made.pop() if made else env_fn(),
+        eval_env_fn=eval_env_fn,
         agent=agent,
+        callbacks=callbacks,
         device=device,
         out=out,
         overwrite=overwrite or same_file,
@@ -94,31 +101,96 @@ def resume(
         **config,
     )
     with files.blaming(path):
-        notes = _restore(trainer, saved)
-    for note in notes:
-        warnings.warn(note, stacklevel=2)
+        reasons = [*_restore(trainer, content), *_changed_arithmetic(trainer, content)]
+    if same_file and trainer.parts.out is not None:
+        trainer.parts.out.claim(content["fingerprint"], trainer.steps)
+        trainer.parts.out.overwrite = overwrite
+    if learning_rate is not None:
+        trainer.parts.algorithm.learning_rate.fill_(trainer.config.learning_rate)
+    for reason in reasons:
+        warnings.warn(f"The resumed run is not exact. {reason}", stacklevel=2)
+    if saved["log_dir"] and log_dir is None:
+        warnings.warn(
+            f"The run logged to {saved['log_dir']!r}, and now logs nowhere. To go on logging, "
+            "give log_dir= or --log-dir.",
+            stacklevel=2,
+        )
     return trainer
 
 
-def _restore(trainer: Trainer, saved: dict[str, Any]) -> list[str]:
-    trainer._restore_shared(saved)
-    ranks = trainer._ranks
-    if len(saved["ranks"]) != ranks.size:
-        for env in trainer._envs:
-            env._next_episode = trainer.steps + 1  # past every episode that was played
-        return [
-            f"The run had {len(saved['ranks'])} process(es) and now has {ranks.size}, so it is not "
-            "exact: the unfinished rollout is dropped and new episodes start."
-        ]
-    local, notes = saved["ranks"][ranks.rank], []
-    if local["storage"] is None:
-        notes.append(
-            "The file has no replay buffer, so the run is not exact: past experience is lost, "
-            f"learning waits for {trainer.config.learning_starts} new steps, and returns may dip."
+def _loaded_agent(content: dict[str, Any], agent: Any) -> Any:
+    if agent is None:
+        return agent_in(content)
+    agent = uncompiled(agent)
+    agent.restore_from(*unpack(content))
+    agent.fix_weights(content["agent"]["description"]["fixed"])
+    return agent
+
+
+def _check_environment(env: Any, agent: Any, saved: dict[str, Any], allow_other: bool) -> None:
+    making.require_raw(env)
+    found = record_of(env)
+    if saved["environment"] is not None and is_same(saved["environment"], found):
+        agent.env_record = found
+    if not allow_other and (complaint := difference(agent.env_record, found)):
+        if not protocols.is_batched(env):  # the user may still need a simulator
+            env.close()
+        raise ValueError(
+            f"{complaint} Give the original with env_fn= or --env-fn, or accept the change with "
+            "allow_other_env=True or --allow-other-env."
         )
-    if lost := trainer._restore_local(local):
-        notes.append(
-            f"Environment(s) {lost} did not return to the saved state, so new episodes start there "
-            "and the run is not exact. If episodes affect later ones, train with whole_history."
+
+
+def _restore(trainer: Trainer, content: dict[str, Any]) -> Iterator[str]:
+    """Yields what could not be restored."""
+    saved, source, algorithm = content["trainer"], trainer.parts.source, trainer.parts.algorithm
+    then = len(saved["ranks"]), saved["config"]["num_envs"]
+    now = trainer.parts.ranks.size, trainer.config.num_envs
+    rank = trainer.rank % then[0]
+    own, prefix = saved["ranks"][rank], f"{rank}/"
+    trainer.restore_counters(saved, own)
+    algorithm.load_state_dict(saved["learner"])
+    columns = {
+        k.removeprefix(prefix): v for k, v in content["bulk"].items() if k.startswith(prefix)
+    }
+    has_replay = isinstance(algorithm, OffPolicy)
+    if columns and (has_replay or then == now):
+        algorithm.storage.restore(columns, own["position"])
+    elif isinstance(algorithm, OffPolicy) and trainer.steps:
+        steps = algorithm.refill(min(trainer.steps, trainer.config.refill_steps))
+        yield f"The file has no replay buffer, so learning waits for {steps} new steps."
+    if then != now:
+        source.restart(trainer.steps)
+        yield (
+            f"It had {then[0]} process(es) with {then[1]} environment(s) each, and now has "
+            f"{now[0]} with {now[1]}, so new episodes start."
+        ) + ("" if has_replay else " The unfinished rollout is dropped.")
+        return
+    algorithm.rewards.load_state_dict(own["rewards"])
+    with trainer.parts.randomness.forked():
+        lost = source.load_state_dict(own["source"]) if own["source"] else []
+    if lost:
+        algorithm.end_episodes(lost)
+        which = f"Environment(s) {lost}" if len(lost) <= 8 else f"{len(lost)} environments"
+        yield (
+            f"{which} did not return to the saved state, so new episodes start there. "
+            + source.why_not_restored()
         )
-    return notes
+
+
+def _changed_arithmetic(trainer: Trainer, content: dict[str, Any]) -> Iterator[str]:
+    saved, system, here = content["trainer"], content["system"], archive.system_info()
+    device = trainer.parts.algorithm.device.type
+    pairs = {
+        "device": (saved["device"], device),
+        "compile": (saved["config"].get("compile", False), trainer.config.compile),
+        "torch": (system["torch"], here["torch"]),
+        "platform": (system["platform"], here["platform"]),
+    }
+    if device == "cpu":
+        pairs["threads"] = system["threads"], here["threads"]
+    if isinstance(trainer.parts.algorithm, OffPolicy):  # format 1's runs sampled in another way
+        pairs["format"] = content[archive.MARKER], archive.FORMAT_VERSION
+    changes = [f"{name} {old!r} is now {new!r}" for name, (old, new) in pairs.items() if old != new]
+    if changes and trainer.steps:
+        yield f"Its state is whole, but rounding and noise may differ: {', '.join(changes)}."

@@ -1,19 +1,75 @@
 """What a trainer starts from: a device, environments, and an agent that fits them."""
 
 import dataclasses
+import inspect
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import torch
 
 from torchnorm.agents._compiled import uncompiled
-from torchnorm.envs import making
-from torchnorm.envs.record import difference
+from torchnorm.envs import making, protocols
+from torchnorm.envs.record import Record, difference, record_of
 from torchnorm.envs.stack import layers
+from torchnorm.spaces import Spec
+from torchnorm.training._callbacks import Callback
+
+PLACEHOLDER_RADIUS = 20  # half the range of an action; real ranges are rarely wider
+_PRIVILEGED = ("critic", "privileged", "privileged_state", "teacher")
 
 
-def chosen_device(device: str | torch.device | None) -> torch.device:
+@dataclasses.dataclass(frozen=True)
+class Environments:
+    """`members` are single environments, or one batch."""
+
+    members: list[Any]
+    is_batch: bool
+    num_envs: int
+    obs_spec: Spec
+    action_spec: Spec
+    record: Record
+    can_make_more: bool  # whether `env_fn` gives single ones, and so one for evaluation
+
+
+def make_envs(env_fn: Callable[[], Any], config: Any, needs_spare: bool) -> Environments:
+    """With `needs_spare`, one more is made and closed, so that a refusal comes first."""
+    first = env_fn()
+    making.require_raw(first)
+    described = (*protocols.spaces_of(first), record_of(first))
+    if protocols.is_batched(first):
+        count = int(protocols.attribute(first, "num_envs"))
+        if config.num_envs not in (1, count) or config.vectorize != "serial":
+            raise ValueError(
+                f"env_fn gives a batch of {count} already. Leave out num_envs and vectorize."
+            )
+        if needs_spare:
+            raise ValueError("Evaluating beside a batch needs eval_env_fn=, or --eval-env-fn.")
+        return Environments([first], True, count, *described, False)
+    if config.vectorize != "serial":
+        batch = making.vectorized(first, env_fn, config.num_envs, config.vectorize)
+        first.close()
+        return Environments([batch], True, config.num_envs, *described, True)
+    envs = [first, *(env_fn() for _ in range(config.num_envs - 1 + needs_spare))]
+    for env in envs[1:]:
+        making.require_raw(env)
+    if len({id(env.unwrapped) for env in envs}) < len(envs):
+        raise ValueError("env_fn must make a new environment each time it is called.")
+    if needs_spare:
+        envs.pop().close()
+    return Environments(envs, False, len(envs), *described, True)
+
+
+def checked_callbacks(callbacks: Any) -> list[Callback]:
+    found = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
+    if wrong := [callback for callback in found if not isinstance(callback, Callback)]:
+        raise TypeError(f"callbacks must be instances of torchnorm's Callback, got {wrong[0]!r}.")
+    return found
+
+
+def chosen_device(device: str | torch.device | None, envs: Environments) -> torch.device:
+    if device is None and envs.is_batch:
+        device = protocols.device_of(envs.members[0])
     if device is None:
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     if torch.device(device).type == "cuda" and not torch.cuda.is_available():
@@ -21,52 +77,77 @@ def chosen_device(device: str | torch.device | None) -> torch.device:
     return torch.device(device)
 
 
-def make_envs(env_fn: Callable[[], Any], config: Any) -> list[Any]:
-    """One more is made and closed if evaluation will need it, so that a refusal comes first."""
-    envs = [env_fn() for _ in range(config.num_envs + bool(config.eval_every))]
-    for env in envs:
-        making.require_raw(env)
-    if len({id(env.unwrapped) for env in envs}) < len(envs):
-        raise ValueError("env_fn must make a new environment each time it is called.")
-    if config.eval_every:
-        envs.pop().close()
-    return envs
+def _agent_options(kind: type, config: Any) -> list[str]:
+    return [name for name in inspect.signature(kind).parameters if name in vars(config)]
 
 
-def new_agent(kind: Any, env: Any, config: Any) -> Any:
-    names = ("hidden_sizes", "activation", "gamma")
-    options = {k: v for k, v in vars(config).items() if k in names or "normalize" in k}
+def new_agent(kind: Any, envs: Environments, config: Any) -> Any:
+    options = {name: getattr(config, name) for name in _agent_options(kind, config)}
     with torch.random.fork_rng(devices=[]), torch.device("cpu"):
         torch.default_generator.manual_seed(config.seed)
-        return kind(env.observation_space, env.action_space, **options)
+        given = {name: value for name, value in options.items() if value is not None}
+        agent = kind(envs.obs_spec, envs.action_spec, **given)
+    _warn_about_privileged_entries(agent)
+    _warn_about_placeholder_bounds(agent, options)
+    return agent
 
 
-def checked_agent(agent: Any, kind: Any, env: Any) -> Any:
+def _warn_about_privileged_entries(agent: Any) -> None:
+    keys = [key for key, _ in agent.actor_spec.entries]
+    privileged = [key for key in keys if key in _PRIVILEGED]
+    if privileged and len(keys) > len(privileged) and "actor_keys" not in agent.build_options():
+        others = [key for key in keys if key not in privileged]
+        warnings.warn(
+            f"The actor also sees {privileged[0]!r}, which a deployed robot may not have. Say "
+            f"which entries it should see, as in actor_keys={others}.",
+            stacklevel=4,
+        )
+
+
+def _warn_about_placeholder_bounds(agent: Any, options: dict[str, Any]) -> None:
+    chosen = options.get("action_mapping") or options.get("action_bounds")
+    if agent.action_spec.kind == "Box" and not chosen:
+        widest = float(agent.actions.radius.max())
+        fix = 'action_mapping="clip"' if "action_mapping" in options else "action_bounds=(-1, 1)"
+        if widest >= PLACEHOLDER_RADIUS:
+            warnings.warn(
+                f"The first actions spread over the action space's whole range, ±{widest:g}. If "
+                f"those bounds are placeholders, pass {fix}.",
+                stacklevel=4,
+            )
+
+
+def checked_agent(agent: Any, kind: Any, envs: Environments) -> Any:
     agent = uncompiled(agent)
     if not isinstance(agent, kind):
         raise TypeError(f"agent must be a {kind.__name__}, got {type(agent).__name__}.")
-    agent._require_fit(env.observation_space, env.action_space)
+    agent.require_fit(envs.obs_spec, envs.action_spec)
     own = set(map(id, agent.modules()))
-    for layer in layers(env):
+    for layer in layers(envs.members[0]):
         if any(id(vars(layer).get(name)) in own for name in ("_obs_norm", "_reward_norm")):
             raise ValueError(
                 f"{type(layer).__name__} updates the agent's statistics, and so does the trainer, "
                 "so samples would count twice. Remove the wrapper."
             )
-    if complaint := difference(agent._env_record, env):
+    if complaint := difference(agent.env_record, envs.record):
         warnings.warn(complaint, stacklevel=3)
+    if agent.env_record is None:
+        _warn_about_privileged_entries(agent)
     return agent
 
 
-def config_for(agent: Any, config: Any, given: Collection[str]) -> Any:
+def config_for(agent: Any, kind: type, config: Any, given: Collection[str]) -> Any:
     """`config` with the agent's own options. A `given` one may not contradict them."""
-    own = {name: value for name, value in agent._options.items() if name in vars(config)}
+    names = [name for name in _agent_options(kind, config) if name != "gamma"]
+    own = {name: agent.build_options().get(name) for name in names}
     for name in own.keys() & given:
-        if own[name] != getattr(config, name):
+        if getattr(config, name) not in (None, own[name]):
             raise ValueError(
                 f"Got {name}={getattr(config, name)!r}, but the agent has {own[name]!r}. "
                 "Set it on the agent alone."
             )
+    inherited = (agent.inheritance or {}).get("hyperparameters", {})
     if agent.reward_norm is not None and "gamma" not in given:
-        own["gamma"] = agent.reward_norm.gamma
-    return dataclasses.replace(config, **own)
+        inherited = {"gamma": agent.reward_norm.gamma, **inherited}
+    defaults = {name: value for name, value in inherited.items() if name not in given}
+    return dataclasses.replace(config, **{**defaults, **own})

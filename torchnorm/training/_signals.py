@@ -1,4 +1,4 @@
-"""Holds Ctrl-C and SIGTERM back until the trainer is between two steps."""
+"""Holds Ctrl-C, SIGTERM and SIGHUP back until the trainer is between two steps."""
 
 import contextlib
 import signal
@@ -19,10 +19,16 @@ def deferred_signals() -> Iterator[list[int]]:
 
     with contextlib.ExitStack() as restore:
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in _numbers():
                 previous = signal.signal(number, note)
                 restore.callback(signal.signal, number, previous or signal.SIG_DFL)
         yield received
+
+
+def _numbers() -> list[int]:
+    hangup = getattr(signal, "SIGHUP", None)  # Windows has none, and nohup ignores it
+    is_heeded = hangup is not None and signal.getsignal(hangup) != signal.SIG_IGN
+    return [signal.SIGINT, signal.SIGTERM, *([signal.SIGHUP] if is_heeded else [])]
 
 
 def exit_for(number: int) -> BaseException:

@@ -7,13 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchnorm.envs import protocols
 from torchnorm.inputs import to_tensor
 from torchnorm.nested import pick
 from torchnorm.obs import ObsNorm
-from torchnorm.spaces import to_spec
-from torchnorm.wrappers._shared import Normalizing, check_epsilon, is_batched, reset_mask
-
-_FINAL_KEYS = ("final_obs", "final_observation")
+from torchnorm.spaces import Spec, to_spec
+from torchnorm.wrappers._shared import Normalizing, check_epsilon
 
 
 class ObservationNormalizing(Normalizing):
@@ -23,7 +22,7 @@ class ObservationNormalizing(Normalizing):
 
     def _set_up(self, epsilon: float, clip: float | None, norm: Any, collect_only: bool) -> None:
         check_epsilon(epsilon)
-        self._envs = self.env.unwrapped.num_envs if is_batched(self.env) else None
+        self._envs = protocols.batch_size(self.env)
         self._rows: Any = None  # those that count right now: a mask, None for all, or False
         space = self._single_space()
         norm = self._take_module(
@@ -49,9 +48,8 @@ class ObservationNormalizing(Normalizing):
     def _single_space(self) -> Any:
         if self._envs is None:
             return self.env.observation_space
-        if isinstance(self.env, gym.Wrapper):
-            return self.env.get_wrapper_attr("single_observation_space")
-        return self.env.single_observation_space
+        space = protocols.attribute(self.env, "single_observation_space")
+        return space if isinstance(space, gym.Space) else _gymnasium_space(to_spec(space))
 
     @property
     def obs_norm(self) -> ObsNorm:
@@ -75,11 +73,13 @@ class ObservationNormalizing(Normalizing):
     def epsilon(self, value: float) -> None:
         self._obs_norm.eps = value
 
-    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
+    def reset(
+        self, *, seed: Any = None, options: dict[str, Any] | None = None, env_ids: Any = None
+    ) -> Any:
         norm = self._obs_norm
         self._start_using()
-        mask = None if self._envs is None else reset_mask(options, self._envs)
-        obs, info = self.env.reset(seed=seed, options=options)
+        mask = None if self._envs is None else protocols.reset_mask(self._envs, options, env_ids)
+        obs, info = self._reset_env(seed, options, env_ids)
         first = pick(obs, norm.leaves()[0][0])
         if isinstance(first, Tensor) and not self._is_borrowed:
             norm.to(first.device)
@@ -89,7 +89,10 @@ class ObservationNormalizing(Normalizing):
         obs, reward, terminated, truncated, info = self.env.step(action)
         obs = getattr(self, self._HOOK)(obs)
         if "final_obs" in info or "final_observation" in info:
-            info = {**info, **{key: self._final(info[key]) for key in _FINAL_KEYS if key in info}}
+            info = {
+                **info,
+                **{key: self._final(info[key]) for key in protocols.FINAL_OBS_KEYS if key in info},
+            }
         return obs, reward, terminated, truncated, info
 
     def _with_rows(self, obs: Any, rows: Any) -> Any:
@@ -132,6 +135,14 @@ def _like_input(result: Any, raw: Any) -> Any:
     if isinstance(raw, Tensor):
         return to_tensor(result).to(raw.device, torch.float32)
     return result if isinstance(result, np.ndarray) else result.cpu().numpy()
+
+
+def _gymnasium_space(spec: Spec) -> Any:
+    """For simulators with space classes of their own, which have only Dicts and Boxes."""
+    if spec.is_nested:
+        return gym.spaces.Dict({str(key): _gymnasium_space(entry) for key, entry in spec.entries})
+    low, high = (bound.astype(spec.dtype) for bound in spec.bounds())
+    return gym.spaces.Box(low, high, dtype=low.dtype)
 
 
 def _normalized_space(space: Any, norm: ObsNorm, place: str) -> Any:

@@ -7,15 +7,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchnorm.envs import protocols
+from torchnorm.envs.protocols import Autoreset
 from torchnorm.inputs import as_tensor
 from torchnorm.returns import GYMNASIUM_RULE, OWN_RULE, Returns
 from torchnorm.reward import RewardNorm
-from torchnorm.wrappers._shared import Normalizing, check_epsilon, reset_mask
+from torchnorm.wrappers._shared import Normalizing, check_epsilon
 
 _ndarray = np.ndarray
 
 
 class RewardNormalizing(Normalizing):
+    _has_filler_steps = False  # for the single wrappers that release 1 pickled
+
     def _set_up(
         self, gamma: float, epsilon: float, clip: float | None, norm: Any, collect_only: bool
     ) -> None:
@@ -31,9 +35,17 @@ class RewardNormalizing(Normalizing):
         self._reward_norm: RewardNorm = norm
         self._install(norm, {"gamma": gamma, "epsilon": epsilon, "clip": clip})
 
-    def _start_returns(self, envs: int, same_step: bool) -> None:
+    def _start_returns(
+        self,
+    ) -> None:
         """The returns are the wrapper's own, so that wrappers can share one module."""
-        self._returns = Returns(np.zeros(envs), GYMNASIUM_RULE | (OWN_RULE if same_step else 0))
+        envs = protocols.batch_size(self.env)
+        autoreset = None if envs is None else protocols.autoreset_of(self.env)
+        same_step = autoreset is Autoreset.SAME_STEP
+        self._has_filler_steps = autoreset is Autoreset.NEXT_STEP
+        self._returns = Returns(
+            np.zeros(envs or 1), GYMNASIUM_RULE | (OWN_RULE if same_step else 0)
+        )
         self._stepping: Any = None  # rows whose next step is a real one; None for all
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -77,9 +89,9 @@ class RewardNormalizing(Normalizing):
     def _set_returns(self, value: Any) -> None:
         self._returns.assign(value)
 
-    def _reset_batch(self, seed: Any, options: dict[str, Any] | None) -> Any:
-        mask = reset_mask(options, len(self._returns.values))
-        result = self.env.reset(seed=seed, options=options)
+    def _reset_batch(self, seed: Any, options: dict[str, Any] | None, env_ids: Any) -> Any:
+        mask = protocols.reset_mask(len(self._returns.values), options, env_ids)
+        result = self._reset_env(seed, options, env_ids)
         self._returns.clear(mask)
         if mask is None:
             self._stepping = None
@@ -88,6 +100,13 @@ class RewardNormalizing(Normalizing):
         elif self._stepping is not None:
             self._stepping = self._stepping | np.asarray(mask)
         return result
+
+    def _step_batch(self, actions: Any) -> Any:
+        obs, reward, terminated, truncated, info = self.env.step(actions)
+        reward = self._scale(reward, terminated, truncated)
+        if self._has_filler_steps:
+            self._stepping = _still_running(terminated, truncated)
+        return obs, reward, terminated, truncated, info
 
     def _scale(self, reward: Any, terminated: Any, truncated: Any) -> Any:
         """Arrays come back in float64, as gymnasium's do; tensors stay tensors."""
@@ -118,7 +137,7 @@ class RewardNormalizing(Normalizing):
         self._returns.move_to(norm.settings.device)
 
 
-def still_running(terminated: Any, truncated: Any) -> Any:
+def _still_running(terminated: Any, truncated: Any) -> Any:
     if type(terminated) is np.ndarray or not isinstance(terminated, Tensor):
         return ~np.logical_or(terminated, truncated)
     return ~torch.logical_or(terminated, truncated)

@@ -8,6 +8,7 @@ from typing import Any
 import gymnasium as gym
 import torch
 
+from torchnorm.envs.protocols import core_of, is_batched, is_rsl_rl
 from torchnorm.envs.stack import normalized_by
 from torchnorm.normalizer import normalizers_in
 from torchnorm.stats import Moments
@@ -40,29 +41,19 @@ def check_epsilon(epsilon: float) -> None:
         raise gym.error.InvalidBound(f"`epsilon` should be strictly positive. Received {epsilon}")
 
 
-def is_batched(env: Any) -> bool:
-    """Vector environments, and GPU simulators that are a `gym.Env` with `num_envs`."""
-    if isinstance(env, gym.vector.VectorEnv):
-        return True
-    core = env.unwrapped
-    if not (hasattr(core, "num_envs") and hasattr(core, "single_observation_space")):
-        return False
-    unbatched = env.observation_space == core.single_observation_space != core.observation_space
-    return not unbatched  # by a wrapper, as ManiSkill has one
-
-
-def reset_mask(options: dict[str, Any] | None, envs: int) -> Any:
-    """Which environments a reset touches, or None for all. Read it first: `reset` removes it."""
-    if not options:
-        return None
-    if (indices := options.get("env_idx")) is not None:  # ManiSkill's spelling
-        indices = torch.as_tensor(indices).long()
-        return torch.zeros(envs, dtype=torch.bool, device=indices.device).index_fill(0, indices, 1)
-    return options.get("reset_mask")
-
-
 class Normalizing(gym.utils.RecordConstructorArgs):
     env: Any
+
+    def _wrap(self, base: Any, env: Any) -> None:
+        """gymnasium's constructors insist on its own classes, which a simulator need not be."""
+        is_foreign = is_batched(env) and not isinstance(env, gym.Env | gym.vector.VectorEnv)
+        if is_foreign and is_rsl_rl(env):
+            raise TypeError("Wrap the simulator first, and give the result to rsl_rl's wrapper.")
+        if is_foreign:
+            base.__init__(self, gym.Env() if base is gym.Wrapper else gym.vector.VectorEnv())
+            self.env = env
+        else:
+            base.__init__(self, env)
 
     def _take_module(
         self, kind: Any, norm: Any, what: str, collect_only: bool, arguments: dict[str, Any]
@@ -103,13 +94,15 @@ class Normalizing(gym.utils.RecordConstructorArgs):
             for leaf in normalizers_in(norm):
                 leaf.running_count.fill_(GYMNASIUM_PRIOR)
                 leaf.sync_history.mark()
-            if isinstance(
-                device := getattr(self.env.unwrapped, "device", None), str | torch.device
-            ):
+            if isinstance(device := getattr(core_of(self.env), "device", None), str | torch.device):
                 norm.to(device)
         if self._collect_only:
             recorded["collect_only"] = True
         gym.utils.RecordConstructorArgs.__init__(self, **recorded)
+
+    def _reset_env(self, seed: Any, options: Any, env_ids: Any) -> Any:
+        chosen = {} if env_ids is None else {"env_ids": env_ids}  # as in mjlab and Isaac Lab
+        return self.env.reset(seed=seed, options=options, **chosen)
 
     def _start_using(self) -> None:
         """Called from `reset`, because a worker's errors reach the user only from there on."""

@@ -5,11 +5,13 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from torchnorm.envs.protocols import is_batched
+from torchnorm.envs.serial import one_number
 from torchnorm.obs import ObsNorm
 from torchnorm.reward import RewardNorm
 from torchnorm.wrappers._observations import ObservationNormalizing
 from torchnorm.wrappers._rewards import RewardNormalizing
-from torchnorm.wrappers._shared import EPSILON, GAMMA, is_batched
+from torchnorm.wrappers._shared import EPSILON, GAMMA
 
 
 class NormalizeObservation(ObservationNormalizing, gym.ObservationWrapper):
@@ -34,7 +36,7 @@ class NormalizeObservation(ObservationNormalizing, gym.ObservationWrapper):
         norm: ObsNorm | None = None,
         collect_only: bool = False,
     ) -> None:
-        gym.ObservationWrapper.__init__(self, env)
+        self._wrap(gym.Wrapper, env)
         self._set_up(epsilon, clip, norm, collect_only)
 
     def observation(self, observation: Any) -> Any:
@@ -65,24 +67,24 @@ class NormalizeReward(RewardNormalizing, gym.Wrapper):
         norm: RewardNorm | None = None,
         collect_only: bool = False,
     ) -> None:
-        gym.Wrapper.__init__(self, env)
+        self._wrap(gym.Wrapper, env)
         self._set_up(gamma, epsilon, clip, norm, collect_only)
         self._is_batched = is_batched(env)
-        # GPU simulators reset in the step that ends an episode.
-        envs = env.unwrapped.num_envs if self._is_batched else 1  # type: ignore[attr-defined]
-        self._start_returns(envs, same_step=self._is_batched)
+        self._start_returns()
         self._reward, self._terminated = np.zeros(1), np.zeros(1, bool)
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None, env_ids: Any = None
+    ) -> Any:
         self._start_using()
         if self._is_batched:
-            return self._reset_batch(seed, options)
-        return self.env.reset(seed=seed, options=options)  # gymnasium keeps the return here
+            return self._reset_batch(seed, options, env_ids)
+        return self._reset_env(seed, options, env_ids)  # gymnasium keeps the return here
 
     def step(self, action: Any) -> Any:
-        obs, reward, terminated, truncated, info = self.env.step(action)
         if self._is_batched:
-            return obs, self._scale(reward, terminated, truncated), terminated, truncated, info
-        self._reward[0], self._terminated[0] = float(reward), terminated
+            return self._step_batch(action)
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        self._reward[0], self._terminated[0] = one_number("reward", reward), terminated
         scaled = self._scale(self._reward, self._terminated, None)
         return obs, reward if self._collect_only else scaled[0], terminated, truncated, info

@@ -7,7 +7,7 @@ import gymnasium as gym
 from torchnorm.obs import ObsNorm
 from torchnorm.reward import RewardNorm
 from torchnorm.wrappers._observations import ObservationNormalizing
-from torchnorm.wrappers._rewards import RewardNormalizing, still_running
+from torchnorm.wrappers._rewards import RewardNormalizing
 from torchnorm.wrappers._shared import EPSILON, GAMMA
 
 if not hasattr(gym.vector, "AutoresetMode"):
@@ -37,7 +37,7 @@ class NormalizeObservation(ObservationNormalizing, gym.vector.VectorObservationW
         norm: ObsNorm | None = None,
         collect_only: bool = False,
     ) -> None:
-        gym.vector.VectorWrapper.__init__(self, env)  # the direct base would refuse same-step
+        self._wrap(gym.vector.VectorWrapper, env)  # the direct base would refuse same-step
         self._set_up(epsilon, clip, norm, collect_only)
 
     def observations(self, observations: Any) -> Any:
@@ -62,23 +62,18 @@ class NormalizeReward(RewardNormalizing, gym.vector.VectorWrapper):
         norm: RewardNorm | None = None,
         collect_only: bool = False,
     ) -> None:
-        gym.vector.VectorWrapper.__init__(self, env)
+        self._wrap(gym.vector.VectorWrapper, env)
         self._set_up(gamma, epsilon, clip, norm, collect_only)
-        modes = gym.vector.AutoresetMode
-        mode = modes(env.metadata.get("autoreset_mode", modes.NEXT_STEP))
-        self._has_filler_steps = mode == modes.NEXT_STEP
-        self._start_returns(env.num_envs, same_step=mode == modes.SAME_STEP)
+        self._start_returns()
 
-    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
+    def reset(
+        self, *, seed: Any = None, options: dict[str, Any] | None = None, env_ids: Any = None
+    ) -> Any:
         self._start_using()
-        return self._reset_batch(seed, options)
+        return self._reset_batch(seed, options, env_ids)
 
     def step(self, actions: Any) -> Any:
-        obs, reward, terminated, truncated, info = self.env.step(actions)
-        reward = self._scale(reward, terminated, truncated)
-        if self._has_filler_steps:
-            self._stepping = still_running(terminated, truncated)
-        return obs, reward, terminated, truncated, info
+        return self._step_batch(actions)
 
     def normalize(self, reward: Any) -> Any:
         """As in gymnasium, this also counts the current returns once more."""

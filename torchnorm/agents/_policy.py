@@ -1,0 +1,181 @@
+"""How every agent acts: from raw observations, through its normalizer, to its networks."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchnorm import options as read
+from torchnorm.agents._keys import chosen_entries, used_entries
+from torchnorm.agents._mlp import activation_name, call, mlp
+from torchnorm.agents._networks import (
+    Network,
+    OwnNetworks,
+    as_batch,
+    channel_dims,
+    in_eval_mode,
+    require_output,
+)
+from torchnorm.envs.source import action_array
+from torchnorm.nested import pick
+from torchnorm.obs import ObsNorm
+from torchnorm.reward import RewardNorm
+from torchnorm.spaces import Spec, to_spec
+
+Entries = dict[Hashable, bool]  # keys of an observation, and whether each is normalized
+_OPTIONAL = ("actor_keys", "critic_keys", "action_bounds")  # in a description only where given
+_MAX_SPACE_SIZE = 1 << 24
+
+
+def shared_options(given: dict[str, Any]) -> dict[str, Any]:
+    """The options that all agents have, checked, from a constructor's `locals()`."""
+    hidden = read.layer_sizes("hidden_sizes", given["hidden_sizes"])
+    critic = hidden if given["critic_sizes"] is None else given["critic_sizes"]
+    return {
+        "hidden_sizes": hidden,
+        "critic_sizes": read.layer_sizes("critic_sizes", critic),
+        "activation": activation_name(given["activation"]),
+        **{name: read.flag(name, given[name]) for name in ("normalize_obs", "normalize_reward")},
+        **{name: read.keys(name, given[name]) for name in ("actor_keys", "critic_keys")},
+    }
+
+
+class Policy(nn.Module):
+    """An agent, without what saving and loading need."""
+
+    actor: nn.Module
+    critic: nn.Module
+    # Defaults for agents that release 1 pickled.
+    _actor_entries: Entries | None = None
+    _critic_entries: Entries | None = None
+    _has_own_networks = False
+
+    def __init__(
+        self, observation_space: Any, action_space: Any, gamma: float, options: dict[str, Any]
+    ) -> None:
+        super().__init__()
+        self._options = {k: v for k, v in options.items() if v is not None or k not in _OPTIONAL}
+        self._obs_spec, self._action_spec = self._used(observation_space), to_spec(action_space)
+        for _, leaf in self._obs_spec.leaves() + self._action_spec.leaves():
+            if leaf.size > _MAX_SPACE_SIZE:
+                raise ValueError(f"A space may have {_MAX_SPACE_SIZE} elements, got {leaf.shape}.")
+        has_box = any(leaf.kind == "Box" for _, leaf in self._obs_spec.leaves())
+        self.obs_norm: ObsNorm | None = None
+        if options["normalize_obs"] and has_box:
+            self.obs_norm = ObsNorm(self._obs_spec, channel_dim=channel_dims(self._obs_spec))
+        self.reward_norm = RewardNorm(gamma) if options["normalize_reward"] else None
+        self._actor_entries = self._entries(options["actor_keys"])
+        self._critic_entries = self._entries(options["critic_keys"])
+
+    def _used(self, observation_space: Any) -> Spec:
+        keys = self._options.get("actor_keys"), self._options.get("critic_keys")
+        return used_entries(to_spec(observation_space), *keys)
+
+    def _entries(self, keys: Any) -> Entries | None:
+        if keys is None:
+            return None
+        normalized = [] if self.obs_norm is None else self.obs_norm.entry_keys()
+        return {key: key in normalized for key, _ in chosen_entries(self._obs_spec, keys).entries}
+
+    def _network(self, own: OwnNetworks, role: str, hidden: Any, outputs: int) -> nn.Module:
+        spec, given = self._spec_of(role), getattr(own, role)
+        if given is not None:
+            require_output(role, given, spec, outputs)
+            return given
+        encoder, width = own.encoder_for(spec, self.obs_norm is not None)
+        return Network(encoder, mlp(width, hidden, outputs, self._options["activation"]))
+
+    def _spec_of(self, role: str) -> Spec:
+        return chosen_entries(self._obs_spec, self._options.get(f"{role}_keys"))
+
+    @property
+    def obs_spec(self) -> Spec:
+        """Internal. The entries that the actor or the critic sees."""
+        return self._obs_spec
+
+    @property
+    def actor_spec(self) -> Spec:
+        """Internal."""
+        return self._spec_of("actor")
+
+    @property
+    def critic_spec(self) -> Spec:
+        """Internal."""
+        return self._spec_of("critic")
+
+    @property
+    def action_spec(self) -> Spec:
+        """Internal."""
+        return self._action_spec
+
+    def build_options(self) -> dict[str, Any]:
+        """Internal. The constructor's arguments, but for spaces, gamma and own networks."""
+        return self._options
+
+    def normalized(self, obs: Any, entries: Entries | None = None) -> Any:
+        """Internal. All of `obs`, or only these entries."""
+        norm: Any = self._modules.get("obs_norm")
+        if entries is None:
+            return obs if norm is None else call(norm, obs)
+        return {
+            key: call(norm[key], pick(obs, (key,))) if is_normalized else pick(obs, (key,))
+            for key, is_normalized in entries.items()
+        }
+
+    def network_inputs(self, obs: Any) -> tuple[Any, Any]:
+        """Internal. What the actor and the critic take, from a raw batch of tensors."""
+        both = self.normalized(obs)
+        if self._has_own_networks:
+            both = as_batch(both, self._obs_spec, self._device())[0]
+        actor, critic = (
+            both if entries is None else {key: both[key] for key in entries}
+            for entries in (self._actor_entries, self._critic_entries)
+        )
+        return actor, critic
+
+    def _device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    def _run(self, role: str, normalized: Any) -> Tensor:
+        network: Any = self._modules[role]
+        if not self._has_own_networks:
+            return call(network, normalized)
+        batch, leading = as_batch(normalized, self._spec_of(role), self._device())
+        output: Tensor = network(batch)
+        return output.reshape(*leading, output.shape[-1])
+
+    def actor_output(self, obs: Any) -> Tensor:
+        """Internal. From raw observations, of which it needs only the actor's keys."""
+        return self._run("actor", self.normalized(obs, self._actor_entries))
+
+    def _sample_action(self, obs: Any) -> Tensor:
+        raise NotImplementedError
+
+    def act(self, obs: Any, deterministic: bool = True) -> Any:
+        """The action for one observation or a batch, as NumPy in the action space's dtype.
+
+        Networks that were given to the constructor run in eval mode.
+        """
+        if self._has_own_networks and self.training:
+            with in_eval_mode(self):
+                return Policy.act(self, obs, deterministic)
+        with torch.inference_mode():
+            action = call(self, obs) if deterministic else self._sample_action(obs)
+            spec = self._action_spec
+            array = action_array(action, spec)
+        return array if spec.shape or spec.kind == "Box" else array[()]
+
+    def require_fit(self, obs_spec: Spec, action_spec: Spec, actor_only: bool = False) -> None:
+        """Internal. Entries that the agent does not see may differ."""
+        if actor_only:
+            mine = self.actor_spec
+            obs_spec = chosen_entries(obs_spec, self._options.get("actor_keys"), "actor_keys")
+        else:
+            mine, obs_spec = self._obs_spec, self._used(obs_spec)
+        for name, own, given in (
+            ("observation", mine, obs_spec),
+            ("action", self._action_spec, action_spec),
+        ):
+            if not own.fits(given, bounds=name == "action"):
+                raise ValueError(f"The agent's {name} space is {own}, which does not fit {given}.")

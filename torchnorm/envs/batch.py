@@ -1,0 +1,258 @@
+"""A batched environment: gymnasium's vector ones, envpool, and simulators that give tensors.
+
+Masks stand in for every branch on a value, so a step never waits for a simulator's device.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchnorm.envs import protocols, source
+from torchnorm.envs.episode_log import EpisodeLog, Outcome
+from torchnorm.envs.own_state import OwnState
+from torchnorm.envs.protocols import Autoreset
+from torchnorm.envs.source import MAX_ABS, Episode, Transition
+from torchnorm.inputs import as_tensor
+from torchnorm.nested import pick
+from torchnorm.spaces import Spec, assemble
+
+
+class _Rows(NamedTuple):
+    """An observation of every environment. It holds no bad value: those rows are 0."""
+
+    entries: list[Tensor]  # in the order of the space's leaves
+    good: Tensor
+
+    def where(self, mask: Tensor, other: "_Rows") -> "_Rows":
+        """These rows where `mask` is true, and the other's elsewhere."""
+        pairs = zip(self.entries, other.entries, strict=True)
+        entries = [torch.where(_per_row(mask, ours), ours, theirs) for ours, theirs in pairs]
+        return _Rows(entries, torch.where(mask, self.good, other.good))
+
+
+def _per_row(mask: Tensor, like: Tensor) -> Tensor:
+    return mask.view(-1, *[1] * (like.ndim - 1))
+
+
+class BatchSource:
+    """With `needs_final_obs`, a time-out is valid only if its last observation is known.
+
+    Without `bootstraps` nobody uses last observations, and their absence gets no warning.
+    """
+
+    def __init__(
+        self,
+        env: Any,
+        obs_spec: Spec,
+        action_spec: Spec,
+        device: torch.device,
+        seed: int,
+        whole_history: bool = False,
+        needs_final_obs: bool = False,
+        bootstraps: bool = True,
+    ) -> None:
+        self.env, self.num_envs = env, int(protocols.attribute(env, "num_envs"))
+        self._obs_spec, self._leaves, self._action_spec = obs_spec, obs_spec.leaves(), action_spec
+        self._device, self._seed = device, seed
+        self._whole_history, self._needs_final_obs = whole_history, needs_final_obs
+        self._autoreset, self._is_rsl_rl = protocols.autoreset_of(env), protocols.is_rsl_rl(env)
+        self._own_state, self._log = OwnState(env), EpisodeLog(self.num_envs)
+        self._log.lacks_final_obs = bootstraps and self._autoreset is Autoreset.SAME_STEP
+        self._rows: _Rows | None = None
+        self._actions: list[Tensor] = []
+
+    @property
+    def skipped_steps(self) -> int:
+        return self._log.skipped_steps
+
+    @skipped_steps.setter
+    def skipped_steps(self, count: int) -> None:
+        self._log.skipped_steps = count
+
+    def _reset(self) -> _Rows:
+        obs = protocols.reset_all(self.env, self._seed)
+        first = pick(obs, self._leaves[0][0])
+        self._gives_tensors = isinstance(first, Tensor)
+        self._env_device = first.device if self._gives_tensors else torch.device("cpu")
+        self._is_filler = torch.zeros(self.num_envs, dtype=torch.bool, device=self._env_device)
+        self._actions, self._steps = [], 0
+        cannot_reset = self._is_rsl_rl and not hasattr(self.env, "reset")
+        elapsed = getattr(self.env, "episode_length_buf", None) if cannot_reset else None
+        self._log.start_over(False if elapsed is None else elapsed.cpu().numpy() > 0)
+        self._rows = self._read(obs)
+        return self._rows
+
+    def _read(self, obs: Any) -> _Rows:
+        """Copies, since simulators reuse their tensors."""
+        raw, good = [], None
+        for path, leaf in self._leaves:
+            values = as_tensor(pick(obs, path), self._env_device).detach()
+            source.require_shape(
+                source.entry_text(path), values.shape, (self.num_envs, *leaf.shape)
+            )
+            raw.append(values)
+            if values.is_floating_point():
+                fine = _is_fine(values.reshape(self.num_envs, -1).abs().amax(1))
+                good = fine if good is None else good & fine
+        good = torch.ones_like(self._is_filler) if good is None else good
+        entries = []
+        for values, (_, leaf) in zip(raw, self._leaves, strict=True):
+            values = torch.where(_per_row(good, values), values, 0)
+            entries.append(entry := values.to(getattr(torch, leaf.dtype)))
+            if entry.dtype != values.dtype and not entry.is_floating_point():
+                self._log.note_cast((entry != values).any())
+        return _Rows(entries, good)
+
+    def _column(self, name: str, values: Any) -> Tensor:
+        column = as_tensor(values, self._env_device).detach()
+        if column.shape not in ((self.num_envs,), (self.num_envs, 1)):
+            source.require_shape(name, column.shape, (self.num_envs,))
+        return column.reshape(-1)
+
+    def _shown(self, rows: _Rows) -> Any:
+        return assemble(self._obs_spec, map(self._moved, rows.entries))
+
+    def _moved(self, tensor: Tensor) -> Tensor:
+        # Only a copy towards an accelerator may run ahead of the host.
+        return tensor.to(self._device, non_blocking=self._device.type != "cpu")
+
+    def observation(self) -> Any:
+        return self._shown(self._rows or self._reset())
+
+    def _step_env(self, action: Tensor) -> tuple[Any, Any, Tensor, Tensor, Any]:
+        given: Any
+        if self._gives_tensors:
+            given = action.to(self._env_device, copy=True)  # it may keep or change its action
+        else:
+            given = source.action_array(action, self._action_spec).copy()
+            if not np.isfinite(given).all():
+                raise RuntimeError(f"The policy gives NaN actions. {source.DIVERGED}")
+        result = self.env.step(given)
+        if len(result) != (4 if self._is_rsl_rl else 5):
+            flags = "dones" if self._is_rsl_rl else "terminated, truncated"
+            raise TypeError(f"env.step must return (obs, reward, {flags}, info).")
+        obs, reward, first_flag, *_, info = result
+        if not self._is_rsl_rl:
+            terminated = self._column("terminated", first_flag) != 0
+            ended = terminated | self._column("truncated", result[3]).bool()
+            return obs, reward, terminated, ended, info
+        terminated = ended = self._column("dones", first_flag) != 0
+        if "time_outs" in info:
+            terminated = ended & (self._column("time_outs", info["time_outs"]) == 0)
+        return obs, reward, terminated, ended, info
+
+    def step(self, action: Tensor) -> Transition:
+        before = self._rows or self._reset()
+        self._steps += 1
+        if self._whole_history:
+            self._actions.append(action.clone())
+        obs, reward, terminated, ended, info = self._step_env(action)
+        reward, played = self._column("reward", reward), ~self._is_filler
+        timed_out = ended & ~terminated
+        self._rows = last = self._read(obs)
+        usable = played
+        if self._autoreset is Autoreset.NEXT_STEP:
+            self._is_filler = ended
+        elif self._autoreset is Autoreset.DISABLED:
+            if ended.any():
+                reward = reward.clone()  # a reset may clear it
+                self._rows = self._read(protocols.reset_some(self.env, ended)).where(ended, last)
+        elif (final := self._final_rows(info, last)) is not None:
+            last = final.where(ended, last)
+        else:
+            last = before.where(ended, last)
+            usable = ~timed_out if self._needs_final_obs else played
+        has_reward = _is_fine(reward.abs()) & played
+        sound = has_reward & before.good & last.good
+        reward, valid = torch.where(has_reward, reward, 0).double(), sound & usable
+        self._log.add(Outcome(reward, played, ended, timed_out, played & ~sound))
+        flags = map(self._moved, (terminated & valid, ended | ~valid, valid))
+        return Transition(
+            self._shown(before), action, self._moved(reward), self._shown(last), *flags
+        )
+
+    def _final_rows(self, info: Any, others: _Rows) -> _Rows | None:
+        """The last observations of the episodes that have just ended, if they are given."""
+        final = next((info[key] for key in protocols.FINAL_OBS_KEYS if key in info), None)
+        # Some simulators give them only in steps that end an episode.
+        self._log.lacks_final_obs &= final is None
+        if not (isinstance(final, np.ndarray) and final.dtype == object):
+            return None if final is None else self._read(final)
+        entries = []  # gymnasium gives one observation or None per environment
+        for (path, _), other in zip(self._leaves, others.entries, strict=True):
+            unused = other[0].numpy()
+            entries.append(np.stack([unused if one is None else pick(one, path) for one in final]))
+        return self._read(assemble(self._obs_spec, iter(entries)))
+
+    def is_on_host(self) -> bool:
+        return self._rows is not None and not self._gives_tensors
+
+    def finished_episodes(self) -> list[Episode]:
+        return self._log.read()
+
+    def restart(self, steps: int) -> None:
+        if self._rows is not None and self._is_rsl_rl and not hasattr(self.env, "reset"):
+            raise RuntimeError(
+                "The environment failed in a step and has no reset(). Make a new one, and resume."
+            )
+        self._rows, self._seed = None, source.seed_for(self._seed, steps)
+
+    def state_dict(self) -> dict[str, Any] | None:
+        if self._rows is None:
+            return None
+        return {
+            "kind": "batch",
+            "seed": self._seed,
+            "steps": self._steps,
+            "obs": [entry.cpu() for entry in self._rows.entries],
+            "good": self._rows.good.cpu(),
+            "is_filler": self._is_filler.cpu(),
+            "episodes": self._log.state_dict(),
+            "own_state": self._own_state.save(),
+            "actions": torch.stack(self._actions).cpu() if self._actions else None,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> list[int]:
+        if state["kind"] == "batch" and self._restore(state):
+            return []
+        # A seed of its own, or the run would play its first episodes again.
+        self._rows = None
+        self._seed = source.seed_for(state.get("seed", self._seed), state.get("steps", 0))
+        return list(range(self.num_envs))
+
+    def _restore(self, state: dict[str, Any]) -> bool:
+        has_own_state = state["own_state"] is not None and self._own_state.is_complete
+        if not has_own_state and state["actions"] is None:
+            return False
+        self._seed = state["seed"]
+        self._reset()
+        saved = [entry.to(self._env_device) for entry in state["obs"]]
+        actions = [] if state["actions"] is None else list(state["actions"].to(self._device))
+        if not (has_own_state and self._own_state.load(state["own_state"])):
+            for action in actions:
+                self.step(action)
+            assert self._rows is not None
+            if not all(map(torch.equal, self._rows.entries, saved)):
+                return False
+        self._rows, self._actions = _Rows(saved, state["good"].to(self._env_device)), actions
+        self._steps = state["steps"]
+        self._is_filler = state["is_filler"].to(self._env_device)
+        self._log.load_state_dict(state["episodes"])
+        return True
+
+    def why_not_restored(self) -> str:
+        return (
+            "A batch comes back if it has state_dict() and load_state_dict(), or if it repeats "
+            "from a seed and is trained with whole_history."
+        )
+
+    def close(self) -> None:
+        if hasattr(self.env, "close"):
+            self.env.close()
+
+
+def _is_fine(magnitude: Tensor) -> Tensor:
+    """False for NaN too. float16 would round the limit to infinity."""
+    return (magnitude.float() if magnitude.element_size() < 4 else magnitude) <= MAX_ABS

@@ -1,0 +1,239 @@
+"""Single environments, stepped one after the other. Every episode has a seed of its own.
+
+Pickling would silently lose a MuJoCo environment's state, so restoring plays the actions again.
+"""
+
+import math
+import warnings
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchnorm.envs import source
+from torchnorm.envs.own_state import OwnState
+from torchnorm.envs.source import MAX_ABS, Episode, Transition
+from torchnorm.nested import pick
+from torchnorm.spaces import Spec, assemble
+
+RESET_ATTEMPTS = 10
+Entries = list[np.ndarray]  # an observation, in the order of its space's leaves
+
+
+class _Step(NamedTuple):
+    next_obs: Entries
+    reward: float
+    terminated: bool
+    ended: bool
+    valid: bool
+
+
+class _Player:
+    """One environment, with the seeds and actions that lead to its present state."""
+
+    def __init__(self, env: Any, obs_spec: Spec, key: tuple[int, ...], whole_history: bool) -> None:
+        self.env, self.own_state = env, OwnState(env)
+        self._leaves, self._key, self._whole_history = obs_spec.leaves(), key, whole_history
+        self.next_episode = 0
+        self.lengths: list[int] = []  # of the logged episodes, the running one last
+        self.actions = bytearray()
+        self.total = 0.0
+        self.obs: Entries = []
+        self.has_lost_values = False
+
+    def _read(self, obs: Any) -> Entries | None:
+        """Copies, since environments reuse their arrays. None if a value is bad."""
+        entries = []
+        for path, leaf in self._leaves:
+            raw = np.asarray(pick(obs, path))
+            if raw.shape != leaf.shape:
+                source.require_shape(source.entry_text(path), raw.shape, leaf.shape)
+            surely_fine = raw.dtype.kind != "f" or float(np.vdot(raw, raw)) <= MAX_ABS
+            if not (surely_fine or float(np.abs(raw).max()) <= MAX_ABS):
+                return None
+            entries.append(entry := raw.astype(leaf.dtype))
+            if entry.dtype.kind != "f" and entry.dtype != raw.dtype and (entry != raw).any():
+                self.has_lost_values = True
+        return entries
+
+    def _reset(self, episode: int) -> Any:
+        return self.env.reset(seed=source.seed_for(*self._key, episode))[0]
+
+    def start_episode(self) -> None:
+        for _ in range(RESET_ATTEMPTS):
+            if not self._whole_history:
+                self.lengths, self.actions = [], bytearray()
+            obs = self._read(self._reset(self.next_episode))
+            self.next_episode += 1
+            self.lengths.append(0)
+            if obs is not None:
+                self.obs, self.total = obs, 0.0
+                return
+            warnings.warn(
+                "A reset gave NaN or infinity; trying again.", RuntimeWarning, stacklevel=1
+            )
+        raise RuntimeError(f"{RESET_ATTEMPTS} resets in a row gave NaN or infinite observations.")
+
+    def step(self, action: Any) -> _Step:
+        """A bad value ends the episode. The caller starts the next one."""
+        self.actions += action.tobytes()
+        self.lengths[-1] += 1
+        if len(result := self.env.step(action)) != 5:
+            raise TypeError("env.step must return (obs, reward, terminated, truncated, info).")
+        raw_obs, reward, terminated, truncated, _ = result
+        obs, reward = self._read(raw_obs), one_number("reward", reward)
+        terminated = bool(one_number("terminated", terminated))
+        ended = bool(one_number("truncated", truncated)) or terminated
+        if obs is None or not abs(reward) <= MAX_ABS:
+            return _Step(self.obs, 0.0, False, True, False)
+        self.obs, self.total = obs, self.total + reward
+        return _Step(obs, reward, terminated, ended, True)
+
+    def replay(self, action_spec: Spec) -> bool:
+        """Whether playing the log again leads to `obs` and `total`."""
+        logged = np.frombuffer(self.actions[:], action_spec.dtype)
+        actions = iter(logged.reshape(-1, *action_spec.shape))
+        for episode, length in enumerate(self.lengths, self.next_episode - len(self.lengths)):
+            obs, total, ended = self._reset(episode), 0.0, False
+            for _ in range(length):
+                action = next(actions)
+                if not ended:
+                    obs, reward, terminated, truncated, _ = self.env.step(action)
+                    total, ended = total + one_number("reward", reward), terminated or truncated
+        entries = self._read(obs)
+        return (
+            entries is not None
+            and not ended
+            and math.isclose(total, self.total, rel_tol=0)
+            and all(map(np.array_equal, entries, self.obs))
+        )
+
+
+def one_number(name: str, value: Any) -> float:
+    if isinstance(value, float | int | np.generic):
+        return float(value)
+    if math.prod(shape := np.shape(value)) != 1:
+        source.require_shape(name, shape, ())
+    return float(value.item() if hasattr(value, "item") else np.asarray(value).item())
+
+
+class SerialSource:
+    def __init__(
+        self,
+        envs: list[Any],
+        obs_spec: Spec,
+        action_spec: Spec,
+        device: torch.device,
+        key: tuple[int, ...],
+        whole_history: bool,
+    ) -> None:
+        self.num_envs, self.skipped_steps = len(envs), 0
+        self._players = [
+            _Player(env, obs_spec, (*key, i), whole_history) for i, env in enumerate(envs)
+        ]
+        self._obs_spec, self._action_spec = obs_spec, action_spec
+        self._device = None if device.type == "cpu" else device
+        self._obs: Any = None
+        self._finished: list[tuple[int, Episode]] = []  # with the step at which each ended
+        self._steps = 0
+        self._has_warned_about_cast = False
+
+    def _tensor(self, rows: Any, dtype: Any = None) -> Tensor:
+        tensor = torch.from_numpy(np.array(rows, dtype))
+        return tensor if self._device is None else tensor.to(self._device, non_blocking=True)
+
+    def _batch(self, observations: Any) -> Any:
+        return assemble(self._obs_spec, map(self._tensor, zip(*observations, strict=True)))
+
+    def observation(self) -> Any:
+        if self._obs is None:
+            for player in self._players:
+                if not player.obs:
+                    player.start_episode()
+            self._obs = self._batch([player.obs for player in self._players])
+        return self._obs
+
+    def step(self, action: Tensor) -> Transition:
+        obs, actions = self.observation(), source.action_array(action, self._action_spec)
+        if not math.isfinite(sum(actions.ravel().tolist())):
+            raise RuntimeError(f"The policy gives NaN actions. {source.DIVERGED}")
+        # A copy, since an environment may clip its action in place.
+        steps = list(map(_Player.step, self._players, actions.copy()))
+        self._steps += 1
+        next_obs, reward, terminated, ended, valid = zip(*steps, strict=True)
+        self._obs = next_obs = self._batch(next_obs)
+        if any(ended):
+            self._end_episodes(steps)
+        flags = map(self._tensor, (terminated, ended, valid))
+        return Transition(obs, action, self._tensor(reward, np.float64), next_obs, *flags)
+
+    def _end_episodes(self, steps: list[_Step]) -> None:
+        self._obs = None
+        for i, (player, step) in enumerate(zip(self._players, steps, strict=True)):
+            if step.ended:
+                self._finished.append(
+                    (self._steps, Episode(player.total, player.lengths[-1], i, 0))
+                )
+                player.start_episode()
+            if not step.valid:
+                if not self.skipped_steps:
+                    source.warn_about_bad_values()
+                self.skipped_steps += 1
+
+    def is_on_host(self) -> bool:
+        return True
+
+    def finished_episodes(self) -> list[Episode]:
+        if not self._has_warned_about_cast and any(p.has_lost_values for p in self._players):
+            self._has_warned_about_cast = True
+            source.warn_about_lossy_cast()
+        finished, self._finished = self._finished, []
+        return [episode._replace(steps_ago=self._steps - step) for step, episode in finished]
+
+    def restart(self, steps: int) -> None:
+        self._obs = None
+        for player in self._players:
+            player.obs, player.lengths, player.actions = [], [], bytearray()
+            player.next_episode = max(player.next_episode, steps + 1)
+
+    def state_dict(self) -> dict[str, Any] | None:
+        players = self._players
+        if not all(player.obs for player in players):
+            return None
+        entries = zip(*(player.obs for player in players), strict=True)
+        actions = bytearray().join(player.actions for player in players)
+        return {
+            "kind": "serial",
+            "next_episodes": [player.next_episode for player in players],
+            "totals": [player.total for player in players],
+            "lengths": [player.lengths for player in players],
+            "actions": torch.from_numpy(np.array(actions, np.uint8)),
+            "obs": [torch.from_numpy(np.array(entry)) for entry in entries],
+            "own_states": [player.own_state.save() for player in players],
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> list[int]:
+        if state["kind"] != "serial":
+            return list(range(self.num_envs))
+        action_bytes = self._action_spec.size * np.dtype(self._action_spec.dtype).itemsize
+        logs = state["actions"].split([sum(row) * action_bytes for row in state["lengths"]])
+        lost, self._obs = [], None
+        for i, (player, log) in enumerate(zip(self._players, logs, strict=True)):
+            player.next_episode, player.total = state["next_episodes"][i], state["totals"][i]
+            player.lengths, player.actions = list(state["lengths"][i]), bytearray(log.numpy())
+            player.obs = [entry[i].numpy() for entry in state["obs"]]
+            # Replaying comes first even so: it also restores wrappers, such as the time limit.
+            replayed = player.replay(self._action_spec)
+            loaded = player.own_state.load(state["own_states"][i])
+            if not (replayed or (loaded and player.own_state.is_complete)):
+                lost.append(i)
+                player.start_episode()
+        return lost
+
+    def why_not_restored(self) -> str:
+        return "If episodes affect later ones, train with whole_history."
+
+    def close(self) -> None:
+        for player in self._players:
+            player.env.close()

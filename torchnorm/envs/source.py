@@ -1,0 +1,113 @@
+"""What a trainer needs of its environments, whatever kind they are."""
+
+import warnings
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchnorm.nested import Path, path_text
+from torchnorm.spaces import Spec
+
+MAX_ABS = 1e20  # larger values count as bad, like NaN
+DIVERGED = "Training diverged; the last checkpoint is unchanged. Lower learning_rate."
+
+
+class Transition(NamedTuple):
+    """One step of all environments: raw tensors on the training device, a row for each."""
+
+    obs: Any
+    action: Tensor
+    reward: Tensor
+    next_obs: Any
+    """Where an episode ended, its last observation; or `obs`, if the simulator gives none."""
+    terminated: Tensor
+    ended: Tensor
+    """Terminated, truncated or not valid: the next row does not follow from this one."""
+    valid: Tensor
+    """False for a bad value, and for the filler step in which an environment only resets."""
+
+
+class Episode(NamedTuple):
+    """A finished episode."""
+
+    total_reward: float
+    length: int
+    env: int
+    """The index of its environment."""
+    steps_ago: int
+    """How many steps that environment has taken since."""
+
+
+class Source(Protocol):
+    """Autoreset modes, bad values and episode returns end here."""
+
+    num_envs: int
+    skipped_steps: int  # those with a bad value, as of the last `finished_episodes`
+
+    def observation(self) -> Any: ...
+
+    def step(self, action: Tensor) -> Transition: ...
+
+    def is_on_host(self) -> bool:
+        """Whether `finished_episodes` is cheap enough for every step."""
+
+    def finished_episodes(self) -> list[Episode]:
+        """Those since the last call, oldest first. The only read from a device."""
+
+    def restart(self, steps: int) -> None:
+        """Abandon the running episodes, for ones that a run of `steps` has not played."""
+
+    def state_dict(self) -> dict[str, Any] | None:
+        """None before the first observation. Call `finished_episodes` first."""
+
+    def load_state_dict(self, state: dict[str, Any]) -> list[int]:
+        """Returns the environments that did not come back to their saved state."""
+
+    def why_not_restored(self) -> str: ...
+
+    def close(self) -> None: ...
+
+
+def seed_for(*key: int) -> int:
+    """Below 2**31, where evaluation's seeds begin."""
+    return int(np.random.SeedSequence(key).generate_state(1)[0] >> 1)
+
+
+def action_array(action: Tensor, spec: Spec) -> np.ndarray:
+    """In the space's dtype, on the host."""
+    if action.dtype == torch.bfloat16:
+        action = action.float()
+    array = action.numpy() if action.is_cpu else action.cpu().numpy()
+    if array.dtype == spec.dtype:
+        return array
+    # Bounds rounded to another precision may lie outside the space's own.
+    return np.clip(array.astype(float), *spec.bounds()).astype(spec.dtype)
+
+
+def require_shape(name: str, shape: Any, expected: tuple[int, ...]) -> None:
+    if shape != expected:
+        raise ValueError(f"The environment's {name} has shape {tuple(shape)}, not {expected}.")
+
+
+def entry_text(path: Path) -> str:
+    return f"observation{path_text(path)}"
+
+
+def warn_about_bad_values() -> None:
+    warnings.warn(
+        "The environment gave NaN, infinity or a huge value. Such steps are left out, and counted "
+        "in the trainer's `skipped_steps`.",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+
+
+def warn_about_lossy_cast() -> None:
+    warnings.warn(
+        "The environment's space has an integer dtype, but its observations hold other values, "
+        "which the cast cuts off. Correct the space's dtype, or the observations.",
+        RuntimeWarning,
+        stacklevel=2,
+    )

@@ -1,0 +1,77 @@
+"""Large tensors, such as a replay buffer, as members of the zip beside those of `torch.save`.
+
+`torch.load` passes them over, and they are written and read piece by piece.
+"""
+
+import hashlib
+import math
+import zipfile
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+import torch
+from torch import Tensor
+
+from torchnorm.files.errors import FilePath
+from torchnorm.files.limits import BULK_FOLDER, open_for_reading
+
+PIECE_BYTES = 1 << 24
+
+
+def _pieces(tensor: Tensor) -> Iterator[Tensor]:
+    """The bytes of a contiguous tensor, as views."""
+    if tensor.numel():
+        yield from tensor.view(-1).view(torch.uint8).split(PIECE_BYTES)
+
+
+def describe(tensor: Tensor) -> dict[str, Any]:
+    checksum = hashlib.sha256()
+    for piece in _pieces(tensor):
+        checksum.update(piece.cpu().numpy().data)
+    return {"dtype": str(tensor.dtype), "shape": [*tensor.shape], "sha256": checksum.hexdigest()}
+
+
+def append(file: BinaryIO, tensors: dict[str, Tensor]) -> None:
+    with zipfile.ZipFile(file, "a") as archive:
+        for name, tensor in tensors.items():
+            member = zipfile.ZipInfo(_member_name(archive, name))
+            with archive.open(member, "w", force_zip64=True) as target:
+                for piece in _pieces(tensor):
+                    target.write(piece.cpu().numpy().data)
+
+
+def _member_name(archive: zipfile.ZipFile, name: str) -> str:
+    return archive.namelist()[0].partition("/")[0] + BULK_FOLDER + name
+
+
+class Stored:
+    """A tensor that is still in its file."""
+
+    def __init__(self, path: FilePath, name: str, description: dict[str, Any]) -> None:
+        self._path, self._name = path, name
+        self._dtype, self._checksum = description["dtype"], description["sha256"]
+        self.shape = torch.Size(description["shape"])
+
+    def read_into(self, target: Tensor) -> None:
+        with open_for_reading(self._path) as file, zipfile.ZipFile(file) as archive:
+            member = archive.getinfo(_member_name(archive, self._name))
+            size = math.prod(self.shape) * target.element_size()
+            if (self._dtype, member.file_size) != (str(target.dtype), size):
+                raise ValueError(f"its {self._name} has another size or dtype than it should.")
+            checksum = hashlib.sha256()
+            with archive.open(member) as source:
+                for piece in _pieces(target):
+                    content = bytearray(source.read(len(piece)))
+                    checksum.update(content)
+                    piece.copy_(torch.frombuffer(content, dtype=torch.uint8))
+        if checksum.hexdigest() != self._checksum:
+            raise ValueError(f"the checksum of its {self._name} is wrong, so it was damaged.")
+
+
+def copy_into(target: Tensor, source: Tensor | Stored) -> None:
+    if source.shape != target.shape:
+        raise ValueError(f"it holds shape {[*source.shape]} where {[*target.shape]} belongs.")
+    if isinstance(source, Stored):
+        source.read_into(target)
+    else:
+        target.copy_(source)

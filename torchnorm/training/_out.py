@@ -1,0 +1,62 @@
+"""The file that a run saves to, guarded against other runs."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import filelock
+
+from torchnorm import files
+from torchnorm.files import archive
+
+
+class OutFile:
+    def __init__(self, path: files.FilePath, overwrite: bool) -> None:
+        self.name, self.path, self.overwrite = os.fspath(path), files.resolved(path), overwrite
+        self.steps: int | None = None  # of the run in the file, once that is this one
+        self._fingerprint: str | None = None
+
+    def claim(self, fingerprint: str, steps: int) -> None:
+        """This run has just read or written the file."""
+        self._fingerprint, self.steps = fingerprint, steps
+
+    def _is_anothers(self) -> bool:
+        if self.overwrite or not self.path.is_file():
+            return False
+        return self._fingerprint is None or archive.fingerprint(self.path) != self._fingerprint
+
+    def require_ours(self) -> None:
+        if self._is_anothers():
+            state = "exists" if self._fingerprint is None else "was changed by something else"
+            raise FileExistsError(
+                f"{self.name} {state}. Resume it, choose another file, or allow overwriting with "
+                "overwrite=True or --overwrite."
+            )
+
+    def save(self, write: Callable[[Path], str], steps: int) -> None:
+        """If the file has become another run's, this run's work is kept beside it."""
+        if self._is_anothers():
+            beside = self.path.with_stem(f"{self.path.stem}.step_{steps}.{os.getpid()}")
+            write(beside)
+            raise FileExistsError(
+                f"{self.name} was changed by something else during this run, and is left alone. "
+                f"This run is saved as {beside}."
+            )
+        self.claim(write(self.path), steps)
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system drops the lock when the process dies, however it does."""
+        lock = filelock.FileLock(self.path.with_name(f".{self.path.name[:50]}.lock"), timeout=0)
+        with contextlib.ExitStack() as held:
+            try:
+                held.enter_context(lock.acquire())
+            except filelock.Timeout:
+                raise FileExistsError(
+                    f"Another run is training into {self.name}. Stop it, or choose another file."
+                ) from None
+            except (OSError, NotImplementedError):
+                pass  # saving names an unwritable folder, and checks the file in any case
+            self.require_ours()
+            yield

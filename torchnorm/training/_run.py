@@ -1,0 +1,229 @@
+"""All that a run consists of, and how it is saved."""
+
+import dataclasses
+import math
+import statistics
+from collections import deque
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+
+from torchnorm import files, options
+from torchnorm.agents._files import agent_content
+from torchnorm.distributed.ranks import Ranks
+from torchnorm.envs import making
+from torchnorm.envs.batch import BatchSource
+from torchnorm.envs.record import record_of
+from torchnorm.envs.serial import SerialSource
+from torchnorm.envs.source import DIVERGED, Episode, Source, seed_for
+from torchnorm.files import archive
+from torchnorm.training import _setup
+from torchnorm.training._callbacks import Callback
+from torchnorm.training._evaluator import Evaluator
+from torchnorm.training._out import OutFile
+from torchnorm.training._randomness import Randomness
+from torchnorm.training.algorithms.base import Algorithm
+
+RECENT_EPISODES = 100
+
+
+@dataclasses.dataclass(frozen=True)
+class Parts:
+    """For the rest of torchnorm, such as `resume`. They may change in any release."""
+
+    source: Source
+    algorithm: Algorithm
+    ranks: Ranks
+    randomness: Randomness
+    out: OutFile | None
+
+
+class Run:
+    """
+    Args:
+        env_id: A registered environment. Or give `env_fn`.
+        env_fn: A function that makes one environment, or that is called once for a whole batch.
+        env_kwargs: Arguments for `gym.make`.
+        eval_env_fn: A function that makes the environment for `eval_every`. A batch needs it.
+        agent: An agent to train, in place of a new one.
+        callbacks: `Callback`s, which are called in this order.
+        device: Where networks and transitions live. Default: the simulator's, else CUDA if there
+            is one.
+        out: The file that `learn` saves to: at the start, periodically, and when it stops.
+        overwrite: Replace whatever is at `out`.
+        log_dir: A folder for TensorBoard logs.
+        progress: Show a progress bar.
+        distributed: Train together with all ranks of the default process group (PPO only).
+        hyperparameters: See `torchnorm train ppo --help`, and the same for the other algorithms.
+    """
+
+    ALGORITHM: ClassVar[type[Algorithm]]
+
+    def __init__(
+        self,
+        env_id: str | None = None,
+        *,
+        env_fn: Callable[[], Any] | None = None,
+        env_kwargs: dict[str, Any] | None = None,
+        eval_env_fn: Callable[[], Any] | None = None,
+        agent: Any = None,
+        callbacks: Iterable[Callback] = (),
+        device: str | torch.device | None = None,
+        out: files.FilePath | None = None,
+        overwrite: bool = False,
+        log_dir: files.FilePath | None = None,
+        progress: bool = True,
+        distributed: bool = False,
+        **hyperparameters: Any,
+    ) -> None:
+        kind = self.ALGORITHM
+        config: Any = kind.CONFIG.from_options(hyperparameters)
+        self._callbacks = _setup.checked_callbacks(callbacks)
+        self._log_dir = None if log_dir is None else files.resolved(log_dir)
+        self._progress = options.flag("progress", progress)
+        out_file = None if out is None else OutFile(out, options.flag("overwrite", overwrite))
+        ranks = Ranks(options.flag("distributed", distributed))
+        if out_file is not None:
+            ranks.on_first(out_file.require_ours)
+        env_fn = making.env_factory(env_id, env_fn, env_kwargs)
+        self._envs = envs = _setup.make_envs(env_fn, config, config.eval_every and not eval_env_fn)
+        device = _setup.chosen_device(device, envs)
+        if agent is None:
+            self.agent = _setup.new_agent(kind.AGENT, envs, config)
+        else:
+            self.agent = _setup.checked_agent(agent, kind.AGENT, envs)
+        config = _setup.config_for(self.agent, kind.AGENT, config, hyperparameters)
+        self.config = config = dataclasses.replace(config, num_envs=envs.num_envs)
+        config.check_sizes()
+        ranks.share_weights(self.agent.to(device))
+
+        key = config.seed, ranks.rank
+        randomness = Randomness(key, device)
+        algorithm = kind(self.agent, config, ranks, randomness.generator)
+        self.parts = Parts(self._make_source(device, key), algorithm, ranks, randomness, out_file)
+        if self.agent.reward_norm is not None:
+            self.agent.reward_norm.gamma = config.gamma
+        self.agent.env_record, self.agent.inheritance = envs.record, None
+        self._evaluator = Evaluator(eval_env_fn or env_fn, envs.members)
+        self._stride = envs.num_envs * ranks.size
+        self._recent_returns: deque[float] = deque(maxlen=RECENT_EPISODES)
+        self._recent_lengths: deque[int] = deque(maxlen=RECENT_EPISODES)
+        self._unreported: list[Episode] = []
+        self._goal = 0
+        self._mid_step = False
+        self.steps = 0
+        self.evaluations: list[tuple[int, float]] = []
+
+    def _make_source(self, device: torch.device, key: tuple[int, int]) -> Source:
+        members, whole_history = self._envs.members, self.config.whole_history
+        specs = self.agent.obs_spec, self.agent.action_spec
+        if not self._envs.is_batch:
+            return SerialSource(members, *specs, device, key, whole_history)
+        needs_final_obs = self.ALGORITHM.NEEDS_FINAL_OBS
+        return BatchSource(
+            members[0], *specs, device, seed_for(*key), whole_history, needs_final_obs
+        )
+
+    @property
+    def mean_return(self) -> float:
+        """The mean raw return of this process's last 100 episodes; NaN before the first ends."""
+        return statistics.fmean(self._recent_returns or [math.nan])
+
+    @property
+    def skipped_steps(self) -> int:
+        """How many steps were left out because of a NaN, an infinity or a huge value."""
+        return self.parts.source.skipped_steps
+
+    @property
+    def rank(self) -> int:
+        """This process's number among those that train together."""
+        return self.parts.ranks.rank
+
+    def has_just_passed(self, period: int) -> bool:
+        """Whether the last step reached or passed a multiple of `period`. Never for 0."""
+        return period > 0 and self.steps % period < self._stride
+
+    def close(self) -> None:
+        """Close the environments."""
+        self.parts.source.close()
+        self._evaluator.close()
+
+    def _collect_episodes(self) -> None:
+        for episode in self.parts.source.finished_episodes():
+            self._recent_returns.append(episode.total_reward)
+            self._recent_lengths.append(episode.length)
+            self._unreported.append(episode)
+
+    def _weights_are_finite(self) -> torch.Tensor:
+        return torch.stack([weight.isfinite().all() for weight in self.agent.parameters()]).all()
+
+    def write_run(self, path: files.FilePath, to_out: bool = False) -> None:
+        """Internal. All ranks call it, and the first writes."""
+        if self._mid_step:
+            raise RuntimeError(
+                "The trainer was stopped inside a step, so a file would not resume exactly. "
+                "Resume the last checkpoint, or save trainer.agent alone."
+            )
+        if not self._weights_are_finite():
+            raise RuntimeError(f"The weights hold NaN or infinity. {DIVERGED}")
+        self._collect_episodes()
+        everyone, out = self.parts.ranks.gather(self._own_state()), self.parts.out
+
+        def write(target: Path) -> str:
+            trainer = {**self._shared_state(), "ranks": [state for state, _ in everyone]}
+            large = {f"{i}/{k}": v for i, (_, rows) in enumerate(everyone) for k, v in rows.items()}
+            sections = {"agent": agent_content(self.agent), "trainer": trainer}
+            return archive.write(target, sections, large)
+
+        def save() -> None:
+            if out is not None and to_out:
+                out.save(write, self.steps)
+            elif out is not None and files.resolved(path) == out.path:
+                out.claim(write(out.path), self.steps)
+            else:
+                write(Path(path))
+
+        self.parts.ranks.on_first(save)
+
+    def _shared_state(self) -> dict[str, Any]:
+        # Some environments change the attributes by which they are recognized as they run.
+        is_cheap = not self._envs.is_batch or not self._envs.can_make_more
+        return {
+            "algorithm": self.ALGORITHM.NAME,
+            "config": vars(self.config),
+            "steps": self.steps,
+            "goal": min(self._goal, self.steps),
+            "evaluations": self.evaluations,
+            "device": self.parts.algorithm.device.type,
+            "log_dir": self._log_dir and str(self._log_dir),
+            "environment": record_of(self._envs.members[0]) if is_cheap else None,
+            "learner": self.parts.algorithm.state_dict(),
+        }
+
+    def _own_state(self) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+        """What differs from rank to rank, and the columns of its stored transitions."""
+        algorithm, keeps_rows = self.parts.algorithm, getattr(self.config, "save_replay", True)
+        columns, position = algorithm.storage.saved() if keeps_rows else ({}, None)
+        state = {
+            "source": self.parts.source.state_dict(),
+            "rewards": algorithm.rewards.state_dict(),
+            "recent_returns": list(self._recent_returns),
+            "recent_lengths": list(self._recent_lengths),
+            "skipped_steps": self.skipped_steps,
+            "position": position,
+        }
+        return state, columns
+
+    def restore_counters(self, shared: dict[str, Any], own: dict[str, Any]) -> None:
+        """Internal."""
+        self.steps, self._goal = shared["steps"], shared["goal"]
+        self.evaluations = list(shared["evaluations"])
+        self._recent_returns.extend(own["recent_returns"])
+        self._recent_lengths.extend(own["recent_lengths"])
+        self.parts.source.skipped_steps = own["skipped_steps"]
+
+    def steps_until(self, step: int) -> int:
+        """Internal. What `learn` needs to stop there. A batch may have overshot the last goal."""
+        return step - self._goal

@@ -1,0 +1,1 @@
+"""Each algorithm's hyperparameters and losses."""

@@ -1,0 +1,112 @@
+"""What the loop asks of an algorithm."""
+
+import abc
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from torchnorm.agents._networks import in_eval_mode
+from torchnorm.distributed.ranks import Ranks
+from torchnorm.envs.source import Transition
+from torchnorm.training._adam import learning_rate_on
+from torchnorm.training._hyperparameters import Config
+from torchnorm.training._rewards import RewardScaler
+from torchnorm.training._storage import Storage
+
+
+class Algorithm(abc.ABC):
+    """It knows no environment, file, signal or progress bar, and never waits for its device."""
+
+    NAME: ClassVar[str]
+    CONFIG: ClassVar[type[Config]]
+    AGENT: ClassVar[type]
+    NEEDS_FINAL_OBS: ClassVar[bool] = False
+
+    storage: Storage
+
+    def __init__(self, agent: Any, config: Any, ranks: Ranks, generator: torch.Generator) -> None:
+        self.agent, self.config, self.ranks, self.generator = agent, config, ranks, generator
+        self.device = next(agent.parameters()).device
+        self.rewards = RewardScaler(agent.reward_norm, config.num_envs, self.device)
+        self.learning_rate = learning_rate_on(self.device, config.learning_rate)
+        self._has_modes = False
+
+    @abc.abstractmethod
+    def act(self, obs: Any) -> Tensor:
+        """Exploring actions, as the environments take them."""
+
+    @abc.abstractmethod
+    def record(self, step: Transition) -> None:
+        """The outcome of the last `act`."""
+
+    @abc.abstractmethod
+    def is_due(self, steps: int) -> bool: ...
+
+    @abc.abstractmethod
+    def update(self, progress: float) -> dict[str, Tensor]:
+        """`progress` runs from 0 to 1. Returning values to log ends a cycle."""
+
+    @abc.abstractmethod
+    def steps_before_learning(self) -> int: ...
+
+    @abc.abstractmethod
+    def unlearned_steps(self) -> int:
+        """Those of all ranks since the last update."""
+
+    @abc.abstractmethod
+    def state_dict(self) -> dict[str, Any]:
+        """What all ranks share. `storage` and `rewards` are each rank's own."""
+
+    @abc.abstractmethod
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+    def end_episodes(self, envs: list[int]) -> None:
+        """These environments start anew, although their last step did not say so."""
+        self.rewards.end_episodes(envs)
+
+    def anneals(self) -> bool:
+        return bool(self.config.anneal_lr)
+
+    @contextlib.contextmanager
+    def collecting(self) -> Iterator[None]:
+        """Eval mode, except in updates. Switching takes time, and no stock layer has modes."""
+        self._has_modes = not self.agent.is_stock()
+        with in_eval_mode(self.agent) if self._has_modes else contextlib.nullcontext():
+            yield
+
+    @contextlib.contextmanager
+    def _training_mode(self) -> Iterator[None]:
+        if self._has_modes:
+            self.agent.train()
+        yield
+        if self._has_modes:
+            self.agent.eval()
+
+    def _schedule(self, progress: float) -> None:
+        share = max(1 - progress, 0.0) if self.anneals() else 1.0
+        self.learning_rate.fill_(self.config.learning_rate * share)
+
+    def _acting(self) -> contextlib.AbstractContextManager[Any]:
+        # Inference mode is faster, but CUDA graphs cannot share its tensors with training's.
+        return torch.no_grad() if self.config.compile else torch.inference_mode()
+
+    def _compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Under CUDA graphs, a result lasts only until the next call of any such function."""
+        if not self.config.compile:
+            return function
+        if self.device.type != "cuda":
+            return torch.compile(function, dynamic=False)
+        graphed = torch.compile(function, dynamic=False, mode="reduce-overhead")
+
+        def replay(*arguments: Any) -> Any:
+            torch.compiler.cudagraph_mark_step_begin()
+            return graphed(*arguments)
+
+        return replay
+
+    def _kept(self, result: Tensor) -> Tensor:
+        """A result of a `_compiled` function that must outlast the next call."""
+        return result.detach().clone() if self.config.compile else result.detach()

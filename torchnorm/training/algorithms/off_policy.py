@@ -1,0 +1,227 @@
+"""What SAC, TQC and TD3 share: a replay buffer, target networks, and when to learn."""
+
+import abc
+import contextlib
+import copy
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, ClassVar, Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from torchnorm.envs.source import Transition
+from torchnorm.training._adam import Adam
+from torchnorm.training._hyperparameters import Config
+from torchnorm.training._storage import Replay
+from torchnorm.training.algorithms.base import Algorithm
+
+UPDATES_PER_CYCLE = 100
+
+
+@dataclasses.dataclass(frozen=True)
+class OffPolicyConfig(Config):
+    hidden_sizes: tuple[int, ...] = (256, 256)
+    """Hidden layers of the actor and each critic."""
+    activation: str = "relu"
+    """tanh, relu, elu, leaky_relu, gelu or silu."""
+    action_bounds: tuple[float, float] | None = None
+    """The lowest and highest action, for a space without bounds or to narrow its own."""
+    anneal_lr: bool = False
+    """Let the learning rate fall linearly to 0."""
+    buffer_size: int = 1_000_000
+    """Transitions that replay holds."""
+    learning_starts: int = 100
+    """Random steps before the first gradient step."""
+    refill_steps: int = 10_000
+    """Steps that an imported agent, or a run without its buffer, plays before it learns again."""
+    batch_size: int = 256
+    """Transitions per gradient step."""
+    tau: float = 0.005
+    """How far the target networks move towards the trained ones at each of their updates."""
+    train_every: int | Literal["episode"] = 1
+    """Train after this many steps of every environment, or after each episode."""
+    gradient_steps: int | None = None
+    """Gradient steps each time; None takes one per new transition."""
+    save_replay: bool = True
+    """Keep the replay buffer in the file. Without it a resumed run is not exact."""
+
+    def check_sizes(self) -> None:
+        if self.buffer_size < self.num_envs:
+            raise ValueError(f"buffer_size must be at least num_envs, got {self.buffer_size}")
+
+
+class Inputs(NamedTuple):
+    """A normalized observation, as each network takes it."""
+
+    actor: Any
+    critic: Any
+
+
+class Batch(NamedTuple):
+    obs: Inputs
+    action: Tensor
+    reward: Tensor
+    next_obs: Inputs
+    discount: Tensor  # 0 where the episode terminated
+
+
+class OffPolicy(Algorithm):
+    """Actions lie between -1 and 1 here. Replay holds raw values, normalized when sampled."""
+
+    NEEDS_FINAL_OBS = True
+    TARGETS: ClassVar[tuple[str, ...]] = ("critic",)
+    _COUNTERS = ("random_steps", "waiting_steps", "unlearned_steps", "updates")
+    storage: Replay
+
+    def __init__(self, *parts: Any) -> None:
+        super().__init__(*parts)
+        if self.ranks.size > 1:
+            raise ValueError(f"{self.NAME.upper()} trains in one process. PPO can use several.")
+        agent, config = self.agent, self.config
+        self.storage = Replay(agent.obs_spec, self._empty_actions(1)[0], config.buffer_size)
+        self.targets = nn.ModuleDict({n: copy.deepcopy(getattr(agent, n)) for n in self.TARGETS})
+        self.targets.requires_grad_(False).eval()
+        trained = [getattr(agent, name) for name in self.TARGETS]
+        self._target_weights: list[Tensor] = list(self.targets.parameters())
+        self._trained_weights = [weight for network in trained for weight in network.parameters()]
+        trained_buffers = [buffer for network in trained for buffer in network.buffers()]
+        self._buffer_pairs = list(zip(self.targets.buffers(), trained_buffers, strict=True))
+        self.optimizers = {
+            "policy": Adam(self._policy_parameters(), self.learning_rate, eps=1e-8),
+            "critic": Adam(agent.critic.parameters(), self.learning_rate, eps=1e-8),
+        }
+        self.counts = dict.fromkeys(self._COUNTERS, 0)
+        self.counts["random_steps"] = config.learning_starts
+        self.counts["waiting_steps"] = min(config.learning_starts, config.buffer_size)
+        self._policy = self._compiled(self._explore)
+        self._critic_loss = self._compiled(self._compute_critic_loss)
+        self._actor_loss = self._compiled(self._compute_actor_loss)
+        if agent.inheritance is not None:
+            self._inherit(agent.inheritance)
+
+    @abc.abstractmethod
+    def _explore(self, obs: Any, noise: Tensor) -> Tensor: ...
+
+    @abc.abstractmethod
+    def _compute_critic_loss(self, batch: Batch, noise: Tensor) -> Tensor: ...
+
+    @abc.abstractmethod
+    def _compute_actor_loss(self, *inputs: Any) -> Any: ...
+
+    @abc.abstractmethod
+    def learn_from(self, batch: Batch) -> dict[str, Tensor]:
+        """One gradient step."""
+
+    def _policy_parameters(self) -> list[Tensor]:
+        return list(self.agent.actor.parameters())
+
+    def _inherit(self, found: dict[str, Any]) -> None:
+        if "targets" in found:
+            self.targets.load_state_dict(found["targets"])
+        self.counts["random_steps"] = 0
+        self.refill(self.config.refill_steps)
+
+    def refill(self, steps: int) -> int:
+        """A trained agent would lose much by learning from few transitions, or random ones."""
+        steps = max(steps, self.config.learning_starts, self.counts["waiting_steps"])
+        steps = min(steps, self.config.buffer_size)
+        self.counts |= {"waiting_steps": steps, "unlearned_steps": 0}
+        return int(steps)
+
+    def _empty_actions(self, rows: int) -> Tensor:
+        return torch.empty(rows, self.agent.actions.size, device=self.device)
+
+    def _noise(self, rows: int) -> Tensor:
+        return self._empty_actions(rows).normal_(generator=self.generator)
+
+    def act(self, obs: Any) -> Tensor:
+        envs = self.config.num_envs
+        with self._acting():
+            if self.counts["random_steps"] > 0:
+                self._unit = self._empty_actions(envs).uniform_(-1, 1, generator=self.generator)
+            else:
+                self._unit = self._kept(self._policy(obs, self._noise(envs)))
+            return self.agent.actions.to_bounds(self._unit)
+
+    def record(self, step: Transition) -> None:
+        if self.agent.obs_norm is not None:
+            self.agent.obs_norm.update(step.obs, step.valid)
+        self.rewards.observe(step)
+        self.storage.add(step._replace(action=self._unit))
+        self._ended, counts, envs = step.ended, self.counts, self.config.num_envs
+        for name in ("random_steps", "waiting_steps"):
+            counts[name] = max(counts[name] - envs, 0)
+        if not counts["waiting_steps"]:
+            counts["unlearned_steps"] += envs
+
+    def is_due(self, steps: int) -> bool:
+        unlearned, every = self.unlearned_steps(), self.config.train_every
+        if every == "episode":  # the one choice that makes a GPU wait at every step
+            return unlearned > 0 and bool(self._ended.any())
+        return bool(unlearned >= every * self.config.num_envs)
+
+    def steps_before_learning(self) -> int:
+        return self.counts["waiting_steps"]
+
+    def unlearned_steps(self) -> int:
+        return self.counts["unlearned_steps"]
+
+    def update(self, progress: float) -> dict[str, Tensor]:
+        self._schedule(progress)
+        updates = self.config.gradient_steps or self.unlearned_steps()
+        metrics: dict[str, Tensor] = {}
+        with self._training_mode():
+            for _ in range(updates):
+                self.counts["updates"] += 1
+                metrics |= self.learn_from(self._sample())
+        self.counts["unlearned_steps"] = 0
+        ends_cycle = self.counts["updates"] % UPDATES_PER_CYCLE < updates
+        return {**metrics, "charts/learning_rate": self.learning_rate} if ends_cycle else {}
+
+    def _sample(self) -> Batch:
+        agent, rows = self.agent, self.storage.sample(self.config.batch_size, self.generator)
+        obs, next_obs = (
+            Inputs(*agent.network_inputs(self.storage.observations(rows, which)))
+            for which in ("obs", "next")
+        )
+        reward = rows["reward"] if agent.reward_norm is None else agent.reward_norm(rows["reward"])
+        return Batch(obs, rows["action"], reward, next_obs, self.config.gamma * ~rows["terminated"])
+
+    def _train_critic(self, batch: Batch, noise: Tensor) -> Tensor:
+        loss = self._critic_loss(batch, noise)
+        self.optimizers["critic"].descend(loss)
+        return self._kept(loss)
+
+    @contextlib.contextmanager
+    def _critic_fixed(self) -> Iterator[None]:
+        """Or a compiled actor loss would also compute the critic's gradients."""
+        of_policy = set(self.optimizers["policy"].parameters)
+        critic = self.optimizers["critic"].parameters
+        fixed = [weight for weight in critic if weight.requires_grad and weight not in of_policy]
+        for weight in fixed:
+            weight.requires_grad_(False)
+        try:
+            yield
+        finally:
+            for weight in fixed:
+                weight.requires_grad_(True)
+
+    @torch.no_grad()
+    def _move_targets(self) -> None:
+        torch._foreach_lerp_(self._target_weights, self._trained_weights, self.config.tau)
+        for target, trained in self._buffer_pairs:
+            target.copy_(trained)  # such as BatchNorm's, which are running averages already
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            **self.counts,
+            "optimizers": {name: optimizer.state for name, optimizer in self.optimizers.items()},
+            "targets": dict(self.targets.state_dict()),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.counts = {name: max(state[name], 0) for name in self._COUNTERS}
+        for name, optimizer in self.optimizers.items():
+            optimizer.load_state(state["optimizers"][name])
+        self.targets.load_state_dict(state["targets"])

@@ -1,0 +1,95 @@
+"""Soft actor-critic."""
+
+import dataclasses
+import math
+from typing import Any, ClassVar, Literal
+
+import torch
+from torch import Tensor
+
+from torchnorm.agents import SACAgent
+from torchnorm.agents._mlp import call
+from torchnorm.training.algorithms.off_policy import Batch, Inputs, OffPolicy, OffPolicyConfig
+
+
+@dataclasses.dataclass(frozen=True)
+class SACConfig(OffPolicyConfig):
+    ent_coef: float | Literal["auto"] = "auto"
+    """The temperature: the weight of the entropy bonus. auto learns it, starting from 1."""
+    target_entropy: float | Literal["auto"] = "auto"
+    """What a learned temperature aims for. auto is minus the number of action elements."""
+
+
+class SACAlgorithm(OffPolicy):
+    NAME = "sac"
+    CONFIG = SACConfig
+    AGENT: ClassVar[type] = SACAgent
+
+    def _policy_parameters(self) -> list[Tensor]:
+        is_learned = self.config.ent_coef == "auto"
+        alpha = 1.0 if is_learned else self.config.ent_coef
+        start = math.log(alpha) if alpha else -math.inf
+        self.log_alpha = torch.full((), start, device=self.device, requires_grad=is_learned)
+        return [*super()._policy_parameters(), self.log_alpha]
+
+    def _inherit(self, found: dict[str, Any]) -> None:
+        super()._inherit(found)
+        if "log_alpha" in found and self.log_alpha.requires_grad:
+            self.log_alpha.detach().fill_(found["log_alpha"])
+
+    def _explore(self, obs: Any, noise: Tensor) -> Tensor:
+        return self.agent.squashed_sample(self.agent.actor_output(obs), noise)[0]
+
+    def _draw(self, obs: Inputs, noise: Tensor) -> tuple[Tensor, Tensor]:
+        return self.agent.squashed_sample(call(self.agent.actor, obs.actor), noise)
+
+    def _compute_critic_loss(self, batch: Batch, noise: Tensor) -> Tensor:
+        with torch.no_grad():
+            action, log_prob = self._draw(batch.next_obs, noise)
+            future = self._cautious(self.targets["critic"](batch.next_obs.critic, action))
+            future = future - self.log_alpha.exp() * log_prob[:, None]
+            wanted = torch.addcmul(batch.reward[:, None], batch.discount[:, None], future)
+        return self._regression_loss(self.agent.critic(batch.obs.critic, batch.action), wanted)
+
+    def _cautious(self, values: Tensor) -> Tensor:
+        """The targets' estimates without their most hopeful ones."""
+        return values.amin(-1, keepdim=True)
+
+    def _regression_loss(self, values: Tensor, wanted: Tensor) -> Tensor:
+        return (values - wanted).square().mean()
+
+    def _worth(self, values: Tensor) -> Tensor:
+        """What the actor tries to raise."""
+        return values.min(-1).values
+
+    def _compute_actor_loss(self, obs: Inputs, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """With the temperature's loss, and without."""
+        action, log_prob = self._draw(obs, noise)
+        worth = self._worth(self.agent.critic(obs.critic, action))
+        loss = (self.log_alpha.detach().exp() * log_prob - worth).mean()
+        if not self.log_alpha.requires_grad:
+            return loss, loss.detach()
+        wanted = self.config.target_entropy
+        wanted = -self.agent.actions.size if wanted == "auto" else wanted
+        # The log temperature, not the temperature itself, whose loss has made runs diverge.
+        return loss - self.log_alpha * (log_prob.detach().mean() + wanted), loss.detach()
+
+    def learn_from(self, batch: Batch) -> dict[str, Tensor]:
+        noise, next_noise = (self._noise(len(batch.reward)) for _ in range(2))
+        critic_loss = self._train_critic(batch, next_noise)
+        with self._critic_fixed():
+            total, actor_loss = self._actor_loss(batch.obs, noise)
+            self.optimizers["policy"].descend(total)
+        self._move_targets()
+        return {
+            "losses/critic_loss": critic_loss,
+            "losses/actor_loss": self._kept(actor_loss),
+            "charts/alpha": self.log_alpha.detach().exp(),
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "log_alpha": self.log_alpha.detach()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.log_alpha.detach().copy_(state["log_alpha"])

@@ -1,0 +1,60 @@
+"""Twin delayed deep deterministic policy gradient."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchnorm.agents import TD3Agent
+from torchnorm.agents._mlp import call
+from torchnorm.training.algorithms.off_policy import Batch, Inputs, OffPolicy, OffPolicyConfig
+
+
+@dataclasses.dataclass(frozen=True)
+class TD3Config(OffPolicyConfig):
+    hidden_sizes: tuple[int, ...] = (400, 300)
+    """Hidden layers of the actor and each critic."""
+    learning_rate: float = 1e-3
+    """Adam's step size."""
+    exploration_noise: float = 0.1
+    """The spread of the noise on actions, as a share of half their range."""
+    policy_delay: int = 2
+    """Gradient steps of the critics for each one of the actor and the targets."""
+    target_noise: float = 0.2
+    """The spread of the noise on the target actor's actions."""
+    target_noise_clip: float = 0.5
+    """The limit on that noise."""
+
+
+class TD3Algorithm(OffPolicy):
+    NAME, CONFIG, AGENT = "td3", TD3Config, TD3Agent
+    TARGETS = ("actor", "critic")
+
+    def _explore(self, obs: Any, noise: Tensor) -> Tensor:
+        action = self.agent.actor_output(obs).tanh()
+        return (action + self.config.exploration_noise * noise).clamp(-1, 1)
+
+    def _compute_critic_loss(self, batch: Batch, noise: Tensor) -> Tensor:
+        limit = self.config.target_noise_clip
+        with torch.no_grad():
+            action = call(self.targets["actor"], batch.next_obs.actor).tanh()
+            action = (action + (self.config.target_noise * noise).clamp(-limit, limit)).clamp(-1, 1)
+            future = self.targets["critic"](batch.next_obs.critic, action).amin(-1)
+            wanted = torch.addcmul(batch.reward, batch.discount, future)
+        values = self.agent.critic(batch.obs.critic, batch.action)
+        return (values - wanted[:, None]).square().mean(0).sum()
+
+    def _compute_actor_loss(self, obs: Inputs) -> Tensor:
+        action = call(self.agent.actor, obs.actor).tanh()
+        return -self.agent.critic(obs.critic, action)[:, 0].mean()
+
+    def learn_from(self, batch: Batch) -> dict[str, Tensor]:
+        metrics = {"losses/critic_loss": self._train_critic(batch, self._noise(len(batch.reward)))}
+        if self.counts["updates"] % self.config.policy_delay == 0:
+            with self._critic_fixed():
+                loss = self._actor_loss(batch.obs)
+                self.optimizers["policy"].descend(loss)
+            self._move_targets()
+            metrics["losses/actor_loss"] = self._kept(loss)
+        return metrics
