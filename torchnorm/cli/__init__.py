@@ -12,7 +12,7 @@ import tyro
 
 import torchnorm
 from torchnorm import _startup
-from torchnorm.cli import _files, _inspect, _runs
+from torchnorm.cli import _files, _import, _inspect, _runs
 from torchnorm.cli._terminal import say
 
 __all__ = ["main"]
@@ -26,7 +26,7 @@ _COMMANDS: dict[str, Any] = {
     "eval": _files.evaluate,
     "inspect": _inspect.inspect,
     "export": _files.export,
-    "import-sb3": _files.import_sb3,
+    "import-sb3": _import.import_sb3,
 }
 
 

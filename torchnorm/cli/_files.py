@@ -3,14 +3,12 @@
 import contextlib
 import copy
 import json as json_format
-import os
 from pathlib import Path
 from typing import Annotated, Any
 
 import tyro
 
 import torchnorm
-from torchnorm import importers
 from torchnorm.cli._env_fn import import_env_fn
 from torchnorm.cli._terminal import File, say
 from torchnorm.envs import making
@@ -86,20 +84,3 @@ def export(file: File, out: Annotated[Path, tyro.conf.arg(metavar="OUT")], /) ->
     """
     torchnorm.export(torchnorm.load(file), out)
     say(f"Wrote {out}, after checking it against the agent.")
-
-
-def import_sb3(
-    model: File, /, out: Path, stats: Path | None = None, overwrite: bool = False
-) -> None:
-    """Turn an SB3 model and its VecNormalize statistics into one file.
-
-    Args:
-        model: The .zip of a PPO, A2C or SAC model with an MlpPolicy.
-        out: The file to write.
-        stats: The file from VecNormalize.save.
-        overwrite: Replace an existing file at --out.
-    """
-    if os.path.exists(out) and not overwrite:
-        raise FileExistsError(f"{out} exists. Choose another file, or pass --overwrite.")
-    torchnorm.save(importers.agent_from_sb3(model, stats), out)
-    say(f"Wrote {out}. Try it with: torchnorm eval {out} --env-id ID")
