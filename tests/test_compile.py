@@ -138,6 +138,7 @@ def test_a_recompile_would_be_noticed():
         observe(torch.ones(5, 3).double())
 
 
+@pytest.mark.skipif(torch.__version__ < "2.5", reason="its Dynamo cannot register a buffer")
 def test_reward_norm_without_num_envs_compiles_too():
     norm = RewardNorm(0.5)
     observe = torch.compile(norm.observe, fullgraph=True, backend="aot_eager")

@@ -20,7 +20,7 @@ def pick(container: Any, path: Path) -> Any:
     for depth, key in enumerate(path):
         if isinstance(container, _SEQUENCES):
             keys: Any = range(len(container))
-        elif hasattr(container, "keys"):
+        elif isinstance(container, dict) or hasattr(container, "keys"):  # as Dynamo 2.4 needs
             keys = container.keys()
         else:
             raise TypeError(

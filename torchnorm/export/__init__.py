@@ -1,0 +1,112 @@
+"""Writes files that take raw observations and need no torchnorm to run."""
+
+import copy
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from torchnorm import files
+from torchnorm.agents._base import Agent
+from torchnorm.agents._compiled import uncompiled
+from torchnorm.export import _examples
+from torchnorm.export._baking import bake, drop_unused
+from torchnorm.export._description import describe, plain_metadata
+from torchnorm.export._onnx import to_onnx
+from torchnorm.export._signature import Job, Names, Signature
+from torchnorm.export._torch_formats import require_no_checkpoint, to_pt2, to_torchscript
+from torchnorm.normalizer import frozen
+from torchnorm.obs import ObsNorm
+from torchnorm.spaces import Spec, to_spec
+
+_WRITERS = {".onnx": to_onnx, ".pt2": to_pt2, ".pt": to_torchscript, ".jit": to_torchscript}
+
+
+def export(
+    module: nn.Module,
+    path: files.FilePath,
+    observation_space: Any = None,
+    *,
+    observations: Any = None,
+    metadata: Mapping[str, Any] | None = None,
+    input_names: Names = None,
+    output_names: str | Sequence[str] | None = None,
+    batch_size: int | None = None,
+    flat_inputs: bool = False,
+    opset: int | None = None,
+) -> None:
+    """Write a float32 file that acts as `module` does, after running it and checking its output.
+
+    Args:
+        module: An agent, an `ObsNorm`, or a module of yours that returns one or more tensors.
+        path: Ends in `.onnx`, in `.pt2` for `torch.export`, or in `.pt` or `.jit` for TorchScript.
+        observation_space: The space or shape of the input, if `module` is your own. Box inputs
+            are float32, and discrete ones int64.
+        observations: A batch of real, raw observations. The file is checked on them too, and
+            keeps them with the module's outputs, so that a runtime can be checked later.
+        metadata: Plain data to keep in the file, such as joint names and gains.
+        input_names: The name of the one input, or a dict from the default names to yours, whose
+            order is then the inputs'. By default `obs`, or the keys, nested ones joined by `/`.
+        output_names: A name for each output. By default `action`, `output_1` and so on.
+        batch_size: A fixed size for the batch, which is otherwise dynamic.
+        flat_inputs: Take one tensor per entry in place of a dict, as ONNX always does.
+        opset: The version of ONNX's operators. By default torch chooses.
+    """
+    if (suffix := Path(path).suffix.lower()) not in _WRITERS:
+        raise ValueError(
+            f"Cannot export to {Path(path).name!r}. Use the suffix .onnx or .pt2, "
+            "or .pt for TorchScript."
+        )
+    if opset is not None and suffix != ".onnx":
+        raise ValueError(f"opset= is for .onnx files, not for {suffix}.")
+    for name, number in (("batch_size", batch_size), ("opset", opset)):
+        if number is not None and (type(number) is not int or number < 1):
+            raise ValueError(f"{name} must be an int of 1 or more, or None; got {number!r}.")
+    if _WRITERS[suffix] is to_torchscript:
+        require_no_checkpoint(path)
+    metadata = plain_metadata(metadata)
+    module = uncompiled(module)
+    signature = Signature(_input_spec(module, observation_space), input_names, batch_size)
+    real = None if observations is None else _examples.read_observations(observations, signature)
+
+    reference = _in_float32(module)
+    made_up = _examples.around_the_statistics(reference, signature)
+    example = signature.example(made_up)
+    baked = bake(copy.deepcopy(reference))
+    with frozen(reference), torch.no_grad():
+        signature.name_outputs(reference(signature.observation(example)), output_names)
+        drop_unused(baked, signature.observation(example))
+        run_module = _examples.module_runner(reference, signature)
+        description = describe(signature, run_module, example, real, metadata)
+    job = Job(baked, signature, example, description, metadata, flat_inputs, opset)
+    written = _WRITERS[suffix](job)
+    with frozen(reference), torch.no_grad():
+        for inputs in filter(None, (made_up, real)):
+            _examples.check(written.run, run_module, inputs, signature)
+    with files.replacing(path) as file:
+        file.write(written.content)
+
+
+def _input_spec(module: nn.Module, observation_space: Any) -> Spec:
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"export takes an nn.Module, got {type(module).__name__}.")
+    if observation_space is not None:
+        return to_spec(observation_space)
+    if isinstance(module, Agent):
+        return module._obs_spec
+    if isinstance(module, ObsNorm) and not module.entry_keys():
+        return to_spec(module.sample_layout().shape)
+    raise TypeError(f"To export a {type(module).__name__}, give its observation_space.")
+
+
+def _in_float32(module: nn.Module) -> nn.Module:
+    if halves := {p.dtype for p in module.parameters()} & {torch.float16, torch.bfloat16}:
+        warnings.warn(
+            f"The module is in {halves.pop()}, but is exported as float32. The file takes "
+            "float32 inputs, and its outputs differ from the module's by the rounding it avoids.",
+            stacklevel=3,
+        )
+    return copy.deepcopy(module).cpu().float().eval().requires_grad_(False)
