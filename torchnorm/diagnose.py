@@ -8,8 +8,16 @@ import numpy as np
 import torch
 from torch import nn
 
-from torchnorm.explanations import YOUNG_SAMPLES, explain
+from torchnorm.explanations import (
+    MAX_PERMUTED_FEATURES,
+    YOUNG_SAMPLES,
+    Columns,
+    Explanation,
+    Statistics,
+    explain,
+)
 from torchnorm.inputs import as_tensor
+from torchnorm.kernels.torch_backend import divisor
 from torchnorm.nested import Path, path_text, pick
 from torchnorm.obs import ObsNorm
 
@@ -20,6 +28,7 @@ _ALTERNATIVES = {
     "already_normalized": "Or the input is already normalized, which fits nearly as well. "
     "Look for NormalizeObservation or VecNormalize.",
     "permuted": "Or the columns are permuted, which fits nearly as well. Check their order.",
+    "changed_units": "Or all features were multiplied by one factor, which fits nearly as well.",
 }
 
 
@@ -37,19 +46,24 @@ class Finding:
 
 @dataclasses.dataclass(frozen=True)
 class Report:
+    """`unchecked` names the questions that these observations could not answer."""
+
     findings: tuple[Finding, ...]
     samples: int
+    unchecked: tuple[str, ...] = ()
 
     @property
     def ok(self) -> bool:
+        """Nothing was found, which does not prove that nothing is wrong."""
         return not self.findings
 
     def __str__(self) -> str:
-        if self.findings:
-            return "\n".join(finding.message for finding in self.findings)
-        if self.samples < MIN_SAMPLES:
-            return f"No fault found, but comparing distributions takes {MIN_SAMPLES} observations."
-        return f"No fault found: {self.samples} observations fit the statistics."
+        nothing = (
+            f"No fault found in {self.samples} observations. Statistics often miss a swap of two "
+            "similar features, and smaller units."
+        )
+        messages = [finding.message for finding in self.findings] or [nothing]
+        return "\n".join([*messages, *self.unchecked])
 
 
 def diagnose(agent_or_norm: nn.Module, observations: Any) -> Report:
@@ -57,7 +71,7 @@ def diagnose(agent_or_norm: nn.Module, observations: Any) -> Report:
 
     `observations` is a batch or a list. Several whole episodes give the surest answer.
     """
-    norm, findings, samples = _obs_norm_in(agent_or_norm), [], 0
+    norm, findings, unchecked, samples = _obs_norm_in(agent_or_norm), [], [], 0
     for path, leaf in norm.leaves():
         values = _gather(observations, path)
         leaf.check_batch(values)
@@ -69,8 +83,11 @@ def diagnose(agent_or_norm: nn.Module, observations: Any) -> Report:
         x = values.reshape(-1, features, layout.inner).transpose(1, 2).reshape(-1, features).numpy()
         place = f"observation{path_text(path)}: " if path else ""
         for found in _examine(leaf, x, samples):
-            findings.append(dataclasses.replace(found, message=place + found.message, key=path))
-    return Report(tuple(findings), samples)
+            if isinstance(found, Finding):
+                findings.append(dataclasses.replace(found, message=place + found.message, key=path))
+            else:
+                unchecked.append(f"{place}Not checked: {found}.")
+    return Report(tuple(findings), samples, tuple(unchecked))
 
 
 def _obs_norm_in(module: nn.Module) -> ObsNorm:
@@ -90,7 +107,8 @@ def _gather(observations: Any, path: Path) -> torch.Tensor:
     return as_tensor(pick(observations, path), cpu).detach().double()
 
 
-def _examine(norm: ObsNorm, x: np.ndarray, samples: int) -> Iterator[Finding]:
+def _examine(norm: ObsNorm, x: np.ndarray, samples: int) -> Iterator[Finding | str]:
+    """Gives findings, and as text what could not be checked."""
     bad = ~(np.abs(x) <= norm.read_setting("max_abs"))
     skipped = norm.skipped_count.flatten().cpu().numpy()
     if (spoiled := np.flatnonzero(bad.any(0) | (skipped > 0))).size:
@@ -100,72 +118,125 @@ def _examine(norm: ObsNorm, x: np.ndarray, samples: int) -> Iterator[Finding]:
             f"NaN, infinite or huge values in {{}}: {skipped.sum():.0f} were skipped in training, "
             f"and there are {bad.sum()} here. Find their source in the environment.",
         )
-    if norm.running_count.max() < 1:
+    if norm.running_count.max() < 1 and not norm.running_mean.any():
         yield Finding(
             "never_updated",
             "The statistics were never updated, so nothing is normalized. Load the state that "
             "training saved. If training used a wrapper, see torchnorm.importers.",
         )
         return
-    if samples >= MIN_SAMPLES:
-        step = -(-len(x) // max(MAX_VALUES // x.shape[1], 256))
-        yield from _compare(norm, np.where(bad, np.nan, x)[::step])
+    if samples < MIN_SAMPLES:
+        yield f"the distributions, since comparing them takes {MIN_SAMPLES} observations"
+        return
+    step = -(-len(x) // max(MAX_VALUES // x.shape[1], 256))
+    yield from _compare(norm, np.where(bad, np.nan, x)[::step])
 
 
-def _compare(norm: ObsNorm, x: np.ndarray) -> Iterator[Finding]:
-    mean, var = (buffer.flatten().cpu().numpy() for buffer in (norm.running_mean, norm.running_var))
-    std, resolution = np.sqrt(var), 1e-6 * np.maximum(np.abs(mean), 1e-2)
+def _flat(buffer: torch.Tensor) -> np.ndarray:
+    return buffer.flatten().cpu().numpy()
+
+
+def _resolution(mean: np.ndarray) -> np.ndarray:
+    return np.asarray(1e-6 * np.maximum(np.abs(mean), 1e-2))
+
+
+def constant_features(norm: ObsNorm) -> np.ndarray:
+    """Internal. Whether each feature stood still in training."""
+    mean, var, count = map(_flat, (norm.running_mean, norm.running_var, norm.running_count))
     # gymnasium's and SB3's prior gives a constant feature a variance of this size.
-    from_prior = 1.01e-4 * (1 + mean**2) / np.maximum(norm.running_count.flatten().cpu().numpy(), 1)
-    constant = (std <= resolution) | ((var <= from_prior) & (var >= 0.97 * from_prior))
-    usable = np.flatnonzero(~constant & ~np.isnan(x).all(0))
-    count = float(norm.running_count.max())
+    from_prior = 1.01e-4 * (1 + mean**2) / np.maximum(count, 1)
+    only_prior = (var <= from_prior) & (var >= 0.97 * from_prior)
+    return np.asarray((np.sqrt(var) <= _resolution(mean)) | only_prior)
+
+
+def statistics_of(norm: ObsNorm, features: np.ndarray) -> Statistics:
+    """Internal."""
+    mean, std = _flat(norm.running_mean), np.sqrt(_flat(norm.running_var))
     low, high = _trusted_bounds(norm, mean, std)
-    found = explain(x[:, usable], mean[usable], std[usable], low[usable], high[usable], count)
+    count = float(norm.running_count.max())
+    return Statistics(mean[features], std[features], low[features], high[features], count)
+
+
+def _compare(norm: ObsNorm, x: np.ndarray) -> Iterator[Finding | str]:
+    constant = constant_features(norm)
+    usable = np.flatnonzero(~constant & ~np.isnan(x).all(0))
+    seen, known = Columns(x[:, usable]), statistics_of(norm, usable)
+    found = explain(seen, known)
+    if not found.compared:
+        yield "the distributions, since no feature moves both here and in training"
+    elif len(usable) > MAX_PERMUTED_FEATURES:
+        yield f"the order of the columns, since there are more than {MAX_PERMUTED_FEATURES}"
+    yield from _explained(found, seen, known, usable)
+    yield from (Finding(cause, _ALTERNATIVES[cause]) for cause in found.alternatives)
+    if not found.already_normalized and found.factor is None:
+        yield from _outliers(norm, x, constant, usable[[*found.sources, *found.rescaled]])
+
+
+def _explained(
+    found: Explanation, seen: Columns, known: Statistics, features: np.ndarray
+) -> Iterator[Finding]:
+    """`features` has the index of each column of `seen`."""
+
+    def change(column: int) -> str:
+        return (
+            f"Feature {features[column]} was {known.mean[column]:.3g} ± {known.std[column]:.3g} "
+            f"and is {seen.mean[column]:.3g} ± {seen.std[column]:.3g}."
+        )
+
+    if not found.compared:
+        return
+    plainest = int(np.abs(seen.log_ratio(known.std)).argmax())
     if found.already_normalized:
         yield Finding(
             "already_normalized",
-            "The input looks already normalized: it has mean 0 and spread 1, not the statistics'. "
-            "Give raw observations, and remove NormalizeObservation or VecNormalize.",
+            "The input may be already normalized: it is nearer to 0 ± 1 than to the statistics. "
+            f"{change(plainest)} Give raw observations, and look for NormalizeObservation, "
+            "VecNormalize or other scaling.",
         )
-        return
-    sources = {int(usable[column]): int(usable[source]) for column, source in found.sources.items()}
-    if sources:
-        pairs = ", ".join(
-            f"{column} looks like {source}" for column, source in list(sources.items())[:12]
+    if found.factor is not None:
+        yield _finding(
+            "changed_units",
+            features,
+            f"All values seem multiplied by about {found.factor:.2g}, in {{}}. {change(plainest)} "
+            "Give them in training's units; look for a division such as that of pixels by 255.",
         )
+    if sources := {features[column]: features[source] for column, source in found.sources.items()}:
+        pairs = [f"{column} looks like {source}" for column, source in sources.items()]
         yield _finding(
             "permuted",
             sources,
-            f"The columns seem permuted in {{}}: {pairs}. Restore training's order; "
-            "a dict flattened in another key order does this.",
+            f"The columns seem permuted in {{}}: {', '.join(pairs[:12])}. Restore training's "
+            "order; a dict flattened in another key order does this.",
         )
-    if rescaled := usable[found.rescaled].tolist():
-        first = rescaled[0]
+    if found.rescaled:
         yield _finding(
             "changed_units",
-            rescaled,
-            f"The units or the offset seem changed in {{}}. Feature {first} was "
-            f"{mean[first]:.3g} ± {std[first]:.3g} and is "
-            f"{np.nanmean(x[:, first]):.3g} ± {np.nanstd(x[:, first]):.3g}. "
+            features[found.rescaled],
+            f"The units or the offset seem changed in {{}}. {change(found.rescaled[0])} "
             "Convert it back, and check the environment's version.",
         )
-    yield from (Finding(cause, _ALTERNATIVES[cause]) for cause in found.alternatives)
+
+
+def _outliers(
+    norm: ObsNorm, x: np.ndarray, constant: np.ndarray, explained: np.ndarray
+) -> Iterator[Finding]:
+    mean, std = _flat(norm.running_mean), np.sqrt(_flat(norm.running_var))
     distance = np.abs(x - mean)
-    woken = np.flatnonzero(
-        constant & ((distance > 100 * np.maximum(resolution, std)).mean(0) > 0.05)
-    )
-    if woken.size:
+    normalized = distance / _flat(divisor(norm.running_var, norm.settings))
+    has_moved = distance > 100 * np.maximum(_resolution(mean), std)
+    if (woken := np.flatnonzero(constant & (has_moved.mean(0) > 0.05))).size:
+        largest = min(np.nanmax(normalized[:, woken]), norm.clip or np.inf)
         yield _finding(
             "constant_now_moves",
             woken,
-            "Training saw a constant in {}, where values now move and are blown up to the clip. "
+            f"Training saw a constant in {{}}, where the policy now gets up to ±{largest:.3g}. "
             "Hold them at training's value, or train with them varying.",
         )
     if (clip := norm.clip) is not None:
-        shares = (distance >= clip * np.sqrt(var + norm.eps).clip(1e-30)).mean(0)
-        shares[[*sources, *rescaled, *woken]] = 0
-        heavy = HEAVY_WHILE_YOUNG if count < YOUNG_SAMPLES else HEAVY_CLIPPING
+        shares = (normalized >= clip).mean(0)
+        shares[[*explained, *woken]] = 0
+        is_young = norm.running_count.max() < YOUNG_SAMPLES
+        heavy = HEAVY_WHILE_YOUNG if is_young else HEAVY_CLIPPING
         if (clipped := np.flatnonzero(shares > heavy)).size:
             yield _finding(
                 "heavy_clipping",

@@ -1,0 +1,1 @@
+"""How often `diagnose` is right, and where its constants come from."""
