@@ -1,29 +1,81 @@
 #!/usr/bin/env bash
-# Tests the oldest supported versions and a typical GPU host's. `make test` covers the current ones.
+# Tests other versions than the development set's, which `make test` covers.
+#
+# scripts/version_sets.sh [oldest] [middle] [recent] [host] [compile]
 set -euo pipefail
 cd "$(dirname "$0")/.."
+export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}
 
-prepare() {  # name, python, packages...
-    local folder=".venv-$1" python=$2
-    shift 2
+MODULES=(tests/test_{normalizer,obs,reward,value,nested,tie,habits,compile,export}.py)
+RESUME=(tests/training/test_resume.py)
+
+once() {  # folder, command...: makes the folder, unless an earlier run has finished doing so
+    local folder=$1
+    shift
     [ -e "$folder/.ready" ] && return
-    "$python" -m venv "$folder"
-    "$folder/bin/pip" install --quiet --no-compile "$@"
+    rm -rf "$folder"
+    "$@"
     touch "$folder/.ready"
 }
 
-oldest() {  # CleanRL's own pins. Installing torchnorm must not move them.
-    prepare oldest "${PYTHON_OLDEST:-python3.10}" --editable . pytest safetensors tensorboard \
+install() {  # folder, packages...
+    "$1/bin/python" -m pip install --quiet --no-compile "${@:2}"
+}
+
+pinned() {  # the development set's versions of these packages
+    for name in "$@"; do grep -i "^$name==" requirements-dev.txt; done
+}
+
+make_oldest() {  # CleanRL's own pins. Installing torchnorm must not move them.
+    "${PYTHON_OLDEST:-python3.10}" -m venv .venv-oldest
+    install .venv-oldest --editable '.[onnx]' pytest safetensors tensorboard \
         torch==2.4.1 gymnasium==0.29.1 mujoco==2.3.3 imageio 'numpy<2'
-    .venv-oldest/bin/python -m pytest -q tests/test_{normalizer,obs,reward,nested}.py \
+}
+
+oldest() {
+    once .venv-oldest make_oldest
+    .venv-oldest/bin/python -m pytest -q "${MODULES[@]}" "${RESUME[@]}" \
         tests/kernels/test_{backends,properties,compilation}.py tests/stories/test_old_versions.py \
         -k 'not (sm_100 or gfx942)'  # targets that this Triton cannot build
 }
 
-host() {  # Nothing but torch, Triton and NumPy; the GPU report brings the rest along.
-    prepare host "${PYTHON_HOST:-python3.12}" torch==2.11.0 numpy
+make_middle() {
+    if command -v micromamba >/dev/null; then  # a CPU build, where PyPI's brings 3 GB of CUDA
+        micromamba create --quiet --yes --prefix "$PWD/.venv-middle" --channel conda-forge \
+            python=3.11 pip 'pytorch=2.7.1=cpu_generic*'
+    else
+        "${PYTHON:-python3}" -m venv .venv-middle
+    fi
+    install .venv-middle --editable . torch==2.7.1 'tensordict==0.8.*' \
+        $(pinned numba gymnasium pytest pytest-xdist safetensors)
+}
+
+compile() {  # CI's share: Dynamo changes more between versions than anything else does.
+    once .venv-middle make_middle
+    .venv-middle/bin/python -m pytest -q -n 2 tests/test_compile.py
+}
+
+middle() {
+    once .venv-middle make_middle
+    install .venv-middle $(pinned onnx onnx-ir onnxscript onnxruntime mujoco imageio)
+    .venv-middle/bin/python -m pytest -q "${MODULES[@]}" "${RESUME[@]}"
+}
+
+recent() {  # Only torch differs from the development set, whose CUDA libraries it borrows.
+    make --silent .venv/.ready
+    once .venv-recent install .venv --no-deps --target .venv-recent torch==2.11.0
+    PYTHONPATH=$PWD/.venv-recent .venv/bin/python -m pytest -q "${MODULES[@]}" "${RESUME[@]}"
+}
+
+make_host() {  # Nothing but torch, Triton and NumPy; the GPU report brings the rest along.
+    "${PYTHON_HOST:-python3.12}" -m venv .venv-host
+    install .venv-host torch==2.11.0 numpy
+}
+
+host() {
+    once .venv-host make_host
     .venv-host/bin/python scripts/gpu_report.py --bundle
     .venv-host/bin/python scripts/gpu_report.py
 }
 
-for set in ${@:-oldest host}; do "$set"; done
+for set in ${@:-oldest middle recent host}; do "$set"; done

@@ -34,7 +34,9 @@ RUN_PT2 = """
 import pathlib, sys, numpy as np, torch
 for path in pathlib.Path(sys.argv[1]).glob("*.pt2"):
     arrays = dict(np.load(path.with_suffix(".npz")))
-    inputs = {key: torch.from_numpy(arrays[key]) for key in reversed(arrays)}
+    is_by_order = path.suffix == '.pt2' and torch.__version__ < '2.11'
+    keys = sorted(arrays, reverse=not is_by_order)
+    inputs = {key: torch.from_numpy(arrays[key]) for key in keys}
     np.save(path.with_suffix(".npy"), torch.export.load(path).module()(inputs.get("obs", inputs)))
 assert "torchnorm" not in sys.modules
 """

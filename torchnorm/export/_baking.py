@@ -32,7 +32,7 @@ class _Baked(RunningMeanStd):
         self.is_blank = bool(self.running_count.max() < 1 and not self.running_mean.any())
 
     def read_setting(self, name: str) -> Any:
-        leaf = next(norm for norm in self.modules() if hasattr(norm, "_settings"))
+        leaf: Any = next(norm for norm in self.modules() if hasattr(norm, "_settings"))
         return settings_codec.decode(leaf._settings, name)
 
     def normalize(self, x: Tensor) -> Tensor:
@@ -110,7 +110,7 @@ def drop_unused(module: nn.Module, observation: Any) -> None:
     for part in list(module.modules()):
         for name, child in part._modules.items():
             if isinstance(child, Normalizer) and not in_use.has_any_of(child):
-                part._modules[name] = None
+                part._modules[name] = nn.Module()  # torch 2.4 cannot export a child of None
     for part in module.modules():
         if isinstance(part, _Baked) or not isinstance(part, Normalizer):
             for tensors_by_name in (part._parameters, part._buffers):
