@@ -22,16 +22,16 @@ COMMON_COSTS = np.where(COMMON_RATIOS > 0, 4 * COMMON_RATIOS, np.log1p(COMMON_RA
 
 @dataclasses.dataclass(frozen=True)
 class Constants:
-    cost_of_normalized: float = 2.5
-    cost_per_normalized_column: float = 0.35
+    cost_of_normalized: float = 3.1
+    cost_per_normalized_column: float = 0.44
     cost_of_permutation: float = 3.0
     cost_per_block: float = 0.75  # times the logarithm of the number of columns
-    cost_of_units: float = 8.9  # per feature
-    cost_of_widening: float = 1.45
+    cost_of_units: float = 7.1  # per feature
+    cost_of_widening: float = 1.8
     benefit_of_youth: float = 2.0
     # How far a healthy log(spread ratio) strays from the common one, and a mean from its own.
     spread_scale: float = 0.56
-    spread_tail: float = 1.6
+    spread_tail: float = 1.25
     shift_scale: float = 1.7
     shift_tail: float = 1.0
     # The log(spread ratio), against the other features', past which units have changed.
@@ -49,7 +49,7 @@ class Statistics(NamedTuple):
     std: np.ndarray
     low: np.ndarray
     high: np.ndarray
-    count: float
+    samples: float
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,7 +112,7 @@ def explain(seen: Columns, known: Statistics, fit: Constants = FITTED) -> Explan
     permuted, sources = np.inf, dict[int, int]()
     if 1 < features <= MAX_PERMUTED_FEATURES:
         permuted, sources = _best_permutation(seen, known, own, fit)
-    healthy = in_place.min() - (fit.benefit_of_youth if known.count < YOUNG_SAMPLES else 0)
+    healthy = in_place.min() - (fit.benefit_of_youth if known.samples < YOUNG_SAMPLES else 0)
     if permuted >= healthy:
         sources = {}
 

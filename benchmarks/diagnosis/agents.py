@@ -1,5 +1,6 @@
 """Real agents' statistics and rollouts. They are trained once, and kept in `runs/diagnosis`."""
 
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from torchnorm.training import PPO
 
 FOLDER = Path("runs/diagnosis")
 EPISODES = 5
+STOPS = 2048, 12_288, 51_200
 COMMON = ("CartPole-v1", "Pendulum-v1", "Acrobot-v1", "Hopper-v5", "Walker2d-v5")
 ONLY_FITTED = ("MountainCarContinuous-v0", "LunarLander-v3", "BipedalWalker-v3", "Reacher-v5")
 ONLY_FITTED += ("HalfCheetah-v5", "Swimmer-v5", "InvertedPendulum-v5")
@@ -28,12 +30,14 @@ class Case(NamedTuple):
 def for_fitting() -> Iterator[Case]:
     for env_id in COMMON + ONLY_FITTED:
         yield from stops_of_a_run(env_id, 1, (2048, 6144, 12_288, 24_576, 51_200))
+    for env_id, seed in itertools.product(COMMON, (21, 22)):
+        yield from stops_of_a_run(env_id, seed, STOPS)
 
 
 def held_out() -> Iterator[Case]:
-    runs = [(env_id, seed) for env_id in COMMON for seed in (21, 22)]
-    for env_id, seed in runs + [(env_id, 21) for env_id in NEVER_FITTED]:
-        yield from stops_of_a_run(env_id, seed, (2048, 12_288, 51_200))
+    runs = [*itertools.product(COMMON, (31, 32)), *itertools.product(NEVER_FITTED, (31,))]
+    for env_id, seed in runs:
+        yield from stops_of_a_run(env_id, seed, STOPS)
 
 
 def stops_of_a_run(env_id: str, seed: int, stops: tuple[int, ...]) -> Iterator[Case]:

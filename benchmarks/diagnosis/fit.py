@@ -12,11 +12,11 @@ from benchmarks.diagnosis import agents, faults
 from torchnorm.diagnose import constant_features, statistics_of
 from torchnorm.explanations import FITTED, Columns, Constants, Explanation, Statistics, explain
 
-PRICE_OF_ALARM, PRICE_OF_WRONG_CAUSE, PRICE_OF_SILENCE = 30.0, 1.5, 1.0
+PRICE_OF_ALARM, PRICE_OF_WRONG_CAUSE, PRICE_OF_SILENCE = 15.0, 1.5, 1.0
 LEAST_GAIN = 5.0  # so that a constant does not move for one lucky case
 FACTORS = 0.8, 1.25
-# Healthy agents count with the threshold lowered as well, so that none passes narrowly.
-MARGINS = {"cost_of_normalized": 1.0, "cost_of_permutation": 1.0, "widest": 0.3, "narrowest": 0.3}
+# Healthy agents count again with these lowered, or the fit creeps up to its few examples.
+MARGINS = {"cost_of_normalized": 1.0, "cost_of_permutation": 1.0}
 
 
 class Trial(NamedTuple):
