@@ -50,15 +50,19 @@ make_middle() {
         $(pinned numba gymnasium pytest pytest-xdist safetensors)
 }
 
+test_middle() {  # conda-forge's Inductor looks for its headers under CONDA_PREFIX
+    CONDA_PREFIX=$PWD/.venv-middle .venv-middle/bin/python -m pytest -q "$@"
+}
+
 compile() {  # CI's share: Dynamo changes more between versions than anything else does.
     once .venv-middle make_middle
-    .venv-middle/bin/python -m pytest -q -n 2 tests/test_compile.py
+    test_middle -n 2 tests/test_compile.py
 }
 
 middle() {
     once .venv-middle make_middle
     install .venv-middle $(pinned onnx onnx-ir onnxscript onnxruntime mujoco imageio)
-    .venv-middle/bin/python -m pytest -q "${MODULES[@]}" "${RESUME[@]}"
+    test_middle "${MODULES[@]}" "${RESUME[@]}"
 }
 
 recent() {  # Only torch differs from the development set, whose CUDA libraries it borrows.

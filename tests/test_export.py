@@ -294,7 +294,9 @@ def test_failures_leave_no_file(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match=r"\.onnx or \.pt2"):
         torchnorm.export(agent, tmp_path / "agent.tflite")
     monkeypatch.setattr(
-        sys.modules["torchnorm.export._baking"]._Baked, "normalize", lambda self, x: x
+        sys.modules["torchnorm.export._baking"]._Baked,
+        "normalize",
+        lambda self, x: x + self.table.sum(),
     )
     with pytest.raises(RuntimeError, match="does not match the module"):
         torchnorm.export(agent, tmp_path / "agent.pt2")

@@ -14,7 +14,7 @@ import numpy as np
 
 MAX_PERMUTED_FEATURES = 400
 WORST_NORMALIZED = 8.0  # the mean cost per feature past which input is no z-score
-NEARLY_AS_LIKELY = 3.0  # a factor of 20
+NEARLY_AS_LIKELY = 4.0  # a factor of about 50
 YOUNG_SAMPLES = 10_000  # statistics of a few rollouts describe a policy that is long gone
 COMMON_RATIOS = np.array([0.2, 0, -0.2, -0.4, -0.7, -1, -1.4, -1.9, -2.5, -3.2, -4, -5, -6])
 COMMON_COSTS = np.where(COMMON_RATIOS > 0, 4 * COMMON_RATIOS, np.log1p(COMMON_RATIOS**2))
