@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 export OMP_NUM_THREADS ?= 1
 
-.PHONY: demo test test-slow test-versions lint bench
+.PHONY: demo test test-slow test-versions test-simulators lint bench
 
 $(READY): pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
@@ -23,6 +23,9 @@ test-slow: $(READY)
 
 test-versions: test
 	scripts/version_sets.sh
+
+test-simulators:
+	scripts/simulators.sh
 
 lint: $(READY)
 	$(BIN)/ruff check .

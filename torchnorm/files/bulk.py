@@ -15,7 +15,7 @@ from torch import Tensor
 from torchnorm.files.errors import FilePath
 from torchnorm.files.limits import BULK_FOLDER, open_for_reading
 
-PIECE_BYTES = 1 << 24
+PIECE_BYTES = 1 << 22
 
 
 def _pieces(tensor: Tensor) -> Iterator[Tensor]:

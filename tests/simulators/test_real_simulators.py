@@ -1,0 +1,110 @@
+"""Training on mjlab and envpool. `make test-simulators` gives each an environment of its own."""
+
+import os
+
+import pytest
+import torch
+
+import torchnorm
+from tests.support.processes import python
+from tests.support.truth import assert_same
+from torchnorm import wrappers
+from torchnorm.training import PPO, SAC, resume
+
+pytestmark = pytest.mark.slow
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+COMPILE = [False, True] if DEVICE == "cuda" else [False]
+
+
+def assert_acts_alike_in_a_fresh_process(agent, obs, folder):
+    torch.save(agent, folder / "agent.pt")
+    torch.save(obs, folder / "obs.pt")
+    code = """
+import os, sys, torch, torchnorm
+os.chdir(sys.argv[1])
+torch.save(torch.from_numpy(torch.load("agent.pt").act(torch.load("obs.pt"))), "actions.pt")
+"""
+    python("-c", code, folder)
+    assert_same(torch.load(folder / "actions.pt").numpy(), agent.act(obs))
+
+
+def mjlab_cartpoles(auto_reset=True):
+    os.environ.setdefault("MUJOCO_GL", "disable")
+    envs = pytest.importorskip("mjlab.envs")
+    from mjlab.tasks.cartpole.cartpole_env_cfg import cartpole_balance_env_cfg
+
+    config = cartpole_balance_env_cfg()
+    config.scene.num_envs, config.episode_length_s, config.auto_reset = 64, 10.0, auto_reset
+    return envs.ManagerBasedRlEnv(config, device=DEVICE)
+
+
+@pytest.mark.parametrize("compile", COMPILE)
+def test_ppo_learns_mjlabs_cartpole(compile, tmp_path):
+    """An episode lasts 10 seconds, and earns at most 1 a second."""
+    env = mjlab_cartpoles()
+    options = {
+        "actor_keys": ["actor"],
+        "critic_keys": ["critic"],
+        "num_steps": 32,
+        "compile": compile,
+    }
+    options |= {"num_minibatches": 4, "update_epochs": 5, "learning_rate": 1e-3, "progress": False}
+    trainer = PPO(env_fn=lambda: env, total_timesteps=120_000, out=tmp_path / "run", **options)
+    before = torchnorm.evaluate(trainer.agent, env, 64).mean_return
+    after = torchnorm.evaluate(trainer.learn().agent, env, 64).mean_return
+    print(f"mjlab: {before:.2f} untrained, {after:.2f} trained")
+    assert before < 6 and after > 9
+    obs = {"actor": env.reset()[0]["actor"].clone()}
+    assert_acts_alike_in_a_fresh_process(trainer.agent, obs, tmp_path)
+    with pytest.warns(UserWarning, match="64 environments did not return"):
+        resume(tmp_path / "run", env_fn=lambda: env, total_timesteps=130_000, progress=False).learn(
+            64
+        )
+
+
+def test_sac_and_the_wrappers_take_mjlab_with_resets_by_hand():
+    env = mjlab_cartpoles(auto_reset=False)
+    options = {"actor_keys": ["actor"], "action_bounds": (-1, 1), "gradient_steps": 1}
+    trainer = SAC(env_fn=lambda: env, hidden_sizes=(16,), progress=False, **options).learn(64 * 201)
+    assert trainer.parts.algorithm.storage.size == 64 * 201 and 0 < trainer.mean_return < 10
+    wrapped = wrappers.NormalizeReward(inner := wrappers.NormalizeObservation(env))
+    wrapped.reset()
+    wrapped.step(torch.zeros(64, 1, device=DEVICE))
+    wrapped.reset(env_ids=torch.tensor([3], device=DEVICE))
+    assert inner.obs_rms["actor"].count == pytest.approx(129, abs=1e-3)
+    assert (wrapped.discounted_reward == 0).nonzero().tolist() == [[3]]
+
+
+def envpool_cartpoles(**options):
+    return pytest.importorskip("envpool").make("CartPole-v1", "gymnasium", num_envs=64, **options)
+
+
+@pytest.mark.parametrize("compile", COMPILE)
+def test_ppo_solves_envpools_cartpole(compile, tmp_path):
+    options = {"num_steps": 32, "num_minibatches": 8, "learning_rate": 1e-3, "compile": compile}
+    agent = (
+        PPO(env_fn=envpool_cartpoles, total_timesteps=200_000, progress=False, **options)
+        .learn()
+        .agent
+    )
+    result = torchnorm.evaluate(agent, envpool_cartpoles(seed=1), 64)
+    print(f"envpool: {result.mean_return:.1f}")
+    assert result.mean_return >= 475 and result.returns == result.lengths
+    assert_acts_alike_in_a_fresh_process(
+        agent, torch.tensor(envpool_cartpoles().reset()[0]), tmp_path
+    )
+
+
+@pytest.mark.parametrize("library", [wrappers, wrappers.vector])
+def test_the_wrappers_skip_envpools_filler_steps(library):
+    env = library.NormalizeReward(library.NormalizeObservation(envpool_cartpoles()))
+    env.reset()
+    real_steps = sum(
+        (env.step(torch.zeros(64).int().numpy())[4]["elapsed_step"] > 0).sum() for _ in range(30)
+    )
+    assert real_steps < 30 * 64 and env.return_rms.count == pytest.approx(real_steps, abs=1e-3)
+
+
+def test_an_asynchronous_envpool_is_refused():
+    with pytest.raises(TypeError, match="batch_size equal"):
+        PPO(env_fn=lambda: envpool_cartpoles(batch_size=8))

@@ -1,0 +1,159 @@
+"""Resuming with batches, own networks, compiling, and changed settings."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import torchnorm
+from tests.support import simulators as sims
+from tests.support.envs import Camera
+from tests.support.runs import TRAINERS, Recorder, saved_state, short_run
+from tests.support.truth import assert_close, assert_same
+from torchnorm.training import resume
+
+pytestmark = pytest.mark.filterwarnings("error:.*not exact")
+QUIET = {"progress": False, "device": "cpu"}
+
+
+def with_dropout(kind):
+    torch.manual_seed(3)
+    encoder = nn.Sequential(nn.Linear(3, 8), nn.BatchNorm1d(8), nn.Dropout(0.3))
+    spaces = sims.Pendulums.single_observation_space, sims.Pendulums.single_action_space
+    extras = {"normalize_value": True} if kind == "ppo" else {}
+    return TRAINERS[kind].ALGORITHM.AGENT(*spaces, hidden_sizes=(16, 16), encoder=encoder, **extras)
+
+
+def assert_halves_equal_the_whole(kind, env_fn, path, agent_fn=lambda: None, **options):
+    whole = short_run(kind, env_fn=env_fn, agent=agent_fn(), **options).learn(480)
+    torch.manual_seed(99)  # the run must not depend on this
+    short_run(kind, env_fn=env_fn, agent=agent_fn(), out=path, **options).learn(268)
+    resumed = resume(path, env_fn=env_fn, agent=agent_fn(), **QUIET).learn(212)
+    assert_same(saved_state(resumed, path), saved_state(whole, path))
+    return whole
+
+
+@pytest.mark.parametrize("kind", TRAINERS)
+def test_a_simulator_with_a_state_resumes_exactly_with_dropout(kind, tmp_path):
+    assert_halves_equal_the_whole(
+        kind, lambda: sims.SavedPendulums(4), tmp_path / "run", lambda: with_dropout(kind)
+    )
+
+
+@pytest.mark.parametrize(
+    "kind", ["ppo", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("sac", "tqc", "td3"))]
+)
+def test_a_compiled_run_resumes_exactly_with_dropout(kind, tmp_path):
+    torch.compiler.reset()
+    counters = torch._dynamo.utils.counters
+    counters.clear()
+    assert_halves_equal_the_whole(
+        kind,
+        lambda: sims.SavedPendulums(4),
+        tmp_path / "run",
+        lambda: with_dropout(kind),
+        compile=True,
+    )
+    assert not counters["graph_break"]
+    assert counters["stats"]["unique_graphs"] == (2 if kind == "ppo" else 3)
+
+
+@pytest.mark.parametrize("kind", TRAINERS)
+def test_compiled_and_eager_runs_agree(kind, monkeypatch):
+    """Traced, with the backward graph, but without the slow step of generating code."""
+    torch.compiler.reset()
+    real = torch.compile
+    monkeypatch.setattr(
+        torch, "compile", lambda f, **_: real(f, backend="aot_eager", fullgraph=True)
+    )
+    eager, compiled = (
+        short_run(kind, env_fn=lambda: sims.SavedPendulums(4), compile=flag).learn(200).agent
+        for flag in (False, True)
+    )
+    for name, expected in eager.state_dict().items():
+        assert_close(compiled.state_dict()[name], expected, 1e-4)
+
+
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled"])
+def test_a_vector_environment_resumes_exactly_with_its_whole_history(mode, tmp_path):
+    def env_fn():
+        return gym.make_vec("CartPole-v1", 4, "sync", vector_kwargs={"autoreset_mode": mode})
+
+    assert_halves_equal_the_whole("ppo", env_fn, tmp_path / "run", whole_history=True)
+
+
+class Curriculum(Camera):
+    """Its episodes depend on all earlier ones, and not on the seed."""
+
+    def __init__(self):
+        super().__init__()
+        self.np_random = np.random.default_rng(0)
+
+    def reset(self, *, seed=None, options=None):
+        return super().reset()
+
+    def get_state_dict(self):
+        return {"rng": self.np_random.bit_generator.state, "steps": np.int64(self.steps)}
+
+    def set_state_dict(self, state):
+        self.np_random.bit_generator.state, self.steps = state["rng"], state["steps"]
+
+
+def test_a_single_environment_comes_back_through_its_own_state(tmp_path):
+    assert_halves_equal_the_whole("ppo", Curriculum, tmp_path / "run")
+
+
+def test_a_state_that_no_file_can_hold_is_left_out_with_a_warning(tmp_path):
+    odd = type("Odd", (Curriculum,), {"get_state_dict": lambda self: object()})
+    with pytest.warns(UserWarning, match="own state is not saved"):
+        short_run("ppo", env_fn=odd, out=tmp_path / "run").learn(5)
+    assert torchnorm.load(tmp_path / "run").reward_norm.running_count == 5
+
+
+def test_a_batch_without_a_state_says_so_and_plays_new_episodes(tmp_path):
+    first, second = Recorder(), Recorder()
+    options = {"env_fn": lambda: sims.Pendulums(4), "out": tmp_path / "run"}
+    short_run("ppo", callbacks=[first], **options).learn(20)
+    with pytest.warns(UserWarning, match="not exact.*did not return.*state_dict"):
+        trainer = resume(tmp_path / "run", callbacks=[second], **options, **QUIET)
+    assert trainer.parts.algorithm.storage.data()["ended"][-4:].all()
+    trainer.learn(4)
+    assert not torch.equal(second.steps[0].obs, first.steps[0].obs)
+
+
+@pytest.mark.parametrize("kind", ["ppo", "sac"])
+@pytest.mark.parametrize("batched", [False, True])
+def test_another_number_of_environments_keeps_all_but_the_rollout(kind, batched, tmp_path):
+    def envs(count):
+        if batched:
+            return {"env_fn": lambda: sims.SavedPendulums(count)}
+        return {"env_id": "Pendulum-v1", "num_envs": count}
+
+    before = short_run(kind, out=tmp_path / "run", **envs(2)).learn(110)
+    with pytest.warns(UserWarning, match="not exact.* 2 environment.*now has 1 with 5"):
+        trainer = resume(tmp_path / "run", **envs(5), **QUIET)
+    assert_same(trainer.agent.state_dict(), before.agent.state_dict())
+    assert_same(trainer.parts.algorithm.state_dict(), before.parts.algorithm.state_dict())
+    assert trainer.parts.algorithm.storage.saved()[1] == (110 if kind == "sac" else 0)
+    assert trainer.learn(250).agent.reward_norm.running_count == 360
+
+
+def test_a_resume_takes_a_new_learning_rate_and_new_periods(tmp_path):
+    short_run("ppo", "CartPole-v1", anneal_lr=False, out=tmp_path / "run").learn(50)
+    changes = {"learning_rate": 0.01, "eval_every": 40, "checkpoint_every": 7}
+    trainer = resume(tmp_path / "run", callbacks=[seen := Recorder()], **changes, **QUIET).learn(50)
+    assert seen.metrics[0]["charts/learning_rate"] == 0.01
+    assert [step for step, _ in trainer.evaluations] == [
+        80
+    ] and trainer.config.checkpoint_every == 7
+
+
+def test_a_resume_says_when_it_stops_logging_or_computes_elsewhere(tmp_path):
+    trainer = short_run("ppo", "CartPole-v1", log_dir=tmp_path / "logs").learn(5)
+    trainer.parts.algorithm.device = torch.device("cuda")
+    torchnorm.save(trainer, tmp_path / "run")
+    with pytest.warns(UserWarning) as caught:
+        resume(tmp_path / "run", **QUIET)
+    assert "device 'cuda' is now 'cpu'" in str(caught[0].message)
+    assert "logs nowhere" in str(caught[1].message)
