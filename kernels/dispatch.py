@@ -1,48 +1,92 @@
-"""Chooses the back end for a call."""
+"""Chooses a normalizer's back end, and keeps its plans for as long as its buffers stay put."""
 
+import dataclasses
 import functools
 import importlib
-import operator
 import os
 import warnings
+from collections.abc import Hashable
 from typing import Any, cast
 
+import numpy as np
 import torch
-from torch import Tensor
-from torch.autograd import forward_ad
+from torch import Tensor, nn
 
-from . import slots, torch_backend
-from .interface import Backend, State
+from . import self_check, slots, torch_backend
+from .interface import Backend, Buffers, Plan, State, Watcher
+from .probes import is_recording, likeness_test
 
 BACKENDS = ("auto", "triton", "numba", "torch")
 PLAIN_TORCH = cast(Backend, torch_backend)
+MOST_PLANS = 1024  # a caller may bring another batch size every time
 
-_is_compiling = torch.compiler.is_compiling
-_jit_trace = torch._C._get_tracing_state
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_in_func_transform = torch._C._are_functorch_transforms_active
-_address = Tensor.data_ptr
-
-
-def is_recording() -> bool:
-    """Whether something records or transforms torch ops, and would miss a kernel's work."""
-    return (
-        _is_compiling()
-        or _dispatch_modes() > 0
-        or _in_func_transform()
-        or _jit_trace() is not None
-        or forward_ad._current_level >= 0
-    )
+_ORDINARY_TENSORS = (Tensor, nn.Parameter)
+_NUMBERS = (int, float, np.number, np.bool_)
+_UNKNOWN = object()
+_ndarray = np.ndarray
 
 
-def is_readable(tensor: Tensor) -> bool:
-    """Whether Python may look at the tensor's values right now."""
-    return not (
-        is_recording()
-        or type(tensor) is not Tensor
-        or tensor.is_meta
-        or (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
-    )
+def describe(argument: Any) -> Hashable:
+    """All that a plan may take for granted about an argument."""
+    if argument is None:
+        return None
+    kind = type(argument)
+    if kind is _ndarray:
+        return argument.shape, argument.strides, argument.dtype
+    if kind is Tensor or kind is nn.Parameter:
+        return (
+            argument.shape,
+            argument.is_contiguous() or argument.stride(),
+            argument.dtype,
+            argument.is_cpu or argument.device,
+            argument.is_neg(),
+            argument.requires_grad and torch.is_grad_enabled(),
+        )
+    return kind if issubclass(kind, _NUMBERS) else _UNKNOWN
+
+
+def needs_gradient(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.requires_grad and torch.is_grad_enabled()
+
+
+@dataclasses.dataclass(slots=True)
+class Kept:
+    plan: Plan
+    suits: Any  # None, or a test of a lone tensor that is quicker than describing it
+
+
+class Binding:
+    """A state with its back end, and its plans if it is pinned."""
+
+    def __init__(self, state: State, backend: Backend) -> None:
+        self.state = state
+        self.backend = backend
+        self.is_pinned = False
+
+    def pin(self) -> None:
+        """Keep plans from now on. They are good while the buffers have these addresses."""
+        self.is_pinned = True
+        self.addresses = _addresses(self.state.buffers)
+        # While these aliases live, no other tensor can take the addresses.
+        self._owners = [tensor.detach() for tensor, _ in _with_sizes(self.state)]
+        self.plans: dict[Hashable, Kept] = {}  # by the work and the arguments' descriptions
+        self.latest: dict[int, Kept] = {}  # by work, of the calls with only a tensor
+
+    def backend_for(self, *arguments: Any) -> Backend:
+        """Only torch's own ops know what a subclass of Tensor means."""
+        for argument in arguments:
+            if isinstance(argument, Tensor) and type(argument) not in _ORDINARY_TENSORS:
+                return PLAIN_TORCH
+        return self.backend
+
+    def keep(self, key: tuple[Hashable, ...], plan: Plan, lone_input: Any = None) -> Kept:
+        is_plain = type(lone_input) is Tensor and not lone_input.requires_grad
+        kept = Kept(plan, likeness_test(lone_input) if is_plain else None)
+        if _UNKNOWN not in key:
+            if len(self.plans) >= MOST_PLANS:
+                self.plans.clear()
+            self.plans[key] = kept
+        return kept
 
 
 class Binder:
@@ -52,39 +96,38 @@ class Binder:
         requested_backend()
         self.features = features
         self.inner = inner
-        self.shortcut: Any = None  # the back end's, for the checked state
-        self._checked: State | None = None
+        self._pinned: Binding | None = None
 
     def __reduce__(self) -> tuple[type, tuple[int, int]]:
         return Binder, (self.features, self.inner)  # a copy must not inherit addresses
 
-    def bind(self, tensors: tuple[Tensor, ...], x: object) -> State:
+    def bind(self, buffers: Buffers, watcher: Watcher) -> Binding:
+        if is_recording() or type(buffers["running_mean"]) is not Tensor:
+            return Binding(self._state(buffers, watcher), PLAIN_TORCH)
+        binding = self._pinned
         if (
-            is_recording()
-            or type(tensors[0]) is not Tensor
-            or (
-                isinstance(x, Tensor)
-                and (type(x) is not Tensor or (x.requires_grad and torch.is_grad_enabled()))
-            )
+            binding
+            and binding.state.buffers is buffers
+            and binding.addresses == _addresses(buffers)
         ):
-            _check_dtypes(tensors)
-            return State(tensors, self.features, self.inner, PLAIN_TORCH)
-        addresses = tuple(map(_address, tensors))
-        state = self._checked
-        if (
-            state is not None
-            and addresses == state.addresses
-            and all(map(operator.is_, tensors, state.tensors))
-        ):
-            return state
-        _check_dtypes(tensors)
-        _check_memory(tensors, self.features)
-        state = State(tensors, self.features, self.inner, _backend_for(tensors[0].device))
-        state.addresses = addresses
-        # While these aliases live, no other tensor can take the checked addresses.
-        state.owners = tuple(tensor.detach() for tensor in tensors)
-        self._checked = state
-        self.shortcut = state.backend.Shortcut and state.backend.Shortcut(state)
+            return binding
+        state = self._state(buffers, watcher)
+        _check_memory(state)
+        backend = _backend_for(state.device)
+        binding = Binding(state, backend or PLAIN_TORCH)
+        if backend:
+            binding.pin()
+            self._pinned = binding
+        return binding
+
+    def _state(self, buffers: Buffers, watcher: Watcher) -> State:
+        state = State(buffers, self.features, self.inner, watcher)
+        for tensor, _ in _with_sizes(state):
+            if tensor.dtype != torch.float64:
+                raise TypeError(
+                    f"A normalizer's buffers must stay float64, but one is {tensor.dtype}. Write "
+                    "into them with copy_(), and leave them out of mixed-precision buffer casts."
+                )
         return state
 
 
@@ -95,35 +138,53 @@ def requested_backend() -> str:
     return name
 
 
-def _check_dtypes(tensors: tuple[Tensor, ...]) -> None:
-    for tensor in tensors:
-        if tensor.dtype != torch.float64:
-            raise TypeError(
-                f"A normalizer's buffers must stay float64, but one is {tensor.dtype}. Write into "
-                "them with copy_(), and leave them out of mixed-precision buffer casts."
-            )
+def _addresses(buffers: Buffers) -> tuple[int, ...]:
+    """Spelled out, because a loop would add a twentieth to a small call."""
+    return (
+        buffers["running_mean"].data_ptr(),
+        buffers["running_var"].data_ptr(),
+        buffers["running_count"].data_ptr(),
+        buffers["skipped_count"].data_ptr(),
+        buffers["settings"].data_ptr(),
+        buffers["pause_depth"].data_ptr(),
+        buffers["running_peak"].data_ptr() if "running_peak" in buffers else 0,
+    )
 
 
-def _check_memory(tensors: tuple[Tensor, ...], features: int) -> None:
+def _with_sizes(state: State) -> list[tuple[Tensor, int]]:
+    moments = [(t, state.features) for t in (state.mean, state.var, state.count, state.skipped)]
+    peak = [] if state.peak is None else [(state.peak, 1)]
+    return [*moments, (state.settings, slots.COUNT), (state.paused, 1), *peak]
+
+
+def _check_memory(state: State) -> None:
     """Kernels use raw addresses, so a buffer that was swapped for a misfit must stop here."""
-    sizes = (features, features, features, features, slots.COUNT, 1, 1)
-    device = tensors[0].device
-    for tensor, size in zip(tensors, sizes, strict=False):
-        if tensor.numel() != size or not tensor.is_contiguous() or tensor.device != device:
+    for tensor, size in _with_sizes(state):
+        if tensor.numel() != size or not tensor.is_contiguous() or tensor.device != state.device:
             raise ValueError(
                 f"A normalizer's buffer was replaced: expected {size} contiguous values on "
-                f"{device}, found shape {tuple(tensor.shape)} on {tensor.device}. "
+                f"{state.device}, found shape {tuple(tensor.shape)} on {tensor.device}. "
                 "Write into buffers with copy_() or load_state_dict()."
             )
 
 
-def _backend_for(device: torch.device) -> Backend:
+_chosen: dict[torch.device, Backend] = {}
+
+
+def _backend_for(device: torch.device) -> Backend | None:
+    """None where plain torch must serve for now, and the choice is to be made again."""
     name = requested_backend()
-    if name == "torch" or device.type == "meta":
-        return PLAIN_TORCH
     native = {"cpu": "numba", "cuda": "triton"}.get(device.type)
+    if device.type == "meta":
+        return None
+    if name == "torch" or (name == "auto" and not native):
+        return PLAIN_TORCH
     if name == "auto":
-        return _load_or_fall_back(native) if native else PLAIN_TORCH
+        if device not in _chosen:
+            if native == "triton" and torch.cuda.is_current_stream_capturing():
+                return None  # the self-check cannot run inside a CUDA graph
+            _chosen[device] = _load_or_fall_back(str(native), device)
+        return _chosen[device]
     interpreted = name == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
     if name != native and not interpreted:
         raise RuntimeError(
@@ -132,21 +193,21 @@ def _backend_for(device: torch.device) -> Backend:
     return _load(name)
 
 
+@functools.cache
 def _load(name: str) -> Backend:
     return cast(Backend, importlib.import_module(f"{__package__}.{name}_backend"))
 
 
-@functools.cache
-def _load_or_fall_back(name: str) -> Backend:
+def _load_or_fall_back(name: str, device: torch.device) -> Backend:
     try:
         backend = _load(name)
         if name == "triton":
-            # Builds Triton's driver, which fails on a host without a C compiler.
-            importlib.import_module("triton").runtime.driver.active.get_current_target()
+            self_check.compare_with_plain_torch(backend, device)
     except Exception as error:
+        fix = f"Install {name}" if isinstance(error, ImportError) else "Please report this"
         warnings.warn(
-            f"torchnorm cannot use {name} ({error}) and takes its slower plain-torch path. "
-            f"Install {name}, or set TORCHNORM_BACKEND=torch to silence this.",
+            f"torchnorm cannot use {name} on {device} ({error}) and takes its slower plain-torch "
+            f"path. {fix}, or set TORCHNORM_BACKEND=torch to silence this.",
             stacklevel=2,
         )
         return PLAIN_TORCH

@@ -1,64 +1,89 @@
-"""The contract between the modules and a back end."""
+"""The contract between the modules and a back end.
 
-from typing import Any, Protocol
+A back end *plans* a kind of call once, from an example. The plan is a function, which is then given
+any arguments of the same shapes, strides, dtypes and devices. Nothing is validated here.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 Values = Tensor | np.ndarray
-"""Arrays reach only a back end whose `TAKES_ARRAYS` is true, and come back as arrays."""
+Buffers = dict[str, Any]  # a module's own `_buffers`
+Plan = Callable[..., Any]
 
-# Bits of a reward step's `rule`.
+# The bits of a call's `work`.
 LEARN = 1
 CLEAR_AFTER_DONE = 2
 CLEAR_BEFORE_TERMINAL = 4
 ADVANCE_WHEN_IDLE = 8  # keep the returns running while the statistics don't learn
+EMIT = 16  # give the normalized values
+KEEP_ARRAYS = 32  # for an array, the back end may give an array
+WIDE = 64  # give float64
+
+_MOMENTS = "running_mean", "running_var", "running_count", "skipped_count"
+
+
+class Watcher(Protocol):
+    """Is told of trouble that a call meets, on the CPU, where looking costs no host sync."""
+
+    def about_skips(self, skipped: Tensor) -> None: ...
+
+    def about_impossible_state(self) -> None: ...
+
+    def if_impossible(self, buffers: Buffers) -> None: ...
 
 
 class State:
-    """A normalizer's float64 tensors, and the back end that may work on them.
+    """A normalizer's float64 tensors. Input is read as (outer, features, inner)."""
 
-    `tensors` holds mean, var, count, skipped (each of `features` elements), settings and paused;
-    for rewards also the largest absolute return. Input is read as (outer, features, inner).
-    """
-
-    def __init__(
-        self, tensors: tuple[Tensor, ...], features: int, inner: int, backend: "Backend"
-    ) -> None:
-        self.tensors = tensors
+    def __init__(self, buffers: Buffers, features: int, inner: int, watcher: Watcher) -> None:
+        self.buffers = buffers
+        self.mean: Tensor = buffers["running_mean"]
+        self.var: Tensor = buffers["running_var"]
+        self.count: Tensor = buffers["running_count"]
+        self.skipped: Tensor = buffers["skipped_count"]
+        self.settings: Tensor = buffers["settings"]
+        self.paused: Tensor = buffers["pause_depth"]
+        # The largest absolute return. Only rewards have one, and they are scaled but not centred.
+        self.peak: Tensor | None = buffers.get("running_peak")
         self.features = features
         self.inner = inner
-        self.backend = backend
-        self.device = tensors[0].device
-        self.addresses: tuple[int, ...] = ()
-        self.owners: tuple[Tensor, ...] = ()
-        self.maybe_skipped = False  # set only on the CPU, where checking costs no host sync
+        self.watcher = watcher
+        self.device = self.mean.device
+
+    def picker(self) -> Callable[[Buffers], tuple[Tensor, ...]]:
+        """A quick way from the buffers to those that learning writes."""
+        peak = () if self.peak is None else ("running_peak",)
+        return operator.itemgetter(*_MOMENTS, *peak)
+
+
+class Task(NamedTuple):
+    """What is asked of a plan."""
+
+    work: int
+    out_dtype: torch.dtype
+    mask_span: int = 1  # how many outer rows one element of the mask stands for
 
 
 class Backend(Protocol):
-    """Masks and flags are boolean, with one element per outer row. Nothing is validated here."""
+    """Masks, flags, returns and `out` are contiguous. Masks and flags are boolean."""
 
-    TAKES_ARRAYS: bool
-    Shortcut: Any  # a class like `numba_shortcut.Shortcut`, or None
+    TAKES_ARRAYS: bool  # if not, it is given only tensors
 
-    def observe(
-        self, state: State, x: Any, mask: Any, learn: bool, out_dtype: torch.dtype | None
-    ) -> Any:
-        """Update if `learn`, then normalize unless `out_dtype` is None."""
+    def adopt(self, x: Any) -> Any:
+        """`x` itself if the kernels can read it as it is, else a copy that they can."""
 
-    def reward_step(
-        self,
-        state: State,
-        returns: Any,
-        reward: Any,
-        terminated: Any,
-        truncated: Any,
-        mask: Any,
-        rule: int,
-        out_dtype: torch.dtype | None,
-    ) -> Any:
-        """Advance `returns` in place, learn from them, then scale unless `out_dtype` is None."""
+    def plan_observe(self, state: State, task: Task, x: Any, mask: Any) -> Plan:
+        """`plan(x, mask, out)` learns and normalizes. For an `out` of None it makes one.
 
-    def scale_rewards(self, state: State, reward: Any, out_dtype: torch.dtype) -> Any:
-        """Scale without learning."""
+        A fused plan that does not learn also takes `slopes`, and fills it with d out / d x.
+        """
+
+    def plan_reward_step(self, state: State, task: Task, reward: Any) -> Plan:
+        """`plan(returns, reward, terminated, truncated, mask)` advances `returns` in place,
+        learns from them and scales `reward`. `truncated` and `mask` may be None."""

@@ -1,6 +1,7 @@
-"""The CPU back end: hands flat arrays and addresses to the numba kernels."""
+"""The CPU back end: one launcher for the numba kernels, whatever the verb and the input."""
 
 import functools
+import math
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -8,112 +9,139 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from . import numba_kernels as kernels
-from . import numba_shortcut
-from .interface import State, Values
+from .interface import EMIT, KEEP_ARRAYS, LEARN, Plan, State, Task, Values
+from .numba_arguments import Job, machine_code
+from .probes import bump_versions, cpu_allocator
 from .torch_backend import work_dtype
-from .versions import bump_versions
 
 TAKES_ARRAYS = True
-Shortcut = numba_shortcut.Shortcut
 ELEMENTS_PER_THREAD = 1 << 19  # with fewer, waking a thread costs more than it saves
+LARGE_BYTES = 1 << 21
 
-_FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
-_KERNEL_DTYPES = {_FLOAT32, _FLOAT64, np.dtype(np.uint8)}
-_KERNEL_TORCH_DTYPES = {torch.float32, torch.float64, torch.uint8}
-_NO_MASK = np.empty(0, np.bool_)
-_NO_OUT = np.empty(0, np.float32)
+_CACHE_LINE = 64
+_FLAGS = "uint8"  # how the kernels read booleans
+_ELEMENTS: dict[Any, str] = {
+    key: name
+    for name in ("float32", "float64", "uint8")
+    for key in (np.dtype(name), getattr(torch, name))
+}
 
 
-def _as_array(x: Values) -> np.ndarray:
+def adopt(x: Values) -> Values:
     if isinstance(x, np.ndarray):
-        if x.dtype in _KERNEL_DTYPES:
-            return x
-        return x.astype(_FLOAT64 if x.dtype.itemsize >= 4 else _FLOAT32)
-    if x.dtype not in _KERNEL_TORCH_DTYPES:
+        if x.dtype not in _ELEMENTS:
+            return x.astype(np.float64 if x.dtype.itemsize >= 4 else np.float32, order="C")
+        return x if x.flags.c_contiguous or _row_stride(x) else x.copy()
+    if x.dtype not in _ELEMENTS:
         x = x.to(work_dtype(x))
-    return x.numpy(force=True) if x.requires_grad or x.is_neg() else x.numpy()
+    x = x.resolve_neg()
+    return x if x.is_contiguous() or _row_stride(x) else x.contiguous()
 
 
-def _flags(flags: Values | None) -> np.ndarray:
-    if flags is None:
-        return _NO_MASK
-    return (flags if isinstance(flags, np.ndarray) else flags.numpy()).ravel()
+def _row_stride(x: Values) -> int:
+    """For some columns of a wider matrix, which the kernels gather themselves. Otherwise 0."""
+    if x.ndim != 2 or _is_for_threads(x):
+        return 0
+    strides: Any = x.stride() if isinstance(x, Tensor) else [s / x.itemsize for s in x.strides]
+    between, within = strides
+    return int(between) if within == 1 and between > x.shape[1] and between % 1 == 0 else 0
 
 
-def _allocate(x: np.ndarray, out_dtype: torch.dtype | None) -> np.ndarray:
-    if out_dtype is None:
-        return _NO_OUT
-    return np.empty(x.shape, _FLOAT64 if out_dtype is torch.float64 else _FLOAT32)
+def _is_for_threads(x: Values) -> bool:
+    return math.prod(x.shape) >= 2 * ELEMENTS_PER_THREAD
 
 
-def _like_input(out: np.ndarray, x: Values, out_dtype: torch.dtype | None) -> Values | None:
-    if out_dtype is None:
-        return None
-    if isinstance(x, np.ndarray):
+def plan_observe(state: State, task: Task, x: Values, mask: Values | None) -> Plan:
+    job, allocate = _job(state, task, x), _allocator(task, x)
+    packed = job.packed()
+    element, result = _ELEMENTS[x.dtype], _ELEMENTS[task.out_dtype]
+    kernel = machine_code(kernels.observe, element, _FLAGS, result, result)
+    if _is_for_threads(x):
+        kernel = functools.partial(_observe_in_threads, kernel, job, element, result)
+    learns, learned, buffers = task.work & LEARN, state.picker(), state.buffers
+    mask_span = 1 if mask is None else task.mask_span
+
+    def observe(x: Values, mask: Any, out: Any, slopes: Tensor | None = None) -> Any:
+        if out is None:
+            out = allocate()
+        else:
+            bump_versions((out,))
+        if mask_span > 1:
+            mask = np.asarray(mask).repeat(mask_span)
+        trouble = kernel(packed, x, mask, out, slopes)
+        if learns:
+            bump_versions(learned(buffers))
+        if trouble:
+            _report(state, trouble)
         return out
-    result = torch.from_numpy(out)
-    return result if out_dtype is torch.float32 else result.to(out_dtype)
+
+    return observe
 
 
-def observe(
-    state: State, x: Values, mask: Values | None, learn: bool, out_dtype: torch.dtype | None
-) -> Values | None:
-    array = _as_array(x)
-    out = _allocate(array, out_dtype)
-    run = _observe_in_threads if array.size >= 2 * ELEMENTS_PER_THREAD else kernels.observe
-    state.maybe_skipped = run(
-        array.ravel(),
-        out.ravel(),
-        _flags(mask),
-        learn,
-        state.features,
-        state.inner,
-        *state.addresses,
+def plan_reward_step(state: State, task: Task, reward: Values) -> Plan:
+    packed, allocate = _job(state, task, reward).packed(), _allocator(task, reward)
+    element, result = _ELEMENTS[reward.dtype], _ELEMENTS[task.out_dtype]
+    kernel = machine_code(kernels.reward_step, "float64", element, _FLAGS, _FLAGS, _FLAGS, result)
+    learned, buffers = state.picker(), state.buffers
+
+    def step(returns: Any, reward: Values, terminated: Values, truncated: Any, mask: Any) -> Any:
+        out = allocate()
+        trouble = kernel(packed, returns, reward, terminated, truncated, mask, out)
+        written = learned(buffers)
+        bump_versions(written if type(returns) is np.ndarray else (*written, returns))
+        if trouble:
+            _report(state, trouble)
+        return out
+
+    return step
+
+
+def _job(state: State, task: Task, x: Values) -> Job:
+    row_stride = _row_stride(x)
+    return Job(
+        work=task.work,
+        outer=math.prod(x.shape) // (state.features * state.inner),
+        features=state.features,
+        inner=state.inner,
+        row_length=x.shape[-1] if row_stride else 0,
+        row_stride=row_stride,
+        mean_at=state.mean.data_ptr(),
+        var_at=state.var.data_ptr(),
+        count_at=state.count.data_ptr(),
+        skipped_at=state.skipped.data_ptr(),
+        settings_at=state.settings.data_ptr(),
+        paused_at=state.paused.data_ptr(),
+        peak_at=0 if state.peak is None else state.peak.data_ptr(),
     )
-    if learn:
-        bump_versions(state.tensors[:4])
-    return _like_input(out, x, out_dtype)
 
 
-def scale_rewards(state: State, reward: Values, out_dtype: torch.dtype) -> Values | None:
-    array = _as_array(reward)
-    out = _allocate(array, out_dtype)
-    _, var_at, _, _, settings_at, _, peak_at = state.addresses
-    kernels.scale_rewards(array.ravel(), out.ravel(), var_at, settings_at, peak_at)
-    return _like_input(out, reward, out_dtype)
+def _allocator(task: Task, x: Values) -> Callable[[], Values | None]:
+    if not task.work & EMIT:
+        return lambda: None
+    shape, dtype = tuple(x.shape), np.dtype(_ELEMENTS[task.out_dtype])
+    if task.work & KEEP_ARRAYS and isinstance(x, np.ndarray):
+        return functools.partial(np.empty, shape, dtype)
+    if math.prod(shape) * dtype.itemsize >= LARGE_BYTES:
+        return functools.partial(_new_large_tensor, shape, dtype)
+    return cpu_allocator(shape, task.out_dtype)
 
 
-def reward_step(
-    state: State,
-    returns: Values,
-    reward: Values,
-    terminated: Values,
-    truncated: Values | None,
-    mask: Values | None,
-    rule: int,
-    out_dtype: torch.dtype | None,
-) -> Values | None:
-    array = _as_array(reward)
-    out = _allocate(array, out_dtype)
-    written = state.tensors[:4] + state.tensors[6:]
-    if not isinstance(returns, np.ndarray):
-        written += (returns,)
-        returns = returns.numpy()
-    ended = _flags(terminated)
-    state.maybe_skipped = kernels.reward_step(
-        array.ravel(),
-        out.ravel(),
-        returns,
-        ended,
-        ended if truncated is None else _flags(truncated),
-        _flags(mask),
-        rule,
-        *state.addresses,
-    )
-    bump_versions(written)
-    return _like_input(out, reward, out_dtype)
+def _new_large_tensor(shape: tuple[int, ...], dtype: np.dtype) -> Tensor:
+    """NumPy asks for huge pages, which fault far less than torch's, but aligns to no cache line."""
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + _CACHE_LINE, np.uint8)
+    start = -memory.ctypes.data % _CACHE_LINE
+    return torch.from_numpy(memory[start : start + size].view(dtype).reshape(shape))
+
+
+def _report(state: State, trouble: int) -> None:
+    if trouble & kernels.IMPOSSIBLE:
+        state.watcher.about_impossible_state()
+    if trouble & kernels.SKIPPED:
+        state.watcher.about_skips(state.skipped)
 
 
 @functools.cache
@@ -136,34 +164,19 @@ def _share_out(work: Callable[[int, int], Any], items: int, threads: int) -> Non
 
 
 def _observe_in_threads(
-    x: np.ndarray,
-    out: np.ndarray,
-    mask: np.ndarray,
-    learn: bool,
-    features: int,
-    inner: int,
-    *addresses: int,
-) -> bool:
-    threads = min(torch.get_num_threads(), x.size // ELEMENTS_PER_THREAD)
+    alone: Callable[..., int], job: Job, element: str, result: str,
+    packed: bytes, x: Values, mask: Values | None, out: Values | None, slopes: Tensor | None,
+) -> int:  # fmt: skip
+    threads = min(torch.get_num_threads(), math.prod(x.shape) // ELEMENTS_PER_THREAD)
     if threads == 1:
-        return bool(kernels.observe(x, out, mask, learn, features, inner, *addresses))
-    mean_at, var_at, _, _, settings_at, _ = addresses
-    row = features * inner
-    outer = x.size // row
-
-    def measure(first: int, last: int) -> None:
-        kernels.measure_blocks(x, mask, table, first, last, features, inner, settings_at)
-
-    def normalize(first: int, last: int) -> None:
-        part = slice(first * row, last * row)
-        kernels.normalize(x[part], out[part], features, inner, mean_at, var_at, settings_at)
-
-    spoiled = False
-    if learn:
-        blocks = -(-outer // kernels.block_rows(outer, features, inner))
-        table = np.empty(4 * features * blocks)
-        _share_out(measure, blocks, threads)
-        spoiled = kernels.absorb_blocks(table, features, *addresses)
-    if out.size:
-        _share_out(normalize, outer, threads)
-    return spoiled
+        return alone(packed, x, mask, out, slopes)
+    blocks = machine_code(kernels.count_blocks, element)(packed, x)
+    table = np.empty(4 * job.features * blocks)
+    if blocks:
+        measure = machine_code(kernels.measure_blocks, element, _FLAGS, "float64", int, int)
+        _share_out(functools.partial(measure, packed, x, mask, table), blocks, threads)
+    trouble: int = machine_code(kernels.absorb_blocks, "float64", int)(packed, table, blocks)
+    if out is not None:
+        normalize = machine_code(kernels.normalize, element, result, result, int, int)
+        _share_out(functools.partial(normalize, packed, x, out, slopes), job.outer, threads)
+    return trouble

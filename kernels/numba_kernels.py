@@ -1,194 +1,190 @@
-"""The CPU kernels that Python calls. Arguments named `*_at` are addresses."""
+"""The CPU kernels that Python calls. Each returns the bits of any trouble that it met."""
 
 import numpy as np
-from numba import carray
 
 from . import slots
 from .interface import ADVANCE_WHEN_IDLE, CLEAR_AFTER_DONE, CLEAR_BEFORE_TERMINAL, LEARN
-from .numba_moments import absorb, block_moments, count_limit, is_active
+from .numba_arguments import Job, Memory
+from .numba_moments import absorb, block_moments, is_impossible, is_learning
 from .numba_primitives import (
     Array,
+    Pointer,
     advance,
+    as_type_of,
     data,
     doubles_at,
     entry,
     entry_without_gil,
-    flags_at,
-    floats_at,
+    internal,
+    is_given,
     keep_alive,
+    nothing_like,
     plain,
 )
 from .numba_scaling import normalize_rows
+
+SKIPPED = 1
+IMPOSSIBLE = 2
 
 BLOCK_ELEMENTS = 1 << 18
 MIN_BLOCK_SAMPLES = 256
 MAX_BLOCKS = 64
 
 
-@entry
-def block_rows(outer: int, features: int, inner: int) -> int:
+@internal
+def _check_has_memory(job: Job, x: Pointer) -> None:
+    if job.outer and not is_given(x):
+        raise ValueError("The input tensor has no memory. Was its storage freed?")
+
+
+@internal
+def _block_rows(job: Job) -> int:
     """Rows per block. It follows from the shape alone, so any thread count gives the same bits."""
-    least = max(BLOCK_ELEMENTS // (features * inner), MIN_BLOCK_SAMPLES // inner)
-    return max(least, outer // MAX_BLOCKS + 1)
+    least = max(BLOCK_ELEMENTS // (job.features * job.inner), MIN_BLOCK_SAMPLES // job.inner)
+    return max(least, job.outer // MAX_BLOCKS + 1)
+
+
+@internal
+def _measure(job: Job, x: Pointer, mask: Pointer, table: Pointer, first: int, last: int) -> None:
+    rows, max_abs = _block_rows(job), doubles_at(job.settings_at)[slots.MAX_ABS]
+    for block in range(first, last):
+        start, stop = block * rows, min(block * rows + rows, job.outer)
+        moments = advance(table, 4 * job.features * block)
+        block_moments(x, mask, start, stop, job.features, job.inner, max_abs, moments)
+
+
+@internal
+def _gathered(job: Job, x: Pointer) -> Array:
+    """The rows of a strided `x`, side by side, in memory that serves for any dtype."""
+    size = job.outer * job.features * job.inner
+    scratch = np.empty(size)
+    for row in range(size // job.row_length):
+        source = advance(x, row * job.row_stride)
+        target = advance(as_type_of(data(scratch), x), row * job.row_length)
+        for j in range(job.row_length):
+            target[j] = source[j]
+    return scratch
+
+
+@internal
+def _observe(job: Job, x: Pointer, mask: Pointer, out: Pointer, slopes: Pointer) -> int:
+    trouble = IMPOSSIBLE * is_impossible(job)
+    if job.work & LEARN and job.outer and is_learning(job):
+        blocks = -(-job.outer // _block_rows(job))
+        table = np.empty(4 * job.features * blocks)
+        _measure(job, x, mask, data(table), plain(0), blocks)
+        trouble |= SKIPPED * absorb(job, data(table), blocks)
+        keep_alive(table)
+    if is_given(out):
+        normalize_rows(job, x, out, slopes, job.outer)
+    return trouble
+
+
+@entry
+def observe(packed: Memory, x: Memory, mask: Memory, out: Memory, slopes: Memory) -> int:
+    """The whole job in one call."""
+    job = data(packed)[0]
+    _check_has_memory(job, data(x))
+    if not job.row_stride:
+        return _observe(job, data(x), data(mask), data(out), data(slopes))
+    rows = _gathered(job, data(x))
+    trouble = _observe(job, as_type_of(data(rows), data(x)), data(mask), data(out), data(slopes))
+    keep_alive(rows)
+    return trouble
+
+
+# The same in steps, of which threads share the long ones.
+
+
+@entry
+def count_blocks(packed: Memory, x: Memory) -> int:
+    job = data(packed)[0]
+    _check_has_memory(job, data(x))
+    return -(-job.outer // _block_rows(job)) if job.work & LEARN and is_learning(job) else 0
 
 
 @entry_without_gil
 def measure_blocks(
-    x: Array,
-    mask: Array,
-    table: Array,
-    first: int,
-    last: int,
-    features: int,
-    inner: int,
-    settings_at: int,
+    packed: Memory, x: Memory, mask: Memory, table: Memory, first: int, last: int
 ) -> None:
-    outer = x.size // (features * inner)
-    rows, max_abs = block_rows(outer, features, inner), doubles_at(settings_at)[slots.MAX_ABS]
-    for block in range(first, last):
-        start, stop = block * rows, min(block * rows + rows, outer)
-        moments = advance(data(table), 4 * features * block)
-        block_moments(data(x), mask, start, stop, features, inner, max_abs, moments)
+    job = data(packed)[0]
+    _measure(job, data(x), data(mask), data(table), first, last)
 
 
 @entry
-def absorb_blocks(
-    table: Array,
-    features: int,
-    mean_at: int,
-    var_at: int,
-    count_at: int,
-    skipped_at: int,
-    settings_at: int,
-    paused_at: int,
-) -> bool:
-    settings, blocks = doubles_at(settings_at), table.size // (4 * features)
-    return is_active(settings, paused_at) and absorb(
-        data(table), blocks, features, mean_at, var_at, count_at, skipped_at, settings
-    )
+def absorb_blocks(packed: Memory, table: Memory, blocks: int) -> int:
+    job = data(packed)[0]
+    trouble = IMPOSSIBLE * is_impossible(job)
+    if blocks and is_learning(job):
+        trouble |= SKIPPED * absorb(job, data(table), blocks)
+    return trouble
 
 
 @entry_without_gil
 def normalize(
-    x: Array, out: Array, features: int, inner: int, mean_at: int, var_at: int, settings_at: int
+    packed: Memory, x: Memory, out: Memory, slopes: Memory, first: int, last: int
 ) -> None:
-    settings, outer = doubles_at(settings_at), x.size // (features * inner)
-    mean, var, floor = doubles_at(mean_at), doubles_at(var_at), settings[slots.STD_FLOOR]
-    normalize_rows(data(x), data(out), outer, features, inner, mean, var, floor, settings)
+    job = data(packed)[0]
+    start, own_slopes = first * job.features * job.inner, data(slopes)
+    if is_given(own_slopes):
+        own_slopes = advance(own_slopes, start)
+    source, target = advance(data(x), start), advance(data(out), start)
+    normalize_rows(job, source, target, own_slopes, last - first)
 
 
-@entry
-def observe(
-    x: Array,
-    out: Array,
-    mask: Array,
-    learn: bool,
-    features: int,
-    inner: int,
-    mean_at: int,
-    var_at: int,
-    count_at: int,
-    skipped_at: int,
-    settings_at: int,
-    paused_at: int,
-) -> bool:
-    """The whole job in one call. An empty `out` or `mask` stands for none."""
-    settings, outer, spoiled = doubles_at(settings_at), x.size // (features * inner), False
-    if learn and outer and is_active(settings, paused_at):
-        rows, max_abs = block_rows(outer, features, inner), settings[slots.MAX_ABS]
-        blocks = -(-outer // rows)
-        table = np.empty(4 * features * blocks)
-        for block in range(blocks):
-            start, stop = block * rows, min(block * rows + rows, outer)
-            moments = advance(data(table), 4 * features * block)
-            block_moments(data(x), mask, start, stop, features, inner, max_abs, moments)
-        spoiled = absorb(
-            data(table), blocks, features, mean_at, var_at, count_at, skipped_at, settings
-        )
-        keep_alive(table)
-    if out.size:
-        mean, var, floor = doubles_at(mean_at), doubles_at(var_at), settings[slots.STD_FLOOR]
-        normalize_rows(data(x), data(out), outer, features, inner, mean, var, floor, settings)
-    return spoiled
-
-
-@entry
-def observe_at(
-    x_at: int, out_at: int, size: int, learn: bool, features: int, inner: int,
-    mean_at: int, var_at: int, count_at: int, skipped_at: int, settings_at: int, paused_at: int,
-) -> bool:  # fmt: skip
-    """For float32 tensors, whose conversion to arrays and back costs more than a small batch."""
-    x, out = carray(floats_at(x_at), size), carray(floats_at(out_at), size)
-    return bool(observe(
-        x, out, carray(flags_at(x_at), 0), learn, features, inner,
-        mean_at, var_at, count_at, skipped_at, settings_at, paused_at,
-    ))  # fmt: skip
-
-
-@entry
-def scale_rewards(reward: Array, out: Array, var_at: int, settings_at: int, peak_at: int) -> None:
-    settings = doubles_at(settings_at)
-    floor, bound = settings[slots.STD_FLOOR], settings[slots.RETURN_BOUND]
-    if bound > 0:
-        floor = max(floor, doubles_at(peak_at)[0] / bound)
-    no_mean = np.empty(1)
-    no_mean[0] = 0.0
-    one, var = plain(1), doubles_at(var_at)
-    normalize_rows(data(reward), data(out), out.size, one, one, data(no_mean), var, floor, settings)
-    keep_alive(no_mean)
+@internal
+def _reward_step(
+    job: Job, returns: Pointer, reward: Pointer,
+    terminated: Pointer, truncated: Pointer, mask: Pointer, out: Pointer,
+) -> int:  # fmt: skip
+    settings, envs = doubles_at(job.settings_at), job.outer
+    trouble = IMPOSSIBLE * is_impossible(job)
+    learning = job.work & LEARN != 0 and is_learning(job)
+    if learning or job.work & ADVANCE_WHEN_IDLE:
+        gamma, max_abs = settings[slots.GAMMA], settings[slots.MAX_ABS]
+        clear_before = job.work & CLEAR_BEFORE_TERMINAL != 0
+        clear_after = job.work & CLEAR_AFTER_DONE != 0
+        scratch = np.empty(envs + 4)
+        samples, moments = data(scratch), advance(data(scratch), envs)
+        peak, records = doubles_at(job.peak_at), 0
+        largest, masked = peak[0], is_given(mask)
+        # Stand-ins for what is absent keep the loop free of branches.
+        stepping = mask if masked else terminated
+        cut_short = truncated if is_given(truncated) else terminated
+        for i in range(envs):
+            value, before = np.float64(reward[i]), returns[i]
+            good = abs(value) <= max_abs
+            current = 0.0 if clear_before & (terminated[i] != 0) else before * gamma
+            current += value if good else 0.0
+            samples[i] = current if good else np.nan
+            records += abs(current) > largest
+            current = 0.0 if clear_after & ((terminated[i] | cut_short[i]) != 0) else current
+            returns[i] = before if masked & (stepping[i] == 0) else current
+        if learning:
+            one = plain(1)
+            block_moments(samples, mask, plain(0), envs, one, one, np.inf, moments)
+            trouble |= SKIPPED * absorb(job, moments, one)
+            for i in range(envs if records else 0):  # a float maximum would not vectorize
+                if abs(samples[i]) > largest and (not masked or mask[i]):
+                    largest = abs(samples[i])
+            peak[0] = largest
+        keep_alive(scratch)
+    if is_given(out):
+        normalize_rows(job, reward, out, nothing_like(out), envs)
+    return trouble
 
 
 @entry
 def reward_step(
-    reward: Array,
-    out: Array,
-    returns: Array,
-    terminated: Array,
-    truncated: Array,
-    mask: Array,
-    rule: int,
-    mean_at: int,
-    var_at: int,
-    count_at: int,
-    skipped_at: int,
-    settings_at: int,
-    paused_at: int,
-    peak_at: int,
-) -> bool:
-    """An empty `out` or `mask` stands for none."""
-    settings, envs = doubles_at(settings_at), reward.size
-    learning = (
-        rule & LEARN != 0
-        and is_active(settings, paused_at)
-        and doubles_at(count_at)[0] < count_limit(settings)
+    packed: Memory, returns: Memory, reward: Memory,
+    terminated: Memory, truncated: Memory, mask: Memory, out: Memory,
+) -> int:  # fmt: skip
+    job = data(packed)[0]
+    _check_has_memory(job, data(reward))
+    rows = _gathered(job, data(reward)) if job.row_stride else np.empty(0)
+    values = as_type_of(data(rows), data(reward)) if job.row_stride else data(reward)
+    trouble = _reward_step(
+        job, data(returns), values, data(terminated), data(truncated), data(mask), data(out)
     )
-    spoiled = False
-    if learning or rule & ADVANCE_WHEN_IDLE:
-        gamma, max_abs = settings[slots.GAMMA], settings[slots.MAX_ABS]
-        clear_before, clear_after = rule & CLEAR_BEFORE_TERMINAL != 0, rule & CLEAR_AFTER_DONE != 0
-        scratch = np.empty(envs + 4)
-        samples, moments = data(scratch), advance(data(scratch), envs)
-        peak, records = doubles_at(peak_at), 0
-        largest, masked = peak[0], mask.size > 0
-        stepping = mask if masked else terminated
-        for i in range(envs):
-            value, before = np.float64(reward[i]), returns[i]
-            good = abs(value) <= max_abs
-            current = 0.0 if clear_before & terminated[i] else before * gamma
-            current += value if good else 0.0
-            samples[i] = current if good else np.nan
-            records += abs(current) > largest
-            current = 0.0 if clear_after & (terminated[i] | truncated[i]) else current
-            returns[i] = before if masked & (not stepping[i]) else current
-        if learning:
-            one = plain(1)
-            block_moments(samples, mask, plain(0), envs, one, one, np.inf, moments)
-            spoiled = absorb(moments, one, one, mean_at, var_at, count_at, skipped_at, settings)
-            for i in range(envs if records else 0):  # a float maximum would not vectorize
-                if abs(samples[i]) > largest and (mask.size == 0 or mask[i]):
-                    largest = abs(samples[i])
-            peak[0] = largest
-        keep_alive(scratch)
-    if out.size:
-        scale_rewards(reward, out, var_at, settings_at, peak_at)
-    return spoiled
+    keep_alive(rows)
+    return trouble

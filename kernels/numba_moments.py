@@ -7,13 +7,14 @@ width. Moments are tables of four rows: count, mean, sum of squared deviations, 
 import numpy as np
 
 from . import slots
+from .numba_arguments import Job
 from .numba_primitives import (
-    Array,
     Pointer,
     advance,
     data,
     doubles_at,
     internal,
+    is_given,
     keep_alive,
     multiply_add,
 )
@@ -22,7 +23,7 @@ LANES = 512
 
 
 @internal
-def lane_count(width: int, samples: int) -> int:
+def _lane_count(width: int, samples: int) -> int:
     """A power-of-two number of rows, which leaves vector loops no remainder at most widths."""
     rows = 1
     while 2 * rows * width <= LANES and 32 * rows <= samples:
@@ -34,7 +35,8 @@ def lane_count(width: int, samples: int) -> int:
 def _accumulate(
     x: Pointer, length: int, lanes: int, shift: Pointer, total: Pointer, squares: Pointer
 ) -> None:
-    start = 0
+    # Subtracting by multiply-add gives the same bits, and spares the adders, which are the limit.
+    start, minus_one = 0, -lanes / lanes  # the compiler must not know its value
     while start + 4 * lanes <= length:
         first = advance(x, start)
         second = advance(first, lanes)
@@ -42,7 +44,8 @@ def _accumulate(
         fourth = advance(third, lanes)
         for j in range(lanes):
             k = shift[j]
-            a, b, c, d = first[j] - k, second[j] - k, third[j] - k, fourth[j] - k
+            a, b = multiply_add(k, minus_one, first[j]), multiply_add(k, minus_one, second[j])
+            c, d = multiply_add(k, minus_one, third[j]), multiply_add(k, minus_one, fourth[j])
             total[j] += (a + b) + (c + d)
             partial = multiply_add(a, a, multiply_add(b, b, squares[j]))
             squares[j] = multiply_add(c, c, multiply_add(d, d, partial))
@@ -58,12 +61,12 @@ def _accumulate(
 
 @internal
 def _careful_moments(
-    x: Pointer, mask: Array, start: int, stop: int, features: int, inner: int, max_abs: float
+    x: Pointer, mask: Pointer, start: int, stop: int, features: int, inner: int, max_abs: float
 ) -> tuple[float, float, float]:
     """(count, mean, squared deviations) of the feature that `x` points at, testing each value."""
     n = shift = total = squares = 0.0
     for row in range(start, stop):
-        if mask.size == 0 or mask[row]:
+        if not is_given(mask) or mask[row]:
             for i in range(inner):
                 value = np.float64(x[row * features * inner + i])
                 if abs(value) <= max_abs:
@@ -79,7 +82,7 @@ def _careful_moments(
 @internal
 def block_moments(
     x: Pointer,
-    mask: Array,
+    mask: Pointer,
     start: int,
     stop: int,
     features: int,
@@ -90,12 +93,12 @@ def block_moments(
     """Sum without testing values, then redo the features whose sums betray a bad one."""
     for j in range(4 * features):
         table[j] = 0.0
-    while mask.size and start < stop and not mask[start]:
+    while is_given(mask) and start < stop and not mask[start]:
         start += 1
     if start == stop:
         return
     width = features if inner == 1 else 1
-    lanes = lane_count(width, (stop - start) * inner)
+    lanes = _lane_count(width, (stop - start) * inner)
     scratch = np.empty(3 * lanes)
     shift = data(scratch)
     total, squares = advance(shift, lanes), advance(shift, 2 * lanes)
@@ -110,9 +113,9 @@ def block_moments(
         n, row = 0.0, start
         while row < stop:
             end = row + 1
-            if mask.size == 0 or mask[row]:
+            if not is_given(mask) or mask[row]:
                 if inner == 1:  # neighbouring rows form one run in memory
-                    end = stop if mask.size == 0 else end
+                    end = end if is_given(mask) else stop
                     while end < stop and mask[end]:
                         end += 1
                 run = advance(origin, row * features * inner)
@@ -163,27 +166,29 @@ def _pool(
 
 
 @internal
-def is_active(settings: Pointer, paused_at: int) -> bool:
-    return settings[slots.FROZEN] <= 0.5 and doubles_at(paused_at)[0] <= 0.5
+def is_learning(job: Job) -> bool:
+    settings, count = doubles_at(job.settings_at), doubles_at(job.count_at)
+    until, reached = settings[slots.UNTIL], False
+    for j in range(job.features if until > 0 else 0):
+        reached |= count[j] >= until
+    return settings[slots.FROZEN] <= 0.5 and doubles_at(job.paused_at)[0] <= 0.5 and not reached
 
 
 @internal
-def count_limit(settings: Pointer) -> float:
-    return settings[slots.UNTIL] if settings[slots.UNTIL] > 0 else np.inf
+def is_impossible(job: Job) -> bool:
+    """Whether no data could have led to the state. `Alerts.if_impossible` has the same rule."""
+    mean, var, count = doubles_at(job.mean_at), doubles_at(job.var_at), doubles_at(job.count_at)
+    possible = 0
+    for j in range(job.features):
+        is_finite = abs(mean[j]) + var[j] + count[j] < np.inf
+        possible += is_finite & (var[j] >= 0) & (count[j] >= 0) & (var[j] + count[j] > 0)
+    return possible < job.features
 
 
 @internal
-def absorb(
-    table: Pointer,
-    blocks: int,
-    features: int,
-    mean_at: int,
-    var_at: int,
-    count_at: int,
-    skipped_at: int,
-    settings: Pointer,
-) -> bool:
+def absorb(job: Job, table: Pointer, blocks: int) -> bool:
     """Merge the blocks' moments into the state, and tell whether a value was skipped."""
+    features, settings = job.features, doubles_at(job.settings_at)
     n, means = table, advance(table, features)
     spreads, bad = advance(table, 2 * features), advance(table, 3 * features)
     for j in range(features):
@@ -198,17 +203,16 @@ def absorb(
                     n[j], means[j], spreads[j], other[j], other[features + j], block_var
                 )
 
-    mean, var = doubles_at(mean_at), doubles_at(var_at)
-    count, skipped = doubles_at(count_at), doubles_at(skipped_at)
-    until, decay = count_limit(settings), 1.0 - settings[slots.MOMENTUM]
+    mean, var = doubles_at(job.mean_at), doubles_at(job.var_at)
+    count, skipped = doubles_at(job.count_at), doubles_at(job.skipped_at)
+    decay = 1.0 - settings[slots.MOMENTUM]
     heaviest = 1.0 if settings[slots.PER_BATCH] > 0.5 else np.inf
     spoiled = 0
     for j in range(features):
-        dropped = bad[j] if count[j] < until else 0.0
-        skipped[j] += dropped
-        spoiled += dropped > 0
+        skipped[j] += bad[j]
+        spoiled += bad[j] > 0
     for j in range(features):
         old = count[j], mean[j], var[j]
         new = _pool(old[0] * decay, old[1], old[2], min(n[j], heaviest), means[j], spreads[j])
-        count[j], mean[j], var[j] = new if (n[j] > 0) & (old[0] < until) else old
+        count[j], mean[j], var[j] = new if n[j] > 0 else old
     return spoiled > 0

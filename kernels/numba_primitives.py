@@ -12,7 +12,10 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
+
+from .numba_arguments import MemoryType
 
 Pointer = Any
 Array = np.ndarray
@@ -42,28 +45,59 @@ def entry_without_gil(function: Callable[..., Any]) -> Any:
     return entry(function, nogil=True)
 
 
-def _pointer_from_address(element: Any) -> Any:
-    result = types.CPointer(element)
+@intrinsic
+def doubles_at(_: Any, address: Any) -> Any:
+    result = types.CPointer(types.float64)
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.inttoptr(args[0], context.get_value_type(result))
 
-    return intrinsic(lambda _, address: (result(address), emit))
-
-
-doubles_at = _pointer_from_address(types.float64)
-floats_at = _pointer_from_address(types.float32)
-flags_at = _pointer_from_address(types.boolean)
+    return result(address), emit
 
 
 @intrinsic
-def data(_: Any, array: Any) -> Any:
-    """The start of a contiguous array. For a local array, call `keep_alive` after the last use."""
+def data(_: Any, owner: Any) -> Any:
+    """The start of `Memory`, or of a local array, which needs `keep_alive` after the last use."""
+    result = types.CPointer(owner.dtype)
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return context.make_array(array)(context, builder, args[0]).data
+        if isinstance(owner, MemoryType):
+            return builder.bitcast(args[0], context.get_value_type(result))
+        return context.make_array(owner)(context, builder, args[0]).data
 
-    return types.CPointer(array.dtype)(array), emit
+    return result(owner), emit
+
+
+@intrinsic
+def is_given(_: Any, pointer: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return cgutils.is_not_null(builder, args[0])
+
+    return types.boolean(pointer), emit
+
+
+@intrinsic
+def is_same(_: Any, a: Any, b: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.icmp_unsigned("==", args[0], builder.bitcast(args[1], args[0].type))
+
+    return types.boolean(a, b), emit
+
+
+@intrinsic
+def nothing_like(_: Any, pointer: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return cgutils.get_null_value(args[0].type)
+
+    return pointer(pointer), emit
+
+
+@intrinsic
+def as_type_of(_: Any, scratch: Any, pointer: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.bitcast(args[0], args[1].type)
+
+    return pointer(scratch, pointer), emit
 
 
 @intrinsic

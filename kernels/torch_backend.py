@@ -1,18 +1,21 @@
-"""The plain-torch back end: for tracing, gradients and any device. It never branches on a value.
+"""The plain-torch back end: for tracing, transforms and any device. It never branches on a value.
 
-`scripted` and what it calls must stay within TorchScript.
+Run eagerly on a GPU, each op costs a launch, so the ops are few. `scripted` and what it calls must
+stay within TorchScript.
 """
 
 import math
+import warnings
 
 import torch
 from torch import Tensor
 
 from . import interface, slots
-from .interface import State
+from .interface import EMIT, LEARN, Plan, State, Task
+from .probes import is_readable, untraced
 
 TAKES_ARRAYS = False
-Shortcut = None
+_SMALLEST_WEIGHT = 1e-300
 
 
 def store(buffer: Tensor, value: Tensor) -> None:
@@ -24,34 +27,52 @@ def store(buffer: Tensor, value: Tensor) -> None:
     buffer[...] = value
 
 
-def divisor(var: Tensor, settings: Tensor) -> Tensor:
-    spread = (var + settings[slots.EPS]).sqrt() + settings[slots.STD_OFFSET]
-    return torch.maximum(spread, settings[slots.STD_FLOOR]).clamp(min=slots.SMALLEST_DIVISOR)
-
-
-def reward_divisor(var: Tensor, settings: Tensor, peak: Tensor) -> Tensor:
-    bound = settings[slots.RETURN_BOUND]
-    return torch.maximum(divisor(var, settings), torch.where(bound > 0, peak / bound, 0.0))
-
-
 def work_dtype(x: Tensor) -> torch.dtype:
     """float64 where float32 would lose digits of `x` before the mean is subtracted."""
     wide = x.element_size() == 8 or (x.element_size() == 4 and not x.is_floating_point())
     return torch.float64 if wide else torch.float32
 
 
+def _unpacked(settings: Tensor) -> list[Tensor]:
+    """One op, where indexing would take one for each setting."""
+    return list(settings.unbind())
+
+
+def divisor(var: Tensor, settings: Tensor, peak: Tensor | None = None) -> Tensor:
+    return _divisor(var, _unpacked(settings), peak)
+
+
+def _divisor(var: Tensor, setting: list[Tensor], peak: Tensor | None) -> Tensor:
+    floor = setting[slots.STD_FLOOR].clamp(min=slots.SMALLEST_DIVISOR)
+    if peak is not None:
+        bound = setting[slots.RETURN_BOUND]
+        floor = torch.where(bound > 0, torch.maximum(floor, peak / bound), floor)
+    return torch.maximum((var + setting[slots.EPS]).sqrt() + setting[slots.STD_OFFSET], floor)
+
+
 def limit(y: Tensor, settings: Tensor) -> Tensor:
-    clip = torch.where(settings[slots.CLIP_ON] > 0.5, settings[slots.CLIP], math.inf).to(y.dtype)
-    y = torch.where(y > clip, clip, torch.where(y < -clip, -clip, y))
-    return torch.where((y != y) & (settings[slots.ZERO_NAN] > 0.5), 0.0, y)
+    return _limit(y, _unpacked(settings))
+
+
+def _limit(y: Tensor, setting: list[Tensor]) -> Tensor:
+    clip = setting[slots.CLIP].masked_fill(setting[slots.CLIP_ON] <= 0.5, math.inf)
+    if y.requires_grad:  # `clamp` would give NaN a gradient of 0
+        clip = clip.to(y.dtype)
+        y = torch.where(y > clip, clip, torch.where(y < -clip, -clip, y))
+    else:
+        y = y.clamp(-clip, clip)
+    return y.masked_fill((y != y) & (setting[slots.ZERO_NAN] > 0.5), 0.0)
 
 
 def coefficients(mean: Tensor, var: Tensor, settings: Tensor, dtype: torch.dtype) -> Tensor:
     """Rows (high, low, scale) of `((x - high) - low) * scale`, exact in float32 at large means."""
+    return _coefficients(mean, divisor(var, settings, None), dtype)
+
+
+def _coefficients(mean: Tensor, spread: Tensor, dtype: torch.dtype) -> Tensor:
     high = mean.to(dtype)
-    low = (mean - high.double()).to(dtype)
     # Stacking makes Inductor compute these once, not once per element of the batch.
-    return torch.stack([high, low, divisor(var, settings).reciprocal().to(dtype)])
+    return torch.stack([high, (mean - high.double()).to(dtype), spread.reciprocal().to(dtype)])
 
 
 def apply_coefficients(x: Tensor, table: Tensor, inner: int) -> Tensor:
@@ -62,26 +83,80 @@ def apply_coefficients(x: Tensor, table: Tensor, inner: int) -> Tensor:
     return (((x.reshape(-1, table.size(1), inner) - table[0]) - table[1]) * table[2]).view_as(x)
 
 
-def normalize(x: Tensor, mean: Tensor, var: Tensor, settings: Tensor, inner: int) -> Tensor:
-    dtype = work_dtype(x)
-    table = coefficients(mean, var, settings, dtype)
+def _for_a_graph(
+    x: Tensor, mean: Tensor, var: Tensor, settings: Tensor, peak: Tensor | None, inner: int
+) -> Tensor:
+    """Normalize with no float64 work per element. A saved graph's buffers may have been cast."""
+    setting, dtype = _unpacked(settings.double()), work_dtype(x)
+    centre = mean.double() if peak is None else torch.zeros_like(mean).double()
+    table = _coefficients(centre, _divisor(var.double(), setting, peak), dtype)
     # A trace keeps no shape check, but `view_as` fails there if the input was broadcast.
-    return limit(apply_coefficients(x.to(dtype), table, inner), settings).view_as(x)
+    return _limit(apply_coefficients(x.to(dtype), table, inner), setting).view_as(x)
 
 
 def scripted(
-    x: Tensor, mean: Tensor, var: Tensor, settings: Tensor, shape: list[int], inner: int
-) -> Tensor:
-    """`normalize` with the rules for shapes and dtypes, whose usual code TorchScript can't run."""
+    x: Tensor, mean: Tensor, var: Tensor, settings: Tensor, peak: Tensor | None,
+    shape: list[int], inner: int,
+) -> Tensor:  # fmt: skip
+    """Normalize, with the rules for shapes and dtypes, whose usual code TorchScript can't run."""
     if x.dim() < len(shape) or list(x.shape[x.dim() - len(shape) :]) != shape:
         raise ValueError(f"ObsNorm expects trailing shape {shape}, got {x.shape}.")
-    y = normalize(x, mean, var, settings, inner)
+    if var.element_size() < 4:
+        warnings.warn(  # noqa: B028 (TorchScript has no stack levels)
+            "A scripted normalizer was cast to 16 bits, which has rounded its statistics and eps, "
+            "so its output may be far off. Cast the module before scripting it."
+        )
+    y = _for_a_graph(x, mean, var, settings, peak, inner)
     return y.to(x.dtype if x.is_floating_point() else torch.float32)
 
 
-def denormalize(y: Tensor, mean: Tensor, var: Tensor, settings: Tensor, inner: int) -> Tensor:
-    rows = y.double().reshape(-1, mean.numel(), inner)
-    return (rows * divisor(var, settings).reshape(-1, 1) + mean.reshape(-1, 1)).view_as(y)
+def _for_onnx(state: State, x: Tensor) -> Tensor:
+    """The present formula as constants, because many ONNX runtimes lack float64."""
+    with untraced():
+        dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
+        centre = state.mean if state.peak is None else torch.zeros_like(state.mean)
+        table = _coefficients(centre, divisor(state.var, state.settings, state.peak), dtype)
+        setting = state.settings.tolist()
+    y = apply_coefficients(x.to(dtype), table, state.inner)
+    if setting[slots.CLIP_ON] > 0.5:
+        clip = min(setting[slots.CLIP], torch.finfo(dtype).max)
+        y = y.clamp(-clip, clip)
+    return y.masked_fill(y != y, 0.0) if setting[slots.ZERO_NAN] > 0.5 else y
+
+
+def _normalize(state: State, x: Tensor, setting: list[Tensor], dtype: torch.dtype) -> Tensor:
+    if torch.jit.is_tracing() and torch.onnx.is_in_onnx_export():
+        return _for_onnx(state, x).to(dtype)
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        y = _for_a_graph(x, state.mean, state.var, state.settings, state.peak, state.inner)
+        return y.to(dtype)
+    # Eagerly, float64 takes five ops fewer than the split mean.
+    rows, spread = _rows(state, x), _per_feature(state, _divisor(state.var, setting, state.peak))
+    centred = rows if state.peak is not None else rows - _per_feature(state, state.mean)
+    y = _limit((centred / spread).to(torch.promote_types(work_dtype(x), dtype)), setting).to(dtype)
+    return y if rows is x else y.reshape(x.shape)
+
+
+def denormalize(state: State, y: Tensor) -> Tensor:
+    spread = _per_feature(state, divisor(state.var, state.settings, state.peak))
+    x = _rows(state, adopt(y)) * spread
+    return (x if state.peak is not None else x + _per_feature(state, state.mean)).reshape(y.shape)
+
+
+def _rows(state: State, x: Tensor) -> Tensor:
+    """`x` as (outer, features), or (outer, features, inner)."""
+    if state.inner > 1:
+        return x.reshape(-1, state.features, state.inner)
+    return x if x.dim() == 2 and x.size(1) == state.features else x.reshape(-1, state.features)
+
+
+def _flat(values: Tensor) -> Tensor:
+    """A 0-dim tensor would take the other operand's dtype. See also `store`."""
+    return values if values.dim() == 1 else values.view(-1)
+
+
+def _per_feature(state: State, values: Tensor) -> Tensor:
+    return values.view(-1, 1) if state.inner > 1 else _flat(values)
 
 
 def pool(
@@ -100,90 +175,109 @@ def pool(
 
 
 def is_learning(count: Tensor, settings: Tensor, paused: Tensor) -> Tensor:
-    until = settings[slots.UNTIL]
-    return (settings[slots.FROZEN] <= 0.5) & (paused <= 0.5) & ((until <= 0) | (count < until))
+    return _is_learning(count, _unpacked(settings), paused)
 
 
-def _learn(state: State, x: Tensor, usable: Tensor, bad: Tensor) -> None:
-    """Absorb the usable elements of float64 `x`, shaped (outer, features, inner)."""
-    mean, var, count, skipped, settings, paused = state.tensors[:6]
-    n = usable.sum((0, 2)).double()
-    safe_n = n.clamp(min=1)
-    rough_mean = torch.where(usable, x, 0.0).sum((0, 2)) / safe_n
-    centred = torch.where(usable, x - rough_mean[:, None], 0.0)
-    residue = centred.sum((0, 2)) / safe_n
-    batch_var = (centred.square().sum((0, 2)) / safe_n - residue.square()).clamp(min=0)
-
-    learning = is_learning(count, settings, paused)
-    n = torch.where(learning, n.view_as(count), 0.0)
-    new_count, new_mean, new_var = pool(
-        torch.where(n > 0, count * (1 - settings[slots.MOMENTUM]), count),
-        mean,
-        var,
-        torch.where(settings[slots.PER_BATCH] > 0.5, n.clamp(max=1), n),
-        (rough_mean + residue).view_as(mean),
-        batch_var.view_as(var),
-    )
-    store(skipped, skipped + bad.sum((0, 2)).view_as(skipped) * learning)
-    store(count, new_count)
-    store(mean, new_mean)
-    store(var, new_var)
-    state.maybe_skipped = skipped.is_cpu
+def _is_learning(count: Tensor, setting: list[Tensor], paused: Tensor) -> Tensor:
+    until, largest = setting[slots.UNTIL], count.max() if count.dim() else count
+    is_active = torch.maximum(setting[slots.FROZEN], paused) <= 0.5
+    return is_active & ((until <= 0) | (largest < until))
 
 
-def observe(
-    state: State, x: Tensor, mask: Tensor | None, learn: bool, out_dtype: torch.dtype | None
-) -> Tensor | None:
-    mean, var, _, _, settings, _ = state.tensors
-    if learn:
-        rows = x.detach().reshape(-1, state.features, state.inner).double()
-        good = rows.abs() <= settings[slots.MAX_ABS]
-        if mask is None:
-            _learn(state, rows, good, ~good)
-        else:
-            active = mask.reshape(-1, 1, 1)
-            _learn(state, rows, good & active, ~good & active)
-    if out_dtype is None:
-        return None
-    return normalize(x, mean, var, settings, state.inner).to(out_dtype)
+def _learn(
+    state: State, setting: list[Tensor], rows: Tensor, good: Tensor, offered: Tensor, refine: bool
+) -> Tensor:
+    """Absorb what is `good` and `offered` of float64 `rows`, and give that, with 0 for the rest."""
+    dims = (0, 2) if state.inner > 1 else 0
+    usable = good & offered
+    n, unusable = usable.sum(dims, dtype=torch.float64), ~usable
+    safe_n, kept = n.clamp(min=1), rows.masked_fill(unusable, 0.0)
+    batch_mean = kept.sum(dims) / safe_n
+    centred = (kept - _per_feature(state, batch_mean)).masked_fill(unusable, 0.0)
+    batch_var = (centred * centred).sum(dims) / safe_n
+    if refine:  # a sum of float64 values rounds, and a constant's variance must still be 0
+        residue = centred.sum(dims) / safe_n
+        batch_mean = batch_mean + residue
+        batch_var = batch_var.addcmul(residue, residue, value=-1).clamp(min=0)
+    _flat(state.skipped).add_((offered ^ usable).sum(dims))
+
+    # Chan's merge, in place. A feature without values has a share of 0.
+    count, mean, var = _flat(state.count), _flat(state.mean), _flat(state.var)
+    has_values = n.sign()
+    weight = torch.where(setting[slots.PER_BATCH] > 0.5, has_values, n)
+    count.addcmul_(count * has_values, setting[slots.MOMENTUM], value=-1).add_(weight)
+    share, delta = weight / count.clamp(min=_SMALLEST_WEIGHT), batch_mean - mean
+    step = delta * share
+    mean.add_(step)
+    var.addcmul_(delta, step).lerp_(batch_var, share)
+    return kept
 
 
-def scale_rewards(state: State, reward: Tensor, out_dtype: torch.dtype) -> Tensor:
-    _, var, _, _, settings, _, peak = state.tensors
-    dtype = work_dtype(reward)
-    scale = reward_divisor(var, settings, peak).reciprocal().to(dtype)
-    return limit(reward.to(dtype) * scale, settings).to(out_dtype)
+def adopt(x: Tensor) -> Tensor:
+    """Booleans and the rarer types take no part in torch's arithmetic."""
+    return x if x.is_floating_point() and x.element_size() > 1 else x.to(work_dtype(x))
 
 
-def reward_step(
-    state: State,
-    returns: Tensor,
-    reward: Tensor,
-    terminated: Tensor,
-    truncated: Tensor | None,
-    mask: Tensor | None,
-    rule: int,
-    out_dtype: torch.dtype | None,
-) -> Tensor | None:
-    _, _, count, _, settings, paused, peak = state.tensors
-    values = reward.detach().reshape(-1).double()
-    terminated = terminated.reshape(-1)
-    active = torch.ones_like(terminated) if mask is None else mask.reshape(-1)
-    good = values.abs() <= settings[slots.MAX_ABS]
-    past = returns * settings[slots.GAMMA]
-    if rule & interface.CLEAR_BEFORE_TERMINAL:
-        past = torch.where(terminated, 0.0, past)
-    current = past + torch.where(good, values, 0.0)
+def plan_observe(state: State, task: Task, x: Tensor, mask: Tensor | None) -> Plan:
+    def observe(x: Tensor, mask: Tensor | None, out: Tensor | None) -> Tensor | None:
+        is_watched, setting = _look_before(state), _unpacked(state.settings)
+        if task.work & LEARN:
+            rows = _rows(state, x.detach() if x.requires_grad else x).double()
+            offered = _is_learning(state.count, setting, state.paused)
+            if mask is not None:
+                spread_out = mask.reshape(-1, 1).expand(-1, task.mask_span)
+                offered = offered & spread_out.reshape((-1, 1, 1) if state.inner > 1 else (-1, 1))
+            good = rows.abs() <= setting[slots.MAX_ABS]
+            _learn(state, setting, rows, good, offered, work_dtype(x) == torch.float64)
+            if is_watched:
+                state.watcher.about_skips(state.skipped)
+        if not task.work & EMIT:
+            return None
+        y = _normalize(state, x, setting, task.out_dtype)
+        return y if out is None else out.copy_(y)
 
-    learning = is_learning(count, settings, paused) & bool(rule & interface.LEARN)
-    usable = (active & good & learning).view(-1, 1, 1)
-    rows = current.view(-1, 1, 1)
-    _learn(state, rows, usable, (active & ~good & learning).view(-1, 1, 1))
-    store(peak, torch.maximum(peak, torch.where(usable, rows.abs(), 0.0).max()))
+    return observe
 
-    if rule & interface.CLEAR_AFTER_DONE:
-        done = terminated if truncated is None else terminated | truncated.reshape(-1)
-        current = torch.where(done, 0.0, current)
-    advancing = active if rule & interface.ADVANCE_WHEN_IDLE else active & learning
-    returns.copy_(torch.where(advancing, current, returns))
-    return None if out_dtype is None else scale_rewards(state, reward, out_dtype)
+
+def plan_reward_step(state: State, task: Task, reward: Tensor) -> Plan:
+    def step(
+        returns: Tensor, reward: Tensor,
+        terminated: Tensor, truncated: Tensor | None, mask: Tensor | None,
+    ) -> Tensor | None:  # fmt: skip
+        assert state.peak is not None
+        is_watched, setting = _look_before(state), _unpacked(state.settings)
+        values = _flat((reward.detach() if reward.requires_grad else reward).double().contiguous())
+        good, past = values.abs() <= setting[slots.MAX_ABS], returns
+        if task.work & interface.CLEAR_BEFORE_TERMINAL:
+            past = past.masked_fill(_flat(terminated), 0.0)
+        current = values.masked_fill(~good, 0.0).addcmul(past, setting[slots.GAMMA])
+
+        offered = _is_learning(state.count, setting, state.paused)
+        if not task.work & LEARN:
+            offered = torch.zeros_like(offered)
+        if mask is not None:
+            offered = offered & _flat(mask)
+        kept = _learn(state, setting, current[:, None], good[:, None], offered.view(-1, 1), True)
+        _flat(state.peak).clamp_(min=torch.linalg.vector_norm(kept, math.inf))
+
+        if task.work & interface.CLEAR_AFTER_DONE:
+            done = _flat(terminated) if truncated is None else _flat(terminated) | _flat(truncated)
+            current = current.masked_fill(done, 0.0)
+        if not task.work & interface.ADVANCE_WHEN_IDLE:
+            current = torch.where(offered, current, returns)
+        elif mask is not None:
+            current = torch.where(_flat(mask), current, returns)
+        returns.copy_(current)
+        if is_watched:
+            state.watcher.about_skips(state.skipped)
+        return _normalize(state, reward, setting, task.out_dtype) if task.work & EMIT else None
+
+    return step
+
+
+def _look_before(state: State) -> bool:
+    """Checks the state if that costs no host sync, and tells whether it did."""
+    is_watched = is_readable(state.mean) and state.mean.is_cpu
+    if is_watched:
+        state.watcher.if_impossible(state.buffers)
+    return is_watched

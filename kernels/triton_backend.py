@@ -1,125 +1,156 @@
-"""The CUDA back end: launches the Triton kernels. Nothing here reads a value on the host.
+"""The CUDA back end: plans the Triton kernels' launches. Nothing here reads a value on the host."""
 
-Tiles are fixed, not autotuned: autotuning reruns a kernel, which would count a batch twice.
-"""
-
-import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from . import triton_kernels as kernels
-from .interface import State
-from .versions import bump_versions
+from . import triton_tiling
+from .interface import EMIT, KEEP_ARRAYS, LEARN, WIDE, Plan, State, Task
+from .probes import bump_versions
+from .triton_launch import Launch
+from .triton_tiling import Tiling
 
 TAKES_ARRAYS = False
-Shortcut = None
-TILE_ELEMENTS = 1024  # larger tiles spill registers
-MAX_COLS = 32
-ONE_LAUNCH_TILES = 16  # past this, too few programs would share the work
-MAX_PARTS = 128  # every program of the second launch merges all parts
-PROGRAMS = 1024  # enough to fill a large GPU
+REWARD_ROWS = 512  # more spill registers
+
+Launches = Callable[..., None]
 
 
-def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any) -> None:
-    """Run on `device` and its current stream."""
-    if device.type == "cuda" and device.index != torch.cuda.current_device():
-        with torch.cuda.device(device):
-            kernel[grid](*args)
-    else:
-        kernel[grid](*args)
-
-
-@functools.cache
-def _tiling(features: int, inner: int) -> tuple[int, tuple[int, int, int, int]]:
-    """The number of column blocks, and the kernels' constants."""
-    # With an inner dimension, neighbours in memory belong to one feature.
-    cols = 1 if inner >= MAX_COLS else min(MAX_COLS, 1 << (features - 1).bit_length())
-    return -(-features // cols), (features, inner, TILE_ELEMENTS // cols, cols)
-
-
-def _split(samples: int, rows: int, most_parts: int) -> tuple[int, int]:
-    """(parts, tiles per part) that cover the samples."""
-    all_tiles = -(-samples // rows)
-    tiles = -(-all_tiles // max(most_parts, 1))
-    return -(-all_tiles // tiles), tiles
-
-
-def _dense(x: Tensor) -> Tensor:
+def adopt(x: Tensor) -> Tensor:
     x = x.resolve_neg().contiguous()
     return x.view(torch.uint8) if x.dtype == torch.bool else x
 
 
-def _flags(flags: Tensor | None) -> Tensor | None:
-    return None if flags is None else _dense(flags)
+def plan_observe(state: State, task: Task, x: Tensor, mask: Tensor | None) -> Plan:
+    samples, dtype, emits = x.numel() // state.features, task.out_dtype, task.work & EMIT
+    learned, buffers = state.picker(), state.buffers
+    learn = normalize = None
+    if samples and task.work & LEARN:
+        learn = _learning(state, samples, None if mask is None else task.mask_span, bool(emits))
+    elif samples:
+        normalize = _normalizing(state, samples)
 
-
-def _allocate(x: Tensor, out_dtype: torch.dtype | None) -> Tensor | None:
-    return None if out_dtype is None else torch.empty(x.shape, dtype=out_dtype, device=x.device)
-
-
-def _normalize(state: State, x: Tensor, out: Tensor | None, peak: Tensor | None) -> None:
-    mean, var, _, _, settings = state.tensors[:5]
-    blocks, constants = _tiling(state.features, state.inner)
-    samples = x.numel() // state.features
-    parts, tiles = _split(samples, constants[2], 4 * PROGRAMS // blocks)
-    arguments = (x, out, mean, var, settings, peak, samples, tiles)
-    launch(kernels.normalize, (blocks, parts), x.device, *arguments, *constants)
-
-
-def observe(
-    state: State, x: Tensor, mask: Tensor | None, learn: bool, out_dtype: torch.dtype | None
-) -> Tensor | None:
-    x, mask = _dense(x), _flags(mask)
-    out = _allocate(x, out_dtype)
-    samples = x.numel() // state.features
-    if samples == 0:
-        return out
-    if not learn:
-        _normalize(state, x, out, None)
+    def observe(x: Tensor, mask: Any, out: Any, slopes: Tensor | None = None) -> Any:
+        if out is not None:
+            bump_versions((out,))
+        elif emits:
+            out = torch.empty_like(x, dtype=dtype)
+        if learn:
+            learn(x, mask, out)
+            bump_versions(learned(buffers))
+        elif normalize:
+            normalize(x, out, slopes)
         return out
 
-    tensors, device = state.tensors, x.device
-    blocks, constants = _tiling(state.features, state.inner)
-    rows = constants[2]
-    if samples <= ONE_LAUNCH_TILES * rows:
-        arguments = (x, out, mask, *tensors, samples)
-        launch(kernels.observe_short, (blocks,), device, *arguments, *constants)
-    else:
-        # Four tiles a part or more keep the scratch small beside the batch.
-        most_parts = min(MAX_PARTS, PROGRAMS // blocks, samples // (4 * rows))
-        parts, tiles = _split(samples, rows, most_parts)
-        scratch = torch.empty((1 + parts) * 4 * state.features, dtype=torch.float64, device=device)
-        arguments = (x, mask, scratch, *tensors[:5], samples, tiles)
-        launch(kernels.measure_parts, (blocks, parts), device, *arguments, *constants)
-        grid = (blocks, 1 if out is None else parts)
-        arguments = (x, out, scratch, *tensors, samples, tiles, parts)
-        launch(kernels.finish_parts, grid, device, *arguments, *constants)
-    bump_versions(tensors[:4])
-    return out
+    return observe
 
 
-def scale_rewards(state: State, reward: Tensor, out_dtype: torch.dtype) -> Tensor | None:
-    out = _allocate(reward, out_dtype)
-    if reward.numel():
-        _normalize(state, _dense(reward), out, state.tensors[6])
-    return out
+def _normalizing(state: State, samples: int) -> Launch:
+    """`launch(x, out, slopes)`."""
+    tiling = triton_tiling.in_parts(samples, state.features, state.inner, None)
+    return Launch(
+        kernels.normalize, tiling.grid, state.device,
+        state.mean, state.var, state.settings, state.peak, tiling.samples, tiling.tiles,
+        state.features, tiling.fold, state.inner, tiling.rows, tiling.cols,
+    )  # fmt: skip
 
 
-def reward_step(
-    state: State,
-    returns: Tensor,
-    reward: Tensor,
-    terminated: Tensor,
-    truncated: Tensor | None,
-    mask: Tensor | None,
-    rule: int,
-    out_dtype: torch.dtype | None,
-) -> Tensor | None:
-    out = _allocate(reward, out_dtype)
-    flags = _dense(terminated), _flags(truncated), _flags(mask)
-    arguments = (_dense(reward), out, returns, *flags, *state.tensors, reward.numel())
-    launch(kernels.reward_step, (1,), reward.device, *arguments, rule, TILE_ELEMENTS)
-    bump_versions((*state.tensors[:4], state.tensors[6], returns))
-    return out
+def _learning(state: State, samples: int, mask_span: int | None, emits: bool) -> Launches:
+    """`launches(x, mask, out)`: one for a small batch, two for a middling one, else three."""
+    samples_per_flag = (mask_span or 1) * state.inner
+    if tiling := triton_tiling.in_one_program(samples, state.features):
+        return Launch(
+            kernels.observe_short, tiling.grid, state.device, *_pointers(state), samples,
+            state.features, state.inner, samples_per_flag, tiling.rows, tiling.cols,
+        )  # fmt: skip
+    tiling = triton_tiling.in_parts(samples, state.features, state.inner, mask_span)
+    measure = Launch(
+        kernels.measure_parts, tiling.grid, state.device,
+        *_pointers(state), tiling.samples, tiling.tiles, state.features, tiling.fold,
+        state.inner, max(samples_per_flag // tiling.fold, 1), tiling.rows, tiling.cols,
+    )  # fmt: skip
+    new_scratch, finish = _finishing(state, samples, tiling, emits)
+
+    def launches(x: Tensor, mask: Tensor | None, out: Tensor | None) -> None:
+        scratch = new_scratch()
+        measure(x, mask, scratch)
+        finish(x, out, scratch)
+
+    return launches
+
+
+def _finishing(
+    state: State, samples: int, tiling: Tiling, emits: bool
+) -> tuple[Callable[[], Tensor], Launches]:
+    """Scratch for the parts' moments, and `launches(x, out, scratch)`, which merge and emit."""
+    # A folded program's columns mix the features, so each block is a part of its own.
+    parts = tiling.parts * (tiling.blocks if tiling.fold > 1 else 1)
+    size = kernels.SCRATCH_HEADER.value + (1 + parts) * kernels.SCRATCH_ROWS.value * state.features
+    settings = state.settings
+
+    def finish(grid: tuple[int, int], rows: int, cols: int) -> Launch:
+        return Launch(
+            kernels.finish_parts, grid, state.device,
+            state.mean, state.var, state.count, state.skipped, settings, state.peak,
+            samples, tiling.tiles, parts, state.features, state.inner, rows, cols,
+        )  # fmt: skip
+
+    def new_scratch() -> Tensor:
+        return settings.new_empty(size)
+
+    if emits and triton_tiling.may_repeat_merge(tiling, state.features):
+        return new_scratch, finish(tiling.grid, tiling.rows, tiling.cols)
+    # Narrow programs take many parts at once.
+    cols = 32 if parts <= 16 else 4 if state.features >= 16 else 1
+    merge = finish((-(-state.features // cols), 1), triton_tiling.TILE_ELEMENTS // cols, cols)
+    normalize = _normalizing(state, samples)
+
+    def launches(x: Tensor, out: Tensor | None, scratch: Tensor) -> None:
+        merge(None, None, scratch)
+        if out is not None:
+            normalize(x, out, None)
+
+    return new_scratch, launches
+
+
+def plan_reward_step(state: State, task: Task, reward: Tensor) -> Plan:
+    envs, dtype, emits = reward.numel(), task.out_dtype, task.work & EMIT
+    learned, buffers = state.picker(), state.buffers
+    launches = _stepping(state, envs, task.work & ~(EMIT | KEEP_ARRAYS | WIDE), bool(emits))
+
+    def step(returns: Tensor, reward: Tensor, terminated: Any, truncated: Any, mask: Any) -> Any:
+        out = torch.empty_like(reward, dtype=dtype) if emits else None
+        launches(returns, reward, terminated, truncated, mask, out)
+        bump_versions((*learned(buffers), returns))
+        return out
+
+    return step
+
+
+def _stepping(state: State, envs: int, rule: int, emits: bool) -> Launches:
+    """`launches(returns, reward, terminated, truncated, mask, out)`."""
+    pointers = *_pointers(state), state.peak
+    if envs <= triton_tiling.ONE_PROGRAM_TILES * REWARD_ROWS:
+        return Launch(kernels.reward_step, (1, 1), state.device, *pointers, envs, rule, REWARD_ROWS)
+    tiling = triton_tiling.split(envs, 1, REWARD_ROWS, 1, 1)
+    advance = Launch(
+        kernels.advance_parts, tiling.grid, state.device,
+        *pointers, envs, tiling.tiles, rule, REWARD_ROWS,
+    )  # fmt: skip
+    new_scratch, finish = _finishing(state, envs, tiling, emits)
+
+    def launches(
+        returns: Tensor, reward: Tensor, terminated: Tensor, truncated: Any, mask: Any, out: Any
+    ) -> None:
+        scratch = new_scratch()
+        advance(returns, reward, terminated, truncated, mask, scratch)
+        finish(reward, out, scratch)
+
+    return launches
+
+
+def _pointers(state: State) -> tuple[Tensor, ...]:
+    return state.mean, state.var, state.count, state.skipped, state.settings, state.paused

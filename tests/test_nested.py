@@ -123,3 +123,23 @@ def test_other_kinds_of_dict_come_back_as_they_came(kind):
     x = kind({"a": torch.tensor([1.0, 3.0])})
     y = ObsNorm({"a": ()}).observe(x)
     assert (type(y), y["a"].tolist(), x["a"].tolist()) == (type(x), [-1, 1], [1, 3])
+
+
+def test_concat_takes_a_given_order_and_saves_it():
+    x = {"arm": {"angle": [1, 2], "speed": [3, 4]}, "height": 5}
+    ordered = ConcatObs(SHAPES, order=[("arm", "speed"), "height", ("arm", "angle")])
+    assert ordered(x).tolist() == [3, 4, 5, 1, 2]
+    assert ConcatObs(SHAPES).state_dict() == {}
+    for other in (ConcatObs(SHAPES), ConcatObs(SHAPES, order=["height", "arm"])):
+        other.load_state_dict(ordered.half().state_dict())
+        assert other(x).tolist() == [3, 4, 5, 1, 2]
+    with pytest.raises(RuntimeError, match=r"Missing key.*order"):
+        ordered.load_state_dict({})
+    with pytest.raises(RuntimeError, match="another environment"):
+        ConcatObs({"a": 1}).load_state_dict(ordered.state_dict())
+
+
+@pytest.mark.parametrize("order", [["arm"], ["arm", "height", "arm"], ["arm", "height", "leg"]])
+def test_an_order_must_name_every_entry_once(order):
+    with pytest.raises((KeyError, ValueError), match=r"order=.*\['height'\]"):
+        ConcatObs(SHAPES, order=order)

@@ -160,3 +160,14 @@ def test_unusual_settings_show_in_repr_but_leave_the_structure_alone():
     assert "ObsNorm(shape=(3,), std_offset=0.01, std_floor=0.5, clip=None)" in repr(norm)
     assert norm["a"].extra_repr() == ObsNorm(3).extra_repr()
     assert repr(ObsNorm(3)) == repr(ObsNorm(3, clip=2).to("meta")) == "ObsNorm(shape=(3,))"
+
+
+def test_update_from_moments_equals_seeing_the_samples():
+    x, stats = torch.randn(50, 3).double() + 1e3, RunningMeanStd(3)
+    stats.update(x[:7])
+    stats.update_from_moments(x[7:].mean(0), x[7:].var(0, correction=0).numpy(), 43)
+    for bad in ((np.zeros(2), 1, 1), (0, -1, 1), (np.nan, 1, 1)):
+        with pytest.raises(ValueError, match="Cannot use"):
+            stats.update_from_moments(*bad)
+    stats.freeze().update_from_moments(0, 1, 9)
+    assert_statistics(stats, x)

@@ -4,9 +4,14 @@ import warnings
 import weakref
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
-from torchnorm.kernels.dispatch import is_readable
+from torchnorm.kernels.interface import Buffers
+from torchnorm.kernels.probes import is_readable, is_unwritten
+from torchnorm.settings import decode
+
+MANY_USES = 20_000  # well past a first rollout, which an on-policy agent collects without data
 
 
 class Alerts:
@@ -15,14 +20,23 @@ class Alerts:
         self.given: set[str] = set()
         self.skips_loaded = 0.0  # those came with a file, and were reported where they happened
         self.wrappers: tuple[weakref.ref[Any], ...] = ()  # those that hand out the output
+        self.uses = 0  # calls that normalized without learning
 
     def start_over(self, skipped: Tensor) -> None:
         self.given.clear()
+        self.uses = 0
         self.skips_loaded = float(skipped.sum()) if is_readable(skipped) else 0.0
 
     def set_applied_by(self, wrapper: Any, applying: bool) -> None:
         others = tuple(ref for ref in self.wrappers if ref() not in (None, wrapper))
         self.wrappers = (*others, weakref.ref(wrapper)) if applying else others
+
+    def at_save(self, buffers: Buffers) -> None:
+        """Saving waits for the GPU anyway, so what could not be looked at before is now."""
+        self.about_skips(buffers["skipped_count"])
+        if "running_var" in buffers:
+            self.if_impossible(buffers)
+            self._if_never_fed(buffers)
 
     def about_skips(self, skipped: Tensor) -> None:
         if not is_readable(skipped) or "skips" in self.given:
@@ -36,11 +50,53 @@ class Alerts:
                 stacklevel=4,
             )
 
+    def if_impossible(self, buffers: Buffers) -> None:
+        """`numba_moments.is_impossible` has the same rule."""
+        if is_readable(buffers["running_var"]) and "impossible" not in self.given:
+            mean, var, count = _moments(buffers)
+            is_finite = np.isfinite(mean) & np.isfinite(var) & np.isfinite(count)
+            if not (is_finite & (var >= 0) & (count >= 0) & ((var > 0) | (count > 0))).all():
+                self.about_impossible_state()
+
+    def about_impossible_state(self) -> None:
+        if "impossible" not in self.given:
+            self.given.add("impossible")
+            warnings.warn(
+                f"This {self.owner} holds statistics that no data gives, such as a count and a "
+                "variance of 0, so its output is wrong. Something has overwritten its buffers. A "
+                "target network's update does so to a normalizer that both networks share: blend "
+                "only parameters.",
+                RuntimeWarning,
+                stacklevel=5,
+            )
+
+    def count_use(self, buffers: Buffers) -> None:
+        self.uses += 1
+        if self.uses == MANY_USES:
+            count = buffers["running_count"]
+            if count.is_cpu or is_unwritten(count):  # as in `if_blank`
+                self._if_never_fed(buffers)
+
+    def _if_never_fed(self, buffers: Buffers) -> None:
+        if self.uses < MANY_USES or "unfed" in self.given or not is_readable(buffers["settings"]):
+            return
+        mean, var, count = _moments(buffers)
+        is_frozen = decode(buffers["settings"].tolist(), "frozen")
+        if not (count.any() or mean.any() or (var != 1).any() or is_frozen):
+            self.given.add("unfed")
+            warnings.warn(
+                f"This {self.owner} has been called {self.uses} times and has never had data, so "
+                "it does not normalize. Call update() or load its state. In a target network, "
+                "use torchnorm.tie(online, target).",
+                RuntimeWarning,
+                stacklevel=5,
+            )
+
     def if_blank(self, count: Tensor) -> None:
         # Reading a GPU's count is a host sync, so it is done only if nothing ever wrote to it.
         if is_readable(count) and "blank" not in self.given:
             self.given.add("blank")
-            if (count.is_cpu or count._version == 0) and not count.any():
+            if (count.is_cpu or is_unwritten(count)) and not count.any():
                 warnings.warn(
                     f"{self.owner}.observe() is in eval mode and has seen no data, so it "
                     "does not normalize. Load its state, or call train().",
@@ -56,3 +112,8 @@ class Alerts:
                 "wrapper collect_only=True.",
                 stacklevel=3,
             )
+
+
+def _moments(buffers: Buffers) -> list[np.ndarray]:
+    names = "running_mean", "running_var", "running_count"
+    return [buffers[name].detach().cpu().double().numpy() for name in names]

@@ -1,12 +1,13 @@
 """Joins a structured observation into one vector."""
 
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from torchnorm.inputs import as_tensor
-from torchnorm.nested import Path, path_text, pick
+from torchnorm.nested import Path, path_text, paths_under, pick
 from torchnorm.spaces import Spec, to_spec
 
 _CPU = torch.device("cpu")
@@ -18,9 +19,15 @@ class ConcatObs(nn.Module):
 
     Entries are ordered by key, never by insertion or hash. Discrete ones become one-hot. Entries
     that the space doesn't have are ignored. `out_features` is the width of the result.
+
+    Args:
+        order: All keys, in the order to use instead. A tuple is a nested key. It is saved in
+            `state_dict`, and loading brings it back.
     """
 
-    def __init__(self, shape_or_space: Any) -> None:
+    _ranks: list[int] | None = None  # with `order`, each part's place among the sorted ones
+
+    def __init__(self, shape_or_space: Any, *, order: Iterable[Hashable] | None = None) -> None:
         super().__init__()
         self.out_features = 0
         self._parts: list[tuple[Path, tuple[int, ...], int, list[tuple[int, int]]]] = []
@@ -31,6 +38,8 @@ class ConcatObs(nn.Module):
             self._parts.append((path, leaf.shape, leaf.size, ranges))
             self.out_features += sum(stop - start for start, stop in ranges) or leaf.size
         self._is_one_vector = self._parts == [((), (self.out_features,), self.out_features, [])]
+        if order is not None:
+            self._arrange(_ranks_of(order, [path for path, *_ in self._parts]))
 
     def forward(self, observation: Any) -> Tensor:
         is_tensor = self._is_one_vector and type(observation) is Tensor
@@ -57,8 +66,52 @@ class ConcatObs(nn.Module):
                 columns.append(x.float())
         return torch.cat(columns, -1) if len(columns) > 1 else columns[0]
 
+    def _arrange(self, ranks: list[int]) -> None:
+        by_rank = dict(zip(self._ranks or range(len(ranks)), self._parts, strict=True))
+        self._parts, self._ranks = [by_rank[rank] for rank in ranks], ranks
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        """No buffer holds the order, so no cast or `to_empty` can spoil it."""
+        if self._ranks is not None:
+            with torch.inference_mode(False):
+                order = torch.tensor(self._ranks, dtype=torch.float64, device="cpu")
+            destination[prefix + "order"] = order
+
+    def _load_from_state_dict(
+        self,
+        state_dict: Any,
+        prefix: str,
+        metadata: Any,
+        strict: bool,
+        missing: list[str],
+        *rest: Any,
+    ) -> None:
+        saved = state_dict.pop(prefix + "order", None)  # torch hands in a copy of the user's dict
+        if saved is not None:
+            ranks = saved.tolist() if isinstance(saved, Tensor) and saved.dim() == 1 else []
+            if sorted(ranks) != list(range(len(self._parts))):
+                raise RuntimeError(
+                    f"Cannot load {prefix + 'order'!r} into ConcatObs: it is no order of "
+                    f"{len(self._parts)} entries. Was it saved for another environment?"
+                )
+            self._arrange([int(rank) for rank in ranks])
+        elif self._ranks is not None:
+            missing.append(prefix + "order")
+        super()._load_from_state_dict(state_dict, prefix, metadata, strict, missing, *rest)
+
     def extra_repr(self) -> str:
         return f"out_features={self.out_features}"
+
+
+def _ranks_of(order: Iterable[Hashable], paths: list[Path]) -> list[int]:
+    ranks, known = [], ", ".join(map(path_text, paths))
+    for key in [order] if isinstance(order, str) else order:
+        if not (matches := paths_under(key, paths)):
+            raise KeyError(f"order= names {key!r}, which is no entry. These are: {known}.")
+        ranks += map(paths.index, matches)
+    if sorted(ranks) != list(range(len(paths))):
+        raise ValueError(f"order= must name each of these once: {known}.")
+    return ranks
 
 
 def _value_ranges(leaf: Spec) -> list[tuple[int, int]]:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchnorm.kernels.interface import State, Values
+from torchnorm.kernels.interface import Values
 
 if TYPE_CHECKING:
     Batch = Any
@@ -14,41 +14,55 @@ else:
     Batch = Tensor  # what TorchScript must see on `forward`, which takes arrays and dicts as well
 
 is_compiling = torch.compiler.is_dynamo_compiling
-_from_numpy, _ndarray = torch.from_numpy, np.ndarray  # looking these up shows in small batches
 
 
-def read_values(x: Any, state: State) -> tuple[Values, torch.dtype]:
-    """`x` on the normalizer's device, and the dtype of the output."""
-    if isinstance(x, Tensor):
-        dtype = x.dtype
-        if not dtype.is_floating_point:
-            if dtype.is_complex:
-                raise TypeError(f"Normalizers take real numbers, got a tensor of {dtype}.")
-            dtype = torch.float32
-        return x if x.device == state.device else x.to(state.device), dtype
-    if state.backend.TAKES_ARRAYS:
-        return x if type(x) is np.ndarray and x.dtype.kind == "f" else as_array(x), torch.float32
-    return as_tensor(x, state.device), torch.float32
+def read_values(x: Any, device: torch.device, keep_arrays: bool = False) -> Any:
+    """`x` as a tensor on `device`. With `keep_arrays`, what is no tensor becomes an array."""
+    if not isinstance(x, Tensor):
+        return as_array(x) if keep_arrays else as_tensor(x, device)
+    if x.dtype.is_complex:
+        raise TypeError(f"Normalizers take real numbers, got a tensor of {x.dtype}.")
+    return x if x.device == device else x.to(device)
 
 
-def read_flags(flags: Any, shape: tuple[int, ...], state: State, name: str) -> Values:
-    """Booleans of `shape`. One value stands for all; any other broadcast would be a guess."""
-    if type(flags) is bool and not state.backend.TAKES_ARRAYS:
-        return torch.full(shape, flags, device=state.device)  # no copy from the host
-    values, _ = read_values(flags, state)
-    if values.shape != shape:
-        if values.ndim == 0:
-            values = values.expand(shape) if isinstance(values, Tensor) else np.full(shape, values)
-        elif tuple(values.shape) != (*shape, 1) and (*values.shape, 1) != tuple(shape):
-            raise ValueError(
-                f"{name} needs one value per row, shape {tuple(shape)}, got {tuple(values.shape)}."
-            )
-    return values.bool() if isinstance(values, Tensor) else values.astype(bool, copy=False)
+def output_dtype(x: Any) -> torch.dtype:
+    return x.dtype if isinstance(x, Tensor) and x.is_floating_point() else torch.float32
+
+
+def read_flags(
+    flags: Any,
+    shape: tuple[int, ...],
+    device: torch.device,
+    name: str,
+    keep_arrays: bool = False,
+    per_env: bool = False,
+) -> Any:
+    """Contiguous booleans for `shape`. One value stands for all; other broadcasts would guess.
+
+    With `per_env`, `shape` is (environments, agents), and one value may stand for an environment.
+    """
+    if type(flags) is bool and not keep_arrays:
+        return torch.full(shape, flags, device=device)  # no copy from the host
+    values = read_values(flags, device, keep_arrays)
+    found, shape = tuple(values.shape), tuple(shape)
+    if found == () or (per_env and found in (shape[:1], (shape[0], 1))):
+        values = values.reshape(-1, 1) if found else values
+        values = values.expand(shape) if isinstance(values, Tensor) else np.full(shape, values)
+    elif found != shape and found != (*shape, 1) and (*found, 1) != shape:
+        raise ValueError(f"{name} needs one value per row, shape {shape}, got {found}.")
+    if isinstance(values, Tensor):
+        return values.bool().contiguous()
+    return values.astype(bool, order="C", copy=False)
 
 
 def as_array(x: Any) -> np.ndarray:
     if type(x) is not np.ndarray and isinstance(x, np.ma.MaskedArray):
         raise TypeError("A masked array would lose its mask. Pass x.filled(np.nan), or mask=.")
+    if isinstance(x, torch.fx.Proxy):
+        raise TypeError(
+            "torch.fx cannot trace into a normalizer. Make it a leaf with Tracer.is_leaf_module, "
+            "or use torch.export."
+        )
     array = np.asarray(x)
     if array.dtype.kind not in "fiub":
         hint = " For dicts, build ObsNorm from the Dict space." if hasattr(x, "keys") else ""
@@ -72,4 +86,4 @@ def as_tensor(x: Any, device: torch.device) -> Tensor:
 
 
 def to_tensor(result: Values) -> Tensor:
-    return _from_numpy(result) if isinstance(result, _ndarray) else result
+    return torch.from_numpy(result) if isinstance(result, np.ndarray) else result

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from torchnorm import settings as settings_codec
 from torchnorm.kernels import slots
-from torchnorm.kernels.dispatch import is_readable
+from torchnorm.kernels.probes import is_readable
 
 _NEVER_NEGATIVE = ("running_var", "running_count", "running_peak", "skipped_count")
 

@@ -16,7 +16,15 @@ def path_text(path: Path) -> str:
     return "".join(f"[{key!r}]" for key in path)
 
 
-def pick(container: Any, path: Path) -> Any:
+def paths_under(key: Hashable, paths: list[Path]) -> list[Path]:
+    """A tuple is a nested key, unless it is itself a key of the outermost dict."""
+    found = [path for path in paths if path[:1] == (key,)]
+    if found or not isinstance(key, tuple):
+        return found
+    return [path for path in paths if path[: len(key)] == key]
+
+
+def pick(container: Any, path: Path, name: str = "observation") -> Any:
     for depth, key in enumerate(path):
         if isinstance(container, _SEQUENCES):
             keys: Any = range(len(container))
@@ -25,11 +33,11 @@ def pick(container: Any, path: Path) -> Any:
         else:
             raise TypeError(
                 f"Expected a dict or tuple that holds {path_text(path)}, "
-                f"but observation{path_text(path[:depth])} is a {type(container).__name__}."
+                f"but {name}{path_text(path[:depth])} is a {type(container).__name__}."
             )
         if key not in keys:
             raise KeyError(
-                f"The observation has no {path_text(path[: depth + 1])}; it has {list(keys)}."
+                f"The {name} has no {path_text(path[: depth + 1])}; it has {list(keys)}."
             )
         container = container[key]
     return container

@@ -12,9 +12,8 @@ from torch import Tensor, nn
 from torchnorm import settings as settings_codec
 from torchnorm.alerts import Alerts
 from torchnorm.distributed.history import SharedHistory
-from torchnorm.kernels.dispatch import is_readable
+from torchnorm.kernels.probes import bump_versions, is_readable
 from torchnorm.kernels.torch_backend import store
-from torchnorm.kernels.versions import bump_versions
 from torchnorm.load_checks import check_state
 
 Self = TypeVar("Self", bound="Normalizer")
@@ -164,7 +163,7 @@ class Normalizer(nn.Module):
         """
         state = dict(self.__dict__)
         if self._buffers:
-            self.alerts.about_skips(self.skipped_count)
+            self.alerts.at_save(self._buffers)
             state["_buffers"] = {**self._buffers, "pause_depth": None}
         for name in ("alerts", "sync_history", "_compiled_call_impl"):
             state.pop(name, None)
@@ -203,7 +202,7 @@ class Normalizer(nn.Module):
 
     def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
         if self._buffers:
-            self.alerts.about_skips(self.skipped_count)
+            self.alerts.at_save(self._buffers)
         super()._save_to_state_dict(*args, **kwargs)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:

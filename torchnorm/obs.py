@@ -1,20 +1,22 @@
 """Observation normalization."""
 
+import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, ClassVar, cast
 
-import numpy as np
-import torch
+from torch import Tensor
 
-from torchnorm.inputs import Batch, is_compiling, to_tensor
+from torchnorm.inputs import is_compiling
 from torchnorm.kernels import torch_backend
-from torchnorm.kernels.dispatch import is_readable
-from torchnorm.nested import Path, path_text, pick, with_entries
+from torchnorm.kernels.interface import EMIT, KEEP_ARRAYS, LEARN
+from torchnorm.kernels.probes import is_readable
+from torchnorm.nested import Path, path_text, paths_under, pick, with_entries
 from torchnorm.normalizer import Normalizer
+from torchnorm.outputs import check_entries_apart
 from torchnorm.spaces import Spec, entry_name, to_spec
-from torchnorm.stats import Checked, RunningMeanStd
+from torchnorm.stats import RunningMeanStd
 
-_Tensor = torch.Tensor
+_OBSERVE = LEARN | EMIT
 _USUAL_FORMULA = {"eps": 1e-8, "std_offset": 0.0, "std_floor": 0.0, "clip": 10.0}
 
 
@@ -70,6 +72,8 @@ class ObsNorm(RunningMeanStd):
         self._names: dict[Hashable, str] = {}
         if spec.is_nested:
             self._create_entries(spec, _chosen_paths(spec, keys), channel_dim, settings)
+            if keys is None:
+                _warn_about_flags(spec)
         elif spec.kind != "Box":
             raise TypeError(f"ObsNorm needs a Box space, or a Dict or Tuple with one; got {spec}.")
         elif keys is not None or isinstance(channel_dim, Mapping):
@@ -99,37 +103,47 @@ class ObsNorm(RunningMeanStd):
         if isinstance(channel_dim, Mapping) and (unknown := set(channel_dim) - set(self._names)):
             raise KeyError(f"channel_dim names {unknown}; normalized are {list(self._names)}.")
 
-    def forward(self, x: Batch) -> Batch:
-        """Normalize without learning. Differentiable in `x`."""
-        if torch.jit.is_scripting():
-            if self._is_nested:
-                raise TypeError("Script each entry's normalizer, norm[key], or use jit.trace.")
-            else:
-                statistics = self.running_mean, self.running_var, self.settings
-                return torch_backend.scripted(x, *statistics, self._script_shape, self._inner)
+    def forward(self, x: Any, *, out: Any = None) -> Any:
+        """Normalize without learning. Differentiable in `x`. `out` is as for `observe`."""
+        if not is_compiling() and self.alerts.wrappers:
+            self.alerts.if_applied_by_wrapper()
+        if self._is_nested:
+            return self._rebuild(x, self._run_entries(EMIT, x, None, out))
+        return self._plan(EMIT, x, None, out)(x, None, out)
+
+    def _scripted_forward(self, x: Tensor) -> Tensor:
+        if self._is_nested:
+            raise TypeError("Script each entry's normalizer, norm[key], or use jit.trace.")
         else:
-            if not is_compiling() and self.alerts.wrappers:
-                self.alerts.if_applied_by_wrapper()
-            if self._is_nested:
-                return self._run_nested(x, None, False, _as_result)
-            return to_tensor(self._normalize(x, None, False))
+            mean, var, shape = self.running_mean, self.running_var, self._script_shape
+            return torch_backend.scripted(x, mean, var, self.settings, None, shape, self._inner)
+
+    # TorchScript and the legacy ONNX exporter fail on a keyword-only argument. Both follow this.
+    forward.__wrapped__ = _scripted_forward  # type: ignore[attr-defined]
 
     def update(self, x: Any, mask: Any = None) -> None:
         """Learn from `x`, shaped (..., *shape). Rows whose `mask` is false are left out."""
-        for _, leaf, batch in self._check_all(x, mask):
-            leaf._execute(batch, True, False)
+        if self._is_nested:
+            self._run_entries(LEARN, x, mask, None)
+        else:
+            self._plan(LEARN, x, mask, None)(x, mask, None)
 
-    def observe(self, x: Any, mask: Any = None) -> Any:
-        """Learn from `x` unless in eval mode, then normalize it with the new statistics."""
-        if not (learn := self.training):
+    def observe(self, x: Any, mask: Any = None, *, out: Any = None) -> Any:
+        """Learn from `x` unless in eval mode, then normalize it with the new statistics.
+
+        `out` takes the result, and may be `x` itself. For a structured observation it holds a
+        tensor for each normalized entry; its other entries are left alone.
+        """
+        work = _OBSERVE
+        if not self.training:
+            work = EMIT
             for _, leaf in self.leaves():
                 leaf.alerts.if_blank(leaf.running_count)
         if not is_compiling() and self.alerts.wrappers:
             self.alerts.if_applied_by_wrapper()
         if self._is_nested:
-            return self._run_nested(x, mask, learn, _as_result)
-        y = self._normalize(x, mask, learn)
-        return y if type(y) is _Tensor else to_tensor(y)
+            return self._rebuild(x, self._run_entries(work, x, mask, out))
+        return self._plan(work, x, mask, out)(x, mask, out)
 
     def inverse(self, y: Any) -> Any:
         """The raw values of normalized `y`. What was clipped stays at the limit."""
@@ -185,9 +199,11 @@ class ObsNorm(RunningMeanStd):
 
         A result is an array where the back end made one.
         """
-        if self._is_nested:
-            return self._run_nested(x, mask, learn, convert)
-        return convert(self._normalize(x, mask, learn), x)
+        work = (_OBSERVE if learn else EMIT) | KEEP_ARRAYS
+        if not self._is_nested:
+            return convert(self._plan(work, x, mask, None)(x, mask, None), x)
+        results = self._run_entries(work, x, mask, None)
+        return self._rebuild(x, {path: convert(y, pick(x, path)) for path, y in results.items()})
 
     def leaves(self, path: Path = ()) -> list[tuple[Path, "ObsNorm"]]:
         """Internal. The normalizers that have statistics, with their keys."""
@@ -198,60 +214,53 @@ class ObsNorm(RunningMeanStd):
             leaf for key, name in self._names.items() for leaf in entries[name].leaves((*path, key))
         ]
 
-    def _run_nested(
-        self, x: Any, mask: Any, learn: bool, convert: Callable[[Any, Any], Any]
-    ) -> Any:
-        if mask is None and not is_compiling():
-            entries = [(path, leaf, pick(x, path)) for path, leaf in self.leaves()]
-            if all(leaf._fits_plainly(value) for _, leaf, value in entries):
-                return self._rebuild(
-                    x, {p: convert(leaf._normalize(v, None, learn), v) for p, leaf, v in entries}
-                )
-        results = {
-            path: convert(leaf._execute(batch, learn, True), pick(x, path))
-            for path, leaf, batch in self._check_all(x, mask)
-        }
-        return self._rebuild(x, results)
-
-    def _fits_plainly(self, x: Any) -> bool:
-        """A quick test, after which an entry may learn before the next one is looked at."""
-        is_real = (type(x) is np.ndarray and x.dtype.kind in "fu") or (
-            type(x) is torch.Tensor and x.dtype is torch.float32 and x.is_cpu
-        )
-        return is_real and x.shape[x.ndim - len(self._shape) :] == self._shape
-
-    def _check_all(self, x: Any, mask: Any) -> list[tuple[Path, "ObsNorm", Checked]]:
-        """All entries are checked before any learns, so that a failure changes no key."""
-        if not self._is_nested:
-            return [((), self, self._check(x, mask))]
-        return [(path, leaf, leaf._check_at(x, path, mask)) for path, leaf in self.leaves()]
-
-    def _check_at(self, container: Any, path: Path, mask: Any) -> Checked:
-        value = pick(container, path)
-        try:
-            return self._check(value, mask)
-        except (TypeError, ValueError) as error:
-            raise type(error)(f"observation{path_text(path)}: {error}") from None
+    def _run_entries(self, work: int, x: Any, mask: Any, out: Any) -> dict[Path, Any]:
+        """All entries are planned before any learns, so that a refusal changes no key."""
+        plans, inputs = {}, {}
+        outs: dict[Path, Any] = {}
+        for path, leaf in self.leaves():
+            inputs[path] = pick(x, path)
+            outs[path] = None if out is None else pick(out, path, "out")
+            try:
+                plans[path] = leaf._plan(work, inputs[path], mask, outs[path])
+            except (TypeError, ValueError) as error:
+                raise type(error)(f"observation{path_text(path)}: {error}") from None
+        if out is not None:
+            check_entries_apart(outs, inputs)
+        return {path: plan(inputs[path], mask, outs[path]) for path, plan in plans.items()}
 
     def _rebuild(self, x: Any, results: dict[Path, Any], path: Path = ()) -> Any:
         if not self._is_nested:
             return results[path]
-        entries = {key: self[key]._rebuild(x[key], results, (*path, key)) for key in self._names}
+        modules: dict[str, Any] = self._modules
+        entries = {
+            key: modules[name]._rebuild(x[key], results, (*path, key))
+            for key, name in self._names.items()
+        }
         return with_entries(x, entries, self._order)
 
 
-def _as_result(result: Any, raw: Any) -> torch.Tensor:
-    return to_tensor(result)
+def _warn_about_flags(spec: Spec) -> None:
+    flags = [
+        path_text(path)
+        for path, leaf in spec.leaves()
+        if leaf.kind == "Box"
+        and leaf.dtype.startswith(("int", "uint", "bool"))
+        and (leaf.low, leaf.high) == ((0,), (1,))
+    ]
+    if flags:
+        warnings.warn(
+            f"ObsNorm will normalize observation{', '.join(flags)}, which holds only 0 and 1, as "
+            "an action mask does. Name the entries to normalize with keys=.",
+            stacklevel=3,
+        )
 
 
 def _chosen_paths(spec: Spec, keys: Iterable[Hashable] | None) -> list[Path]:
     boxes = [path for path, leaf in spec.leaves() if leaf.kind == "Box"]
     chosen = boxes if keys is None else []
     for key in [keys] if isinstance(keys, str) else keys or ():
-        is_path = isinstance(key, tuple) and key not in dict(spec.entries)
-        start = cast(Path, key) if is_path else (key,)
-        matches = [path for path in boxes if path[: len(start)] == start]
-        if not matches:
+        if not (matches := paths_under(key, boxes)):
             known = ", ".join(map(path_text, boxes))
             raise KeyError(f"keys= names {key!r}, which is no Box entry. These are: {known}.")
         chosen += matches

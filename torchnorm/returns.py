@@ -6,8 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchnorm.inputs import as_tensor
+from torchnorm.inputs import as_tensor, read_values
 from torchnorm.kernels import interface
+from torchnorm.kernels.probes import is_readable
 
 OWN_RULE = interface.CLEAR_AFTER_DONE
 GYMNASIUM_RULE = interface.CLEAR_BEFORE_TERMINAL | interface.ADVANCE_WHEN_IDLE
@@ -43,3 +44,54 @@ class Returns:
             if isinstance(self.values, np.ndarray) and not self.values.any():  # no copy from host
                 self.values = torch.zeros(len(self.values), dtype=torch.float64, device=device)
             self.values = as_tensor(self.values, device)
+
+
+class Subset:
+    """A copy of some environments' returns, to be advanced and then written back.
+
+    Ids on a GPU or in compiled code cannot be checked without a wait. There, one that is out of
+    range goes to a spare row, and its reward becomes NaN, which is skipped and reported.
+    """
+
+    def __init__(self, whole: Returns, env_ids: Any, agents: int) -> None:
+        self._table = whole.values.view(-1, agents)
+        envs = len(self._table)
+        ids = env_ids if isinstance(env_ids, Tensor) else as_tensor(env_ids, torch.device("cpu"))
+        is_unsigned = getattr(getattr(env_ids, "dtype", None), "kind", "") == "u"
+        is_integer = is_unsigned or not (ids.is_floating_point() or ids.dtype == torch.bool)
+        if ids.dim() > 1 or not (is_integer or ids.numel() == 0):
+            raise TypeError(
+                f"env_ids must be a list of integers, got {ids.dtype} of shape {tuple(ids.shape)}. "
+                "Flags go in mask=."
+            )
+        ids, self._in_range = ids.long().reshape(-1), None
+        if ids.is_cpu and is_readable(ids):
+            _check_ids(ids.tolist(), envs)
+            self._rows = ids.to(self._table.device, non_blocking=True)
+        else:
+            ids = ids.to(self._table.device)
+            self._in_range = (ids >= 0) & (ids < envs)
+            self._rows = ids.where(self._in_range, envs)
+        self._padded = torch.nn.functional.pad(self._table, (0, 0, 0, 1))
+        self.returns = Returns(self._padded.index_select(0, self._rows).view(-1), whole.rule)
+
+    def spoil_strays(self, reward: Any) -> Any:
+        if self._in_range is None:
+            return reward
+        values = read_values(reward, self._table.device)
+        if values.numel() != self.returns.values.numel():
+            return values  # the step refuses it
+        in_range = self._in_range[:, None].expand(-1, self._table.size(1)).reshape(values.shape)
+        spoiled = values.where(in_range, torch.nan)
+        return spoiled if isinstance(reward, Tensor) else spoiled.float()
+
+    def write_back(self) -> None:
+        self._padded.index_copy_(0, self._rows, self.returns.values.view(-1, self._table.size(1)))
+        self._table.copy_(self._padded[:-1])
+
+
+def _check_ids(ids: list[int], envs: int) -> None:
+    if ids and not 0 <= min(ids) <= max(ids) < envs:
+        raise ValueError(f"env_ids must be from 0 to {envs - 1}, got {min(ids)} to {max(ids)}.")
+    if len(set(ids)) < len(ids):
+        raise ValueError("env_ids names an environment twice. Each takes one step in a call.")

@@ -1,20 +1,22 @@
 """Reward scaling."""
 
+import math
 import operator
 from typing import Any, ClassVar, cast
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from torchnorm.inputs import as_tensor, is_compiling, read_flags, read_values, to_tensor
+from torchnorm.inputs import Batch, is_compiling, read_flags
 from torchnorm.kernels import torch_backend
-from torchnorm.kernels.dispatch import Binder, is_readable
-from torchnorm.kernels.interface import LEARN, State, Values
-from torchnorm.returns import OWN_RULE, Returns
+from torchnorm.kernels.dispatch import Binder, describe
+from torchnorm.kernels.interface import EMIT, KEEP_ARRAYS, LEARN, WIDE
+from torchnorm.kernels.probes import is_readable
+from torchnorm.plans import Step, plan_reward_step, read_step
+from torchnorm.returns import Returns, Subset
 from torchnorm.stats import Moments
 
-_OWN_RULE = LEARN | OWN_RULE
+Arguments = tuple[Any, Any, Any, Any]  # the fields of a `Step`, which is slow to make
 
 
 class RewardNorm(Moments):
@@ -26,7 +28,7 @@ class RewardNorm(Moments):
     Args:
         gamma: The discount.
         num_envs: Fixes the size and address of `returns`, which compiling, CUDA graphs and twins
-            need. None sizes it at first use.
+            need. None sizes it at first use. `(envs, agents)` is for rewards of that shape.
         eps: Added to the variance.
         clip: The output's limit on both sides. None for no limit.
         return_bound: SimbaV2's rule, with 5: the divisor is at least `max|G| / return_bound`.
@@ -45,7 +47,7 @@ class RewardNorm(Moments):
         self,
         gamma: float = 0.99,
         *,
-        num_envs: int | None = None,
+        num_envs: int | tuple[int, int] | None = None,
         eps: float = 1e-8,
         clip: float | None = 10.0,
         return_bound: float | None = None,
@@ -55,9 +57,7 @@ class RewardNorm(Moments):
         zero_nan: bool = False,
     ) -> None:
         super().__init__()
-        if num_envs is not None and (not hasattr(num_envs, "__index__") or num_envs < 1):
-            raise ValueError(f"num_envs must be an integer of 1 or more, got {num_envs!r}")
-        self._num_envs = None if num_envs is None else operator.index(num_envs)
+        self._num_envs = _read_num_envs(num_envs)
         self._may_resize = num_envs is None
         self._binder = Binder(1, 1)
         self._create_state(
@@ -71,33 +71,54 @@ class RewardNorm(Moments):
             max_abs=max_abs,
             zero_nan=zero_nan,
         )
-        self._size_returns(self._num_envs or 0)
+        self._size_returns(self._fixed_size())
 
-    def forward(self, reward: Any) -> Tensor:
+    def forward(self, reward: Batch) -> Tensor:
         """Scale rewards of any shape without learning. Differentiable in `reward`."""
-        if not is_compiling() and self.alerts.wrappers:
-            self.alerts.if_applied_by_wrapper()
-        return self.scale_quietly(reward)
+        if torch.jit.is_scripting():
+            statistics = self.running_mean, self.running_var, self.settings, self.running_peak
+            return torch_backend.scripted(reward, *statistics, torch.jit.annotate(list[int], []), 1)
+        else:
+            if not is_compiling() and self.alerts.wrappers:
+                self.alerts.if_applied_by_wrapper()
+            return self.scale_quietly(reward)
 
     def scale_quietly(self, reward: Any) -> Tensor:
         """Internal. `forward` for the wrapper that applies this normalizer."""
-        state = self._bind(reward)
-        return to_tensor(state.backend.scale_rewards(state, *read_values(reward, state)))
+        scaled: Tensor = self._plan(EMIT, reward, None, None)(reward, None, None)
+        return scaled
 
-    def update(self, reward: Any, terminated: Any, truncated: Any = None, mask: Any = None) -> None:
-        """Take one step, with one reward per environment. Rows whose `mask` is false don't."""
-        self._step(reward, terminated, truncated, mask, _OWN_RULE, False)
+    def update(
+        self,
+        reward: Any,
+        terminated: Any,
+        truncated: Any = None,
+        mask: Any = None,
+        *,
+        env_ids: Any = None,
+    ) -> None:
+        """Take one step, with one reward per environment. Rows whose `mask` is false don't.
+
+        With `env_ids`, the rows are those environments, and all others stand still.
+        """
+        self._own_step(LEARN, (reward, terminated, truncated, mask), env_ids)
 
     def observe(
-        self, reward: Any, terminated: Any, truncated: Any = None, mask: Any = None
+        self,
+        reward: Any,
+        terminated: Any,
+        truncated: Any = None,
+        mask: Any = None,
+        *,
+        env_ids: Any = None,
     ) -> Tensor:
         """`update` unless in eval mode, then scale `reward` with the new statistics."""
-        rule = _OWN_RULE if self.training else 0
-        if not rule:
-            self.alerts.if_blank(self.running_count)
         if not is_compiling() and self.alerts.wrappers:
             self.alerts.if_applied_by_wrapper()
-        return to_tensor(self._step(reward, terminated, truncated, mask, rule, True))
+        if self.training:
+            return self._own_step(LEARN | EMIT, (reward, terminated, truncated, mask), env_ids)
+        self.alerts.if_blank(self.running_count)
+        return self._step(EMIT, None, (reward, terminated, truncated, mask))
 
     def advance(
         self,
@@ -109,28 +130,37 @@ class RewardNorm(Moments):
         learn: bool = True,
         wide: bool = False,
     ) -> Any:
-        """Internal. `observe` on the caller's returns. `wide` asks for float64 output."""
-        rule = returns.rule | LEARN if learn else returns.rule
-        return self._step(reward, terminated, truncated, mask, rule, True, returns.values, wide)
+        """Internal. `observe` on the caller's returns. `wide` asks for float64 output.
+
+        The result is an array where the back end made one.
+        """
+        work = EMIT | KEEP_ARRAYS | (LEARN if learn else 0) | (WIDE if wide else 0)
+        return self._step(work, returns, (reward, terminated, truncated, mask))
 
     def inverse(self, scaled: Any) -> Tensor:
         """The raw rewards. What was clipped stays at the limit."""
-        values, out_dtype = read_values(scaled, self._bind(scaled))
-        divisor = torch_backend.reward_divisor(self.running_var, self.settings, self.running_peak)
-        return (as_tensor(values, divisor.device).double() * divisor).to(out_dtype)
+        return self._denormalize(scaled)
 
     def reset_returns(self, mask: Any = None) -> None:
         """Clear `G`, for all environments or where `mask` is true."""
         if mask is None:
-            self.returns.zero_()
             self._may_resize = self._num_envs is None
         elif self.returns.numel():
-            flags = read_flags(mask, self.returns.shape, self._bind(None), "mask")
-            Returns(self.returns).clear(flags)
+            has_agents = self._agents() is not None
+            shape: Any = self._num_envs if has_agents else self.returns.shape
+            mask = read_flags(mask, shape, self.returns.device, "mask", per_env=has_agents)
+        else:
+            return
+        Returns(self.returns).clear(mask)
 
     def reset(self) -> None:
         super().reset()
         self.reset_returns()
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        if self._num_envs is None:
+            self._size_returns(0)
 
     @property
     def gamma(self) -> float:
@@ -140,106 +170,86 @@ class RewardNorm(Moments):
     def gamma(self, value: float) -> None:
         self.write_settings(gamma=value)
 
-    def _tensors(self) -> tuple[Tensor, ...]:
-        b: dict[str, Any] = self._buffers
-        return (
-            b["running_mean"],
-            b["running_var"],
-            b["running_count"],
-            b["skipped_count"],
-            b["settings"],
-            b["pause_depth"],
-            b["running_peak"],
-        )
-
-    def _bind(self, reward: Any) -> State:
-        return self._binder.bind(self._tensors(), reward)
-
     def _step(
-        self,
-        reward: Any,
-        terminated: Any,
-        truncated: Any,
-        mask: Any,
-        rule: int,
-        emit: bool,
-        returns: Values | None = None,
-        wide: bool = False,
-    ) -> Any:
-        """A wrapper brings `returns` of its own, and asks for float64 output with `wide`."""
-        shortcut = None if is_compiling() else self._binder.shortcut
-        if shortcut and (returns is not None or not self._may_resize):
-            buffers = self._buffers
-            own = buffers["returns"] if returns is None else returns
-            result = shortcut.reward_step(
-                buffers, own, reward, terminated, truncated, mask, rule, wide
-            )
-            if result is not None:
-                if shortcut.skipped:
-                    self.alerts.about_skips(self.skipped_count)
-                return result
-        state = self._bind(reward)
-        reward, out_dtype = read_values(reward, state)
-        out_dtype = torch.float64 if wide else out_dtype
-        shape = reward.shape
-        if len(shape) > 1 and shape[1:] != (1,):
-            raise ValueError(
-                f"RewardNorm takes one step at a time, with one reward per environment; got shape "
-                f"{tuple(shape)}. Loop over time, or call norm(reward) to scale without learning."
-            )
-        terminated = read_flags(terminated, shape, state, "terminated")
-        if truncated is not None:
-            truncated = read_flags(truncated, shape, state, "truncated")
-        if mask is not None:
-            mask = read_flags(mask, shape, state, "mask")
-        envs = shape[0] if shape else 1
-        if returns is None and rule and envs:
-            returns = self._returns_for(envs, state)
-        if returns is None:
-            return state.backend.scale_rewards(state, reward, out_dtype) if emit else None
-        if returns.shape != (envs,):
-            raise ValueError(f"Expected {len(returns)} reward(s), one per environment, got {envs}.")
-        if isinstance(returns, np.ndarray) and not state.backend.TAKES_ARRAYS:
-            returns = torch.from_numpy(returns)
-        result = state.backend.reward_step(
-            state, returns, reward, terminated, truncated, mask, rule, out_dtype if emit else None
+        self, work: int, returns: Returns | None, step: Arguments, is_own: bool = False
+    ) -> Tensor:
+        """Without `returns` it only scales. The module's own are sized for a new kind of step."""
+        values, full_work = (
+            (None, work) if returns is None else (returns.values, work | returns.rule)
         )
-        if state.maybe_skipped:
-            self.alerts.about_skips(self.skipped_count)
-        return result
+        binding = self._binder.bind(self._buffers, self.alerts)
+        reward, terminated, truncated, mask = step
+        key = kept = None
+        if binding.is_pinned:
+            key = (
+                full_work,
+                describe(values),
+                describe(reward),
+                describe(terminated),
+                describe(truncated),
+                describe(mask),
+            )
+            kept = binding.plans.get(key)
+        if is_own and (kept is None or self._may_resize):
+            return self._step(work, self._returns_for(Step(*step)), step)
+        if kept:
+            plan = kept.plan
+        else:
+            plan = plan_reward_step(binding, self._agents(), full_work, values, Step(*step))
+            if key:
+                binding.keep(key, plan)
+        scaled: Tensor = plan(values, reward, terminated, truncated, mask)
+        return scaled
 
-    def _returns_for(self, envs: int, state: State) -> Tensor | None:
+    def _own_step(self, work: int, step: Arguments, env_ids: Any) -> Tensor:
+        if env_ids is not None:
+            return self._step_some(work, Step(*step), env_ids)
+        return self._step(work, Returns(self._buffers["returns"]), step, is_own=True)
+
+    def _step_some(self, work: int, step: Step, env_ids: Any) -> Tensor:
+        if not self.returns.numel():
+            raise ValueError("env_ids= needs the number of environments. Give num_envs=.")
+        subset = Subset(Returns(self.returns), env_ids, self._agents() or 1)
+        step = step._replace(reward=subset.spoil_strays(step.reward))
+        scaled = self._step(work, subset.returns, step)
+        subset.write_back()
+        return scaled
+
+    def _returns_for(self, step: Step) -> Returns | None:
         """None where the size differs but nothing would be learned, as in a frozen evaluation."""
-        returns = self._buffers["returns"]
-        assert returns is not None
-        if returns.shape != (envs,):
-            if returns.numel() and self._is_idle():
+        size = self.returns.numel()
+        keep_arrays = is_readable(self.returns)
+        step = read_step(step, self._agents(), self.returns.device, keep_arrays)
+        if (rewards := math.prod(step.reward.shape)) == 0:
+            return None
+        if rewards != size:
+            if size and self._is_idle():
                 return None
             if not self._may_resize:
                 fix = "call reset_returns() first" if self._num_envs is None else "change num_envs="
                 raise ValueError(
-                    f"RewardNorm keeps returns for {returns.numel()} environment(s), got {envs} "
+                    f"RewardNorm keeps returns for {size} environment(s), got {rewards} "
                     f"reward(s). If their number has changed, {fix}."
                 )
-            returns = self._size_returns(envs)
+            self._size_returns(rewards)
         if self._may_resize:
             self._may_resize = False
-        if (
-            returns.dtype != torch.float64
-            or returns.device != state.device
-            or returns.stride() != (1,)
-        ):
-            raise TypeError("RewardNorm.returns was replaced. Write into it with copy_().")
-        return returns
+        return Returns(self.returns)
+
+    def _agents(self) -> int | None:
+        return self._num_envs[1] if isinstance(self._num_envs, tuple) else None
+
+    def _fixed_size(self) -> int:
+        sizes = self._num_envs
+        return math.prod(sizes) if isinstance(sizes, tuple) else sizes or 0
 
     def _is_idle(self) -> bool:
         learning = torch_backend.is_learning(self.running_count, self.settings, self.pause_depth)
         return is_readable(learning) and not learning
 
-    def _size_returns(self, envs: int) -> Tensor:
+    def _size_returns(self, size: int) -> None:
         with torch.inference_mode(False):
-            self.register_buffer("returns", self.settings.new_zeros(envs))
-        return self.returns
+            self.register_buffer("returns", self.settings.new_zeros(size))
 
     def _make_room(self, state_dict: dict[str, Any], prefix: str) -> None:
         saved = state_dict[prefix + "returns"]
@@ -247,8 +257,19 @@ class RewardNorm(Moments):
             if self._num_envs is None:
                 self._size_returns(len(saved))
             else:  # torch hands in a copy of the user's dict
-                state_dict[prefix + "returns"] = saved.new_zeros(self._num_envs)
+                state_dict[prefix + "returns"] = saved.new_zeros(self._fixed_size())
         self._may_resize = self._num_envs is None
 
     def extra_repr(self) -> str:
         return f"num_envs={self._num_envs}"
+
+
+def _read_num_envs(given: Any) -> int | tuple[int, ...] | None:
+    if given is None:
+        return None
+    is_pair = isinstance(given, tuple | list) and len(given) == 2
+    if any(not hasattr(size, "__index__") or size < 1 for size in (given if is_pair else [given])):
+        raise ValueError(
+            f"num_envs must be an integer of 1 or more, or two for (envs, agents); got {given!r}"
+        )
+    return tuple(map(operator.index, given)) if is_pair else operator.index(given)

@@ -56,6 +56,10 @@ def initial(**arguments: Any) -> list[float]:
     return [values.get(slot, 0.0) for slot in range(slots.COUNT)]
 
 
+def scaled_until(until: Any, factor: int) -> float | None:
+    return None if until is None else min(_checked("until", until) * factor, _HUGE)
+
+
 def decode(values: Sequence[float], name: str) -> Any:
     if name in _FLAGS:
         return values[_FLAGS[name]] > 0.5

@@ -1,28 +1,20 @@
 """Running mean and variance."""
 
 import math
-from typing import Any, ClassVar, NamedTuple, cast
+from typing import Any, ClassVar, cast
 
-import torch
 from torch import Tensor
 
-from torchnorm.inputs import as_tensor, is_compiling, read_flags, read_values
+from torchnorm.inputs import as_tensor, output_dtype, read_values
 from torchnorm.kernels import torch_backend
-from torchnorm.kernels.dispatch import Binder
-from torchnorm.kernels.interface import State, Values
+from torchnorm.kernels.dispatch import Binder, Binding, describe
+from torchnorm.kernels.interface import EMIT, LEARN, Plan
 from torchnorm.load_checks import check_entry
 from torchnorm.normalizer import Normalizer, normalizers_in
+from torchnorm.outputs import check_out_memory
+from torchnorm.plans import SampleLayout, leading_shape, plan_observation
+from torchnorm.settings import scaled_until
 from torchnorm.spaces import to_shape
-
-Checked = tuple[State, Values, Values | None, torch.dtype]
-
-
-class SampleLayout(NamedTuple):
-    """One sample, read as (rows, features, inner). Only `channel_dim` makes the ends exceed 1."""
-
-    shape: tuple[int, ...]
-    rows: int = 1
-    inner: int = 1
 
 
 class Moments(Normalizer):
@@ -37,6 +29,7 @@ class Moments(Normalizer):
 
     running_mean: Tensor
     running_var: Tensor
+    _binder: Binder
 
     @property
     def eps(self) -> float:
@@ -85,6 +78,10 @@ class Moments(Normalizer):
 
     def assign_statistics(self, **statistics: Any) -> None:
         """Internal. Set any of `mean`, `var`, `count`, or refuse. A number fills all features."""
+        self.overwrite_learned(self._checked_statistics(statistics, "set"))
+        self.sync_history.mark()
+
+    def _checked_statistics(self, statistics: dict[str, Any], verb: str) -> dict[str, Tensor]:
         checked = {}
         for short_name, given in statistics.items():
             name = f"running_{short_name}"
@@ -94,9 +91,38 @@ class Moments(Normalizer):
             try:
                 check_entry(name, checked[name], shape)
             except ValueError as error:
-                raise ValueError(f"Cannot set {short_name}: {error}") from None
-        self.overwrite_learned(checked)
-        self.sync_history.mark()
+                raise ValueError(f"Cannot {verb} {short_name}: {error}") from None
+        return checked
+
+    def _plan(self, work: int, x: Any, mask: Any, out: Any) -> Plan:
+        """Everything that can refuse a batch, so that a refusal changes nothing."""
+        binding = self._binder.bind(self._buffers, self.alerts)
+        if not binding.is_pinned:
+            return self._new_plan(binding, work, x, mask, out)
+        if not work & LEARN:
+            self.alerts.count_use(self._buffers)
+        is_alone = mask is None and out is None
+        if is_alone and (kept := binding.latest.get(work)) and kept.suits(x):
+            return kept.plan
+        key = work, describe(x), describe(mask), describe(out)
+        kept = binding.plans.get(key) or binding.keep(
+            key, self._new_plan(binding, work, x, mask, out), x if is_alone else None
+        )
+        if kept.suits:
+            binding.latest[work] = kept
+        if out is not None:
+            check_out_memory(out, x)
+        return kept.plan
+
+    def _new_plan(self, binding: Binding, work: int, x: Any, mask: Any, out: Any) -> Plan:
+        layout, owner = self.sample_layout(), type(self).__name__
+        return plan_observation(binding, layout, owner, work, x, mask, out)
+
+    def _denormalize(self, y: Any) -> Tensor:
+        state = self._binder.bind(self._buffers, self.alerts).state
+        values = read_values(y, state.device)
+        leading_shape(values, self.sample_layout(), type(self).__name__)
+        return torch_backend.denormalize(state, values).to(output_dtype(y))
 
 
 def _layout(norm: Moments) -> str:
@@ -147,13 +173,20 @@ class RunningMeanStd(Moments):
             self._rows_per_sample = math.prod(shape[:channel_dim])
         self._channel_dim = channel_dim
         self._binder = Binder(math.prod(statistics_shape), self._inner)
+        if channel_dim is not None:  # the count is of pixels, not images
+            settings["until"] = scaled_until(settings["until"], self._inner * self._rows_per_sample)
         self._create_state(statistics_shape, **settings)
-        if channel_dim is not None and settings["until"]:  # the count is of pixels, not images
-            self.write_settings(until=settings["until"] * self._inner * self._rows_per_sample)
 
     def update(self, x: Any, mask: Any = None) -> None:
         """Learn from `x`, shaped (..., *shape). Rows whose `mask` is false are left out."""
-        self._execute(self._check(x, mask), True, False)
+        self._plan(LEARN, x, mask, None)(x, mask, None)
+
+    def update_from_moments(self, mean: Any, var: Any, count: Any) -> None:
+        """Add `count` samples of which only the mean and biased variance are known, as `merge`."""
+        if not self._buffers:
+            raise TypeError("Each entry has its own statistics. Call this on norm[key].")
+        moments = self._checked_statistics({"mean": mean, "var": var, "count": count}, "use")
+        self.absorb_moments({**self.blank_buffers(), **moments})
 
     def sample_layout(self) -> SampleLayout:
         """Internal."""
@@ -161,59 +194,12 @@ class RunningMeanStd(Moments):
 
     def check_batch(self, x: Any) -> None:
         """Internal. Raises where `update` would."""
-        self._check(x, None)
+        self._plan(LEARN, x, None, None)
 
-    def _tensors(self) -> tuple[Tensor, ...]:
-        b: dict[str, Any] = self._buffers  # attribute access on a module is ten times slower
-        return (
-            b["running_mean"],
-            b["running_var"],
-            b["running_count"],
-            b["skipped_count"],
-            b["settings"],
-            b["pause_depth"],
-        )
-
-    def _normalize(self, x: Any, mask: Any, learn: bool) -> Any:
-        """The result is an array if that is what the back end made."""
-        if not is_compiling() and mask is None and (shortcut := self._binder.shortcut):
-            result = shortcut.observe(self._buffers, x, self._shape, learn)
-            if result is not None:
-                if shortcut.skipped:
-                    self.alerts.about_skips(self.skipped_count)
-                return result
-        return self._execute(self._check(x, mask), learn, True)
-
-    def _check(self, x: Any, mask: Any) -> Checked:
-        """Everything that can refuse a batch, so that a refusal changes nothing."""
-        state = self._binder.bind(self._tensors(), x)
-        x, out_dtype = read_values(x, state)
-        shape = tuple(x.shape)
-        leading = len(shape) - len(self._shape)
-        if shape[leading:] != self._shape:
-            raise ValueError(
-                f"{type(self).__name__} expects trailing shape {self._shape}, got {shape}. "
-                "Was it made or saved for another environment?"
-            )
-        if mask is not None:
-            mask = read_flags(mask, shape[:leading], state, "mask")
-            if self._rows_per_sample > 1:
-                repeat = mask.repeat_interleave if isinstance(mask, Tensor) else mask.repeat
-                mask = repeat(self._rows_per_sample)
-        return state, x, mask, out_dtype
-
-    def _execute(self, checked: Checked, learn: bool, emit: bool) -> Any:
-        state, x, mask, out_dtype = checked
-        result = state.backend.observe(state, x, mask, learn, out_dtype if emit else None)
-        if learn and state.maybe_skipped:
-            self.alerts.about_skips(self.skipped_count)
+    def _normalize(self, x: Any, mask: Any, learn: bool, out: Any = None) -> Tensor:
+        work = LEARN | EMIT if learn else EMIT
+        result: Tensor = self._plan(work, x, mask, out)(x, mask, out)
         return result
-
-    def _denormalize(self, y: Any) -> Tensor:
-        state, y, _, out_dtype = self._check(y, None)
-        mean, var, _, _, settings, _ = state.tensors
-        y = as_tensor(y, state.device)
-        return torch_backend.denormalize(y, mean, var, settings, self._inner).to(out_dtype)
 
     def extra_repr(self) -> str:
         if not self._buffers:

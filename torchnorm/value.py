@@ -7,10 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from torchnorm.inputs import as_tensor, is_compiling, read_flags, read_values, to_tensor
+from torchnorm.inputs import is_compiling, output_dtype, read_flags, read_values
 from torchnorm.kernels import slots, torch_backend
-from torchnorm.kernels.dispatch import PLAIN_TORCH
-from torchnorm.kernels.interface import State
 from torchnorm.normalizer import Normalizer
 from torchnorm.spaces import to_shape
 from torchnorm.stats import RunningMeanStd
@@ -49,13 +47,13 @@ class ValueNorm(RunningMeanStd):
 
     def forward(self, x: Any) -> Tensor:
         """Normalize without learning. Differentiable in `x`."""
-        return to_tensor(self._normalize(x, None, False))
+        return self._normalize(x, None, False)
 
     def observe(self, x: Any, mask: Any = None) -> Tensor:
         """Learn from `x` unless in eval mode, then normalize it with the new statistics."""
         if not self.training:
             self.alerts.if_blank(self.running_count)
-        return to_tensor(self._normalize(x, mask, self.training))
+        return self._normalize(x, mask, self.training)
 
     def inverse(self, y: Any) -> Tensor:
         """The value that the critic's normalized output `y` stands for."""
@@ -209,8 +207,7 @@ class PercentileScale(Normalizer):
         good = values.abs() <= self.settings[slots.MAX_ABS]
         active = torch.ones_like(good)
         if mask is not None:
-            flags = read_flags(mask, values.shape, self._plain_state(), "mask")
-            active = to_tensor(flags).reshape(values.shape)
+            active = read_flags(mask, values.shape, values.device, "mask").reshape(values.shape)
         if values.numel() == 0:
             return
         learning = torch_backend.is_learning(self.running_count, self.settings, self.pause_depth)
@@ -242,12 +239,8 @@ class PercentileScale(Normalizer):
         values, out_dtype = self._read(y)
         return (values * self._scale()).to(out_dtype)
 
-    def _plain_state(self) -> State:
-        return State((self.settings,), 1, 1, PLAIN_TORCH)
-
     def _read(self, x: Any) -> tuple[Tensor, torch.dtype]:
-        values, out_dtype = read_values(x, self._plain_state())
-        return as_tensor(values, self.settings.device).double(), out_dtype
+        return read_values(x, self.settings.device).double(), output_dtype(x)
 
     def _scale(self) -> Tensor:
         least = self.settings[slots.STD_FLOOR].clamp(min=slots.SMALLEST_DIVISOR)

@@ -220,7 +220,7 @@ def test_autograd_notices_an_update_of_a_buffer_it_saved(device, kind):
     weight = torch.ones((), dtype=torch.float64, device=device, requires_grad=True)
     norm, flags = (ObsNorm(()), ()) if kind == "obs" else (RewardNorm(), (np.zeros(4, bool),))
     norm.to(device)
-    for _ in range(2):  # the second call takes the shortcut
+    for _ in range(2):  # the second call finds the first one's plan
         loss = weight * norm.running_var
         norm.observe(np.arange(4.0), *flags)
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):

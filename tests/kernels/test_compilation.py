@@ -1,5 +1,7 @@
 """Every launch compiles for real GPUs, without spills. The interpreter lets far more through."""
 
+import re
+
 import pytest
 import torch
 from triton.compiler.errors import CompilationError
@@ -7,7 +9,7 @@ from triton.compiler.errors import CompilationError
 from tests.support.absent_gpu import TARGETS, compile_launch, resources
 from tests.support.planted import plant_fault
 from torchnorm import ObsNorm, RewardNorm
-from torchnorm.kernels import dispatch, triton_backend
+from torchnorm.kernels import dispatch, triton_backend, triton_launch
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="swaps out Triton's driver")
 
@@ -17,11 +19,11 @@ def compile_for(monkeypatch):
     def start(target):
         compiled = []
 
-        def launch(kernel, grid, device, *args):
+        def launch(kernel, grid, args):
             compiled.append(compile_launch(target, kernel, grid, args))
 
         monkeypatch.setattr(dispatch, "_backend_for", lambda device: triton_backend)
-        monkeypatch.setattr(triton_backend, "launch", launch)
+        monkeypatch.setattr(triton_launch, "ordinary_launch", launch)
         return compiled
 
     return start
@@ -29,7 +31,7 @@ def compile_for(monkeypatch):
 
 def assert_no_spills(compiled):
     assert compiled
-    assert [kernel.name for kernel in compiled if resources(kernel)[1]] == []
+    assert [(k.name, k.src.constants, resources(k)) for k in compiled if resources(k)[1]] == []
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -39,7 +41,8 @@ def test_every_kernel_compiles(compile_for, target):
     ObsNorm(48).observe(torch.zeros(4096, 48))
     ObsNorm(48)(torch.zeros(1, 48))
     RewardNorm().observe(torch.zeros(64), flags, flags, flags)
-    assert len({kernel.name for kernel in compiled}) == 5
+    RewardNorm().observe(torch.zeros(8192), False)
+    assert len({kernel.name for kernel in compiled}) == 6
     assert_no_spills(compiled)
 
 
@@ -51,7 +54,13 @@ def test_unusual_arguments_compile(compile_for):
     ObsNorm(17).update(torch.zeros(600, 17, dtype=torch.float64), mask=True)
     ObsNorm((3, 84, 84), channel_dim=0).observe(torch.zeros(4, 3, 84, 84, dtype=torch.uint8))
     RewardNorm().update(1.0, False)
+    RewardNorm().observe(torch.zeros(64), False)
     RewardNorm()(1.0)
+    ObsNorm(376).observe(torch.zeros(4, 376))
+    ObsNorm(48)(torch.zeros(64, 48, requires_grad=True))
+    ObsNorm(128).observe(torch.empty(65536, 128))
+    pixels = torch.zeros(8, 84, 84, 3, dtype=torch.uint8)
+    ObsNorm((84, 84, 3), channel_dim=-1).observe(pixels, mask=True)
     assert_no_spills(compiled)
 
 
@@ -59,6 +68,19 @@ def test_wide_rows_load_in_vectors(compile_for):
     compiled = compile_for("sm_90")
     ObsNorm(48).observe(torch.zeros(4096, 48))
     assert all("ld.global.v4.b32" in kernel.asm["ptx"] for kernel in compiled)
+
+
+@pytest.mark.parametrize("shape,channel_dim", [((84, 84, 3), -1), ((3, 84, 84), 0)])
+def test_pixels_load_in_vectors(compile_for, shape, channel_dim):
+    compiled, norm = compile_for("sm_90"), ObsNorm(shape, channel_dim=channel_dim)
+    norm.observe(torch.zeros(8, *shape, dtype=torch.uint8))
+    assert not any(re.search(r"ld\.global\.[bu]8", kernel.asm["ptx"]) for kernel in compiled)
+
+
+def test_float32_output_takes_no_float64_root_or_division(compile_for):
+    compiled = compile_for("sm_90")
+    ObsNorm(48)(torch.zeros(1, 48))
+    assert not re.search(r"(sqrt|div|rcp)\.rn\.f64", compiled[0].asm["ptx"])
 
 
 def test_a_break_is_caught(compile_for, monkeypatch, tmp_path):

@@ -15,7 +15,7 @@ from torchnorm.kernels import numba_backend
 
 def test_numba_is_chosen_on_the_cpu():
     norm = ObsNorm(3)
-    assert norm._binder.bind(norm._tensors(), None).backend is numba_backend
+    assert norm._binder.bind(norm._buffers, norm.alerts).backend is numba_backend
 
 
 def test_unknown_back_end_is_refused(monkeypatch):
@@ -112,7 +112,7 @@ def test_threads_that_share_a_normalizer_lose_no_sample(rows, calls):
     assert_statistics(norm, torch.cat(batches))
 
 
-def test_shortcut_and_general_path_give_the_same_bits():
+def test_a_mask_that_keeps_every_row_changes_no_bit():
     x, quick, general = torch.randn(2, 50, 7), ObsNorm(7), ObsNorm(7)
     for batch in x:
         assert_same(quick.observe(batch), general.observe(batch, mask=True))
@@ -129,7 +129,7 @@ def test_shortcut_and_general_path_give_the_same_bits():
         torch._neg_view,
     ],
 )
-def test_the_shortcut_reads_memory_only_where_it_holds_the_values(view):
+def test_a_plan_reads_memory_only_where_it_holds_the_values(view):
     norm, data = ObsNorm(4), torch.randn(6, 4)
     norm.observe(data)
     assert_close(norm(view(data)), normalized(view(data).clone().resolve_neg(), data))

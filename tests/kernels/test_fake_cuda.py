@@ -6,7 +6,7 @@ from torch._subclasses.fake_tensor import DataDependentOutputException
 
 from tests.support.fake_cuda import CrossesDevices, OneDeviceOnly, fake_device
 from torchnorm import ObsNorm, RewardNorm, frozen
-from torchnorm.kernels import dispatch, triton_backend
+from torchnorm.kernels import dispatch, triton_backend, triton_launch
 
 
 @pytest.fixture(params=["plain torch", "triton launcher"])
@@ -15,13 +15,16 @@ def launches(request, monkeypatch):
     seen = []
     if request.param == "triton launcher":
         monkeypatch.setattr(dispatch, "PLAIN_TORCH", triton_backend)
-        monkeypatch.setattr(triton_backend, "launch", lambda kernel, *args: seen.append(kernel))
+        monkeypatch.setattr(
+            triton_launch, "ordinary_launch", lambda kernel, *_: seen.append(kernel)
+        )
+        monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     return seen
 
 
 def use_everything():
     with fake_device():
-        obs_norm, reward_norm = ObsNorm(17), RewardNorm()
+        obs_norm, reward_norm, teams = ObsNorm(17), RewardNorm(), RewardNorm(num_envs=(600, 8))
         outputs, flags = [], torch.zeros(600, dtype=torch.bool)
         with OneDeviceOnly():
             for x in (torch.randn(8, 17), torch.randn(600, 17)):
@@ -34,6 +37,9 @@ def use_everything():
             ]
             outputs += [reward_norm.observe(reward, False), obs_norm.observe(x, mask=True)]
             reward_norm.reset_returns(flags)
+            outputs.append(obs_norm.observe(x, out=torch.empty_like(x)))
+            outputs.append(reward_norm.observe(reward[:9], False, env_ids=torch.arange(9)))
+            outputs.append(teams.observe(torch.randn(600, 8), flags))
             with frozen(obs_norm):
                 outputs.append(obs_norm.eval().observe(x))
             obs_norm.freeze().merge(obs_norm)
@@ -42,7 +48,7 @@ def use_everything():
 
 def test_nothing_leaves_the_device(launches):
     assert {y.device.type for y in use_everything()} == {"cuda"}
-    assert len(set(launches)) == (5 if dispatch.PLAIN_TORCH is triton_backend else 0)
+    assert len(set(launches)) == (6 if dispatch.PLAIN_TORCH is triton_backend else 0)
 
 
 @pytest.mark.parametrize(
@@ -53,7 +59,7 @@ def test_nothing_leaves_the_device(launches):
     ],
 )
 def test_a_planted_sync_is_caught(launches, monkeypatch, fault, error):
-    backend, observe = dispatch.PLAIN_TORCH, dispatch.PLAIN_TORCH.observe
-    monkeypatch.setattr(backend, "observe", lambda s, x, *rest: (fault(x), observe(s, x, *rest))[1])
+    adopt = dispatch.PLAIN_TORCH.adopt
+    monkeypatch.setattr(dispatch.PLAIN_TORCH, "adopt", lambda x: (fault(x), adopt(x))[1])
     with pytest.raises(error):
         use_everything()

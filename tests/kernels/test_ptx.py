@@ -6,9 +6,15 @@ import torch
 from tests.support.absent_gpu import compile_launch
 from tests.support.planted import plant_fault
 from tests.support.ptx_machine import MemoryFault, execute
-from tests.support.truth import assert_close, check_observe, check_reward_steps, normalized
+from tests.support.truth import (
+    assert_close,
+    assert_statistics,
+    check_observe,
+    check_reward_steps,
+    normalized,
+)
 from torchnorm import ObsNorm, RewardNorm
-from torchnorm.kernels import dispatch, triton_backend
+from torchnorm.kernels import dispatch, triton_backend, triton_launch
 
 pytestmark = [
     pytest.mark.skipif(torch.cuda.is_available(), reason="swaps out Triton's driver"),
@@ -18,18 +24,18 @@ pytestmark = [
 
 @pytest.fixture(autouse=True, params=[False, True], ids=["forwards", "backwards"])
 def run_as_ptx(request, monkeypatch):
-    def launch(kernel, grid, device, *args):
+    def launch(kernel, grid, args):
         execute(compile_launch("sm_90", kernel, grid, args), grid, args, request.param)
 
     monkeypatch.setattr(dispatch, "_backend_for", lambda device: triton_backend)
-    monkeypatch.setattr(triton_backend, "launch", launch)
+    monkeypatch.setattr(triton_launch, "ordinary_launch", launch)
 
 
 def two_batches(rows, features):
     return [torch.randn(rows, features) + 3 * i for i in range(2)]
 
 
-@pytest.mark.parametrize("shape", [(16, 17), (1, 17), (5, 1), (40, 48), (530, 17), (520, 48)])
+@pytest.mark.parametrize("shape", [(16, 17), (1, 17), (5, 1), (40, 48), (260, 17), (130, 48)])
 def test_observe(shape):
     norm, batches = ObsNorm(shape[1]), two_batches(*shape)
     check_observe(norm, batches)
@@ -52,9 +58,27 @@ def test_image():
     assert_close(y.movedim(1, -1), normalized(pixels, pixels.reshape(-1, 3)))
 
 
-@pytest.mark.parametrize("envs", [3, 1100])
+def test_channels_last_image_with_a_mask():
+    x, norm = (
+        torch.randint(0, 256, (6, 64, 60, 3), dtype=torch.uint8),
+        ObsNorm((64, 60, 3), channel_dim=2),
+    )
+    mask = torch.arange(6) != 1
+    assert_close(norm.observe(x, mask), normalized(x, x[mask].reshape(-1, 3)))
+
+
+@pytest.mark.parametrize("shape", [(10, 70), (130, 70)])
+def test_no_program_sees_another_reach_until(shape):
+    x, norm = torch.randn(shape), ObsNorm(shape[1], until=shape[0])
+    x[0, 1::2] = torch.nan
+    for _ in range(2):
+        norm.update(x)
+        assert_statistics(norm, x)
+
+
+@pytest.mark.parametrize("envs", [3, 600, 4200])
 def test_reward_step(envs):
-    check_reward_steps(RewardNorm(0.9), envs, steps=3)
+    check_reward_steps(RewardNorm(0.9), envs, steps=2)
 
 
 def test_a_missing_barrier_is_caught(monkeypatch, tmp_path, request):

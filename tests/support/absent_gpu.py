@@ -1,5 +1,6 @@
 """Compiles the Triton back end's launches for a GPU that isn't there."""
 
+import inspect
 import re
 import subprocess
 import tempfile
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.compiler import CompiledKernel
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -17,8 +19,23 @@ TARGETS = {
 
 
 class AbsentDriver:
-    def __init__(self, name):
+    """Triton does all that it does in Python, and then hands each launch to `on_launch`."""
+
+    def __init__(self, name, on_launch=lambda *arguments: None):
         self.name = name
+        self.utils = self
+        self.launcher_cls = lambda source, metadata: on_launch
+
+    def get_device_properties(self, device):
+        return {"max_shared_mem": 1 << 16}
+
+    def load_binary(self, name, binary, *_):
+        """Module, function, registers, spills and, in later versions, the most threads."""
+        loaded = "module", (name, hash(binary)), 0, 0, 1024
+        return loaded if "n_max_threads" in inspect.getsource(CompiledKernel) else loaded[:4]
+
+    def unload_module(self, module):
+        pass
 
     def get_current_target(self):
         return TARGETS[self.name]

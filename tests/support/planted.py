@@ -6,14 +6,17 @@ from pathlib import Path
 
 from torchnorm.kernels import triton_backend
 
+FOLDER = Path(triton_backend.__file__).parent
+
 
 def plant_fault(monkeypatch, folder, original, faulty):
-    source = Path(triton_backend.kernels.__file__).read_text()
-    assert original in source
-    path = folder / "faulty_kernels.py"
-    path.write_text(source.replace(original, faulty))
-    spec = importlib.util.spec_from_file_location("torchnorm.kernels.faulty_kernels", path)
-    module = importlib.util.module_from_spec(spec)
-    monkeypatch.setitem(sys.modules, spec.name, module)
-    spec.loader.exec_module(module)
+    sources = {name: (FOLDER / f"triton_{name}.py").read_text() for name in ("blocks", "kernels")}
+    assert any(original in source for source in sources.values())
+    for name, source in sources.items():
+        path = folder / f"faulty_{name}.py"
+        path.write_text(source.replace(original, faulty).replace(".triton_", ".faulty_"))
+        spec = importlib.util.spec_from_file_location(f"torchnorm.kernels.faulty_{name}", path)
+        module = importlib.util.module_from_spec(spec)
+        monkeypatch.setitem(sys.modules, spec.name, module)
+        spec.loader.exec_module(module)
     monkeypatch.setattr(triton_backend, "kernels", module)

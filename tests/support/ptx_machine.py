@@ -107,6 +107,8 @@ class Warp:
                 counter = labels[operands[0]] if self.enabled[0] else counter
             elif op[0] in ("ld", "st"):
                 self.access(op, operands)
+            elif op[0] in ("ldmatrix", "stmatrix"):
+                self.access_matrices(op, operands)
             elif op[0] == "mov" and operands[0].startswith("{"):
                 names = members(operands[0])
                 whole = self.read(operands[1], op[-1])
@@ -143,6 +145,20 @@ class Warp:
             values[self.enabled] = memory[where].view(dtype)
             for name, column in zip(names, values.T, strict=True):
                 self.write(name, column)
+
+    def access_matrices(self, op, operands):
+        """Lane 8 m + r points at row r of matrix m, whose four words go with lanes 4 r onwards."""
+        assert "trans" not in op
+        names, address = operands if op[0] == "ldmatrix" else reversed(operands)
+        base, _, offset = address.strip("[] ").partition("+")
+        rows = self.read(base.strip(), "s32") + int(offset or 0)
+        words = self.memories["shared"][0][1].view(np.uint32)
+        for matrix, name in enumerate(members(names)):
+            where = rows[8 * matrix + LANES // 4] // 4 + LANES % 4
+            if op[0] == "stmatrix":
+                words[where] = self.read(name, "b32")
+            else:
+                self.write(name, words[where])
 
     def compute(self, op, sources):
         name, suffix = op[0], op[-1]
@@ -214,6 +230,7 @@ def execute(compiled, grid, args, backwards):
     direction = -1 if backwards else 1
     for block in list(itertools.product(*map(range, (*grid, 1, 1)[:3])))[::direction]:
         place = {f"%ctaid.{axis}": index for axis, index in zip("xyz", block, strict=True)}
+        place["%nctaid.x"] = grid[0]
         shared = np.full(compiled.metadata.shared, 0xFF, np.uint8)
         memories = {"global": spans, "shared": [(0, shared)]}
         running = [

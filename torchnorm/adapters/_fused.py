@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torchnorm.importers._formulas import FORMULAS
-from torchnorm.kernels.dispatch import is_recording
+from torchnorm.kernels.probes import is_recording
 from torchnorm.stats import RunningMeanStd
 
 Vector = Any  # one value per feature: an array on the CPU, a tensor on a GPU

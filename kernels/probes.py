@@ -1,0 +1,92 @@
+"""Everything that torchnorm's kernels need of torch's private interface."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+_is_compiling = torch.compiler.is_dynamo_compiling
+_is_tracing = torch._C._is_tracing
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_in_func_transform = torch._C._are_functorch_transforms_active
+
+
+def is_recording() -> bool:
+    """Whether something records or transforms torch ops, and would miss a kernel's work."""
+    return (
+        _is_compiling()
+        or _dispatch_modes() > 0  # as under `torch.export`, `make_fx` and fake tensors
+        or _in_func_transform()
+        or _is_tracing()
+        or forward_ad._current_level >= 0
+    )
+
+
+def is_readable(tensor: Tensor) -> bool:
+    """Whether Python may look at the tensor's values right now."""
+    return not (
+        is_recording()
+        or type(tensor) is not Tensor
+        or tensor.is_meta
+        or (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+    )
+
+
+def is_unwritten(tensor: Tensor) -> bool:
+    """Whether nothing has written to the tensor since it was made. This needs no host sync."""
+    return not tensor.is_inference() and tensor._version == 0
+
+
+def _bump_each(tensors: tuple[Tensor, ...]) -> None:
+    for tensor in tensors:
+        if not tensor.is_inference():
+            torch.autograd.graph.increment_version(tensor)
+
+
+bump_versions: Callable[[tuple[Tensor, ...]], None] = (
+    torch._C._increment_version if torch.__version__ >= "2.5" else _bump_each
+)
+"""Announces writes that bypass torch. Without it, autograd would use stale values silently."""
+
+
+def cpu_allocator(shape: tuple[int, ...], dtype: torch.dtype) -> Callable[[], Tensor]:
+    """Inductor's way to a new tensor, which takes a quarter of the time of `torch.empty`."""
+    strides, step = [], 1
+    for size in reversed(shape):
+        strides.append(step)
+        step *= max(size, 1)
+    try:
+        from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defined]
+    except ImportError:
+        return functools.partial(torch.empty, shape, dtype=dtype, device="cpu")
+    return functools.partial(_empty_strided_cpu, tuple(shape), tuple(reversed(strides)), dtype)
+
+
+def likeness_test(example: Tensor) -> Callable[[Any], bool]:
+    """Dynamo's test that a value has the example's type, layout, dtype, device and flags.
+
+    It takes a third of the time that Python needs to read those.
+    """
+    try:
+        from torch._C._dynamo.guards import TensorGuards
+
+        make: Any = TensorGuards
+        guards = make(example, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    except (ImportError, TypeError):
+        return lambda _: False
+    return guards.check
+
+
+@contextlib.contextmanager
+def untraced() -> Iterator[None]:
+    """What is computed here enters a `torch.jit` trace as a constant."""
+    trace = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch._C._set_tracing_state(trace)  # type: ignore[attr-defined]
