@@ -19,7 +19,7 @@ from tests.support.processes import ROOT, python
 from tests.support.runs import lively_agent, observations
 from tests.support.truth import assert_close
 from torchnorm import ObsNorm
-from torchnorm.agents import PPOAgent
+from torchnorm.agents import PPOAgent, TD3Agent, TQCAgent
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
@@ -208,6 +208,25 @@ def test_real_observations_their_actions_and_metadata_go_along(suffix, batch_siz
     if suffix == ".onnx":
         stored = file.session.get_modelmeta().custom_metadata_map
         assert (stored["robot"], stored["joints"]) == ("gö", '["hip", "knee"]')
+
+
+@pytest.mark.parametrize(
+    "suffix,kind,own",
+    [(".onnx", PPOAgent, True), (".pt2", TD3Agent, False), (".pt", TQCAgent, False)],
+)
+def test_an_agent_exports_from_its_actors_keys_alone(suffix, kind, own, tmp_path):
+    class Actor(nn.Linear):
+        def forward(self, obs):
+            return super().forward(obs["policy"])
+
+    obs = {"policy": torch.randn(9, 3) + 1e4, "hidden_forces": torch.randn(9, 3) - 50}
+    keys = {"actor_keys": ["policy"], "critic_keys": ["hidden_forces"]}
+    spaces = {"policy": 3, "hidden_forces": 3}, gym.spaces.Box(-9, 9, (2,))
+    agent = kind(*spaces, hidden_sizes=(8,), actor=Actor(3, 2) if own else None, **keys)
+    agent.obs_norm.update(obs)
+    file = exported(agent, tmp_path / f"agent{suffix}", observations=obs, flat_inputs=True)
+    assert [entry["name"] for entry in file.description["inputs"]] == ["policy"]
+    assert_close(file(obs["policy"])[0], agent.act(obs))
 
 
 class Squashing(ObsNorm):

@@ -96,7 +96,7 @@ def _input_spec(module: nn.Module, observation_space: Any) -> Spec:
     if observation_space is not None:
         return to_spec(observation_space)
     if isinstance(module, Agent):
-        return module._obs_spec
+        return module.actor_spec
     if isinstance(module, ObsNorm) and not module.entry_keys():
         return to_spec(module.sample_layout().shape)
     raise TypeError(f"To export a {type(module).__name__}, give its observation_space.")
