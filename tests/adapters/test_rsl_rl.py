@@ -42,6 +42,7 @@ def assert_same_numbers(actual, expected):
 
 
 @pytest.mark.parametrize(("shape", "rows"), [((3,), 1), ((48,), 4096), ((2, 5), 4096), ((), 50)])
+@pytest.mark.usefixtures("small_arithmetic")
 def test_statistics_and_outputs_are_the_originals(shape, rows, device):
     ours = EmpiricalNormalization(list(shape), eps=0.1).to(device)
     stock = modules.EmpiricalNormalization(list(shape), eps=0.1).to(device)
@@ -101,6 +102,14 @@ def test_a_nan_stays_out_of_the_statistics():
     before = snapshot(norm)
     norm.update(x[:0])
     assert_same(snapshot(norm), before)
+
+
+@pytest.mark.filterwarnings("error")
+def test_constant_features_give_zeros_and_no_warning():
+    norm, x = EmpiricalNormalization(48), torch.full((4096, 48), 3.0)
+    for rows in (4096, 2048):
+        norm.update(x[:rows])
+        assert not norm(x[:rows]).any()
 
 
 def test_it_compiles_into_one_graph():

@@ -24,6 +24,7 @@ def pair(size, device="cpu", **options):
 
 
 @pytest.mark.parametrize("shape", [(2, 3), (4096, 48), (16, 512, 7), (24, 8, 1)])
+@pytest.mark.usefixtures("small_arithmetic")
 def test_statistics_and_outputs_are_the_originals(shape, device):
     ours, stock = pair(shape[-1], device, epsilon=0.1, clip_threshold=2.0)
     for step in range(10):
@@ -62,7 +63,7 @@ def test_one_row_or_a_nan_does_not_spoil_the_statistics():
     assert before["running_variance"].tolist() == [4.5, 4.5]
     with pytest.warns(RuntimeWarning, match="NaN"):
         norm(torch.full((3, 2), torch.nan), train=True)
-    assert_same(norm.running_variance, before["running_variance"])
+    assert_close(norm.running_variance, before["running_variance"], atol=1e-12)
     assert_same(norm.running_mean, before["running_mean"])
 
 

@@ -25,20 +25,12 @@ def as_vector(buffer: Tensor) -> Vector:
     return buffer.numpy() if buffer.is_cpu else buffer
 
 
-class BatchMoments(NamedTuple):
+class Statistics(NamedTuple):
     """In float64. `var` is biased, and `count` leaves out NaN and infinities."""
 
     count: Vector
     mean: Vector
     var: Vector
-
-    def merged_into(self, count: Vector, mean: Vector, var: Vector) -> tuple[Vector, Vector]:
-        """The mean and variance of this batch together with `count` earlier samples."""
-        total = self.count + count
-        share = self.count / (total + (total == 0))
-        delta = self.mean - mean
-        step = delta * share
-        return mean + step, self.var * share + (var + delta * step) * (1 - share)
 
 
 class FusedPasses:
@@ -46,13 +38,13 @@ class FusedPasses:
 
     def __init__(self, library: str, shape: tuple[int, ...]) -> None:
         self._library, self._shape = library, shape
-        self._measurer: _Measurer | None = None
+        self._learner: _Learner | None = None
         self._normalizer: _Normalizer | None = None
 
     def __reduce__(self) -> tuple[type, tuple[str, tuple[int, ...]]]:
         return FusedPasses, (self._library, self._shape)
 
-    def can_measure(self, x: Tensor, buffer: Tensor) -> bool:
+    def can_learn(self, x: Tensor, buffer: Tensor) -> bool:
         """Whether `x` is a plain batch that fits, and nothing traces or compiles."""
         return (
             not is_recording()
@@ -73,14 +65,14 @@ class FusedPasses:
             and not torch.compiler.is_compiling()
             and x.numel() >= _LARGE_BATCH
             and x.dtype is torch.float32
-            and self.can_measure(x, buffer)
+            and self.can_learn(x, buffer)
         )
 
-    def measure(self, x: Tensor) -> BatchMoments:
-        """The result is valid until the next call."""
-        if self._measurer is None or self._measurer.device != x.device:
-            self._measurer = _Measurer(self._shape, x.device)
-        return self._measurer.measure(x)
+    def learn(self, x: Tensor, count: Vector, mean: Vector, var: Vector) -> Statistics:
+        """The given statistics with `x` added. The result is valid until the next call."""
+        if self._learner is None or self._learner.device != x.device:
+            self._learner = _Learner(self._shape, x.device)
+        return self._learner.learn(x, count, mean, var)
 
     def normalize(
         self, x: Tensor, mean: Vector, var: Vector, eps: float, clip: float | None
@@ -90,17 +82,18 @@ class FusedPasses:
         return self._normalizer.normalize(x, mean, var)
 
 
-class _Measurer:
+class _Learner:
     def __init__(self, shape: tuple[int, ...], device: torch.device) -> None:
         self.device = device
-        self._stats = stats = RunningMeanStd(shape).to(device)
-        buffers = stats.running_count, stats.running_mean, stats.running_var
-        self._moments = BatchMoments(*map(as_vector, buffers))
+        self._module = module = RunningMeanStd(shape).to(device)
+        buffers = module.running_count, module.running_mean, module.running_var
+        self._views = Statistics(*map(as_vector, buffers))
 
-    def measure(self, x: Tensor) -> BatchMoments:
-        self._moments.count[...] = self._moments.mean[...] = 0
-        self._stats.update(x)
-        return self._moments
+    def learn(self, x: Tensor, count: Vector, mean: Vector, var: Vector) -> Statistics:
+        views = self._views
+        views.count[...], views.mean[...], views.var[...] = count, mean, var
+        self._module.update(x)
+        return views
 
 
 class _Normalizer:
@@ -108,12 +101,12 @@ class _Normalizer:
         self, library: str, shape: tuple[int, ...], eps: float, clip: float | None
     ) -> None:
         self.settings = eps, clip
-        self._norm = FORMULAS[library].obs_norm(shape, eps, clip).cpu()
-        self._mean, self._var = (
-            as_vector(self._norm.running_mean),
-            as_vector(self._norm.running_var),
-        )
+        self._module = module = FORMULAS[library].obs_norm(shape, eps, clip).cpu()
+        module.assign_statistics(
+            count=1
+        )  # with a count of 0, a variance of 0 would look like damage
+        self._mean, self._var = as_vector(module.running_mean), as_vector(module.running_var)
 
     def normalize(self, x: Tensor, mean: Vector, var: Vector) -> Tensor:
         self._mean[...], self._var[...] = mean, var
-        return self._norm.forward(x)
+        return self._module.forward(x)

@@ -6,8 +6,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from torchnorm.adapters._fused import BatchMoments, FusedPasses, as_vector
+from torchnorm.adapters._fused import FusedPasses, as_vector
 from torchnorm.adapters._peers import importing
+from torchnorm.kernels import torch_backend
 
 with importing("rsl_rl"):
     from rsl_rl import models, modules  # type: ignore[import-untyped]
@@ -36,18 +37,36 @@ class EmpiricalNormalization(modules.EmpiricalNormalization):
     @torch.jit.unused
     def update(self, x: Tensor) -> None:
         """Learn from the rows that all ranks give, unless in eval mode or past `until`."""
-        buffer = self._mean
-        if x.ndim != buffer.ndim or not self._passes.can_measure(x, buffer):
+        buffers = self._buffers  # attribute access on a module is ten times slower
+        if x.ndim != buffers["_mean"].ndim or not self._passes.can_learn(x, buffers["_mean"]):
             return super().update(x)
-        count, mean, var, std = map(as_vector, (self.count, buffer, self._var, self._std))
+        count, mean, var, std = (as_vector(buffers[n]) for n in ("count", "_mean", "_var", "_std"))
         if not self.training or (self.until is not None and count >= self.until):
             return
-        batch, rows = self._passes.measure(x), x.shape[0]
         if dist.is_available() and dist.is_initialized():
-            batch, rows = _over_ranks(batch, rows)
-        mean[...], var[...] = batch.merged_into(count, mean, var)
-        std[...] = var**0.5
-        count += rows
+            return self._update_over_ranks(x)
+        learned = self._passes.learn(x, count, mean, var)
+        mean[...], var[...], std[...] = learned.mean, learned.var, learned.var**0.5
+        count += x.shape[0]
+
+    @torch.jit.unused
+    def _update_over_ranks(self, x: Tensor) -> None:
+        """Every rank adds the same moments, those of all their batches together."""
+        own = self._passes.learn(x, count=0, mean=0, var=1)
+        own_count, own_mean, own_var = map(torch.as_tensor, own)
+        sums = torch.stack([own_count, own_count * own_mean, torch.full_like(own_count, len(x))])
+        dist.all_reduce(sums)
+        count, total, rows = sums
+        mean = total / count.clamp(min=1)
+        squares = own_count * (own_var + (own_mean - mean).square())
+        dist.all_reduce(squares)
+        var = squares / count.clamp(min=1)
+        earlier = self.count, self._mean.double(), self._var.double()
+        _, mean, var = torch_backend.pool(*earlier, count, mean, var)
+        self._mean.copy_(mean)
+        self._var.copy_(var)
+        self._std.copy_(var.sqrt())
+        self.count.add_(rows.max().long())
 
 
 class MLPModel(models.MLPModel):
@@ -57,16 +76,3 @@ class MLPModel(models.MLPModel):
         super().__init__(*args, **kwargs)
         if self.obs_normalization:
             self.obs_normalizer = EmpiricalNormalization(self.obs_dim)
-
-
-def _over_ranks(batch: BatchMoments, rows: int) -> tuple[BatchMoments, Any]:
-    """The moments of all ranks' batches together, and how many rows those have."""
-    own_count, own_mean, own_var = map(torch.as_tensor, batch)
-    sums = torch.stack([own_count, own_count * own_mean, torch.full_like(own_count, rows)])
-    dist.all_reduce(sums)
-    count, total, all_rows = sums
-    mean = total / count.clamp(min=1)
-    squares = own_count * (own_var + (own_mean - mean).square())
-    dist.all_reduce(squares)
-    var = squares / count.clamp(min=1)
-    return BatchMoments(*map(as_vector, (count, mean, var))), as_vector(all_rows.max().long())

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchnorm.adapters._fused import FusedPasses, as_vector
+from torchnorm.adapters._fused import FusedPasses, Vector, as_vector
 from torchnorm.adapters._peers import importing
 
 with importing("skrl"):
@@ -17,36 +17,46 @@ __all__ = ["RunningStandardScaler"]
 class RunningStandardScaler(preprocessors.RunningStandardScaler):
     """skrl's class, with its arguments, buffers and numbers. It learns no NaN or infinity."""
 
-    running_mean: Tensor
-    running_variance: Tensor
-    current_count: Tensor
-
     def __init__(self, size: Any, **options: Any) -> None:
         super().__init__(size, **options)
         self._passes = FusedPasses("skrl", tuple(self.running_mean.shape))
 
     def _compute(self, x: Tensor, *, train: bool = False, inverse: bool = False) -> Tensor:
+        buffers = self._buffers  # attribute access on a module is ten times slower
         if train:
-            if x.ndim not in (2, 3) or not self._passes.can_measure(x, self.running_mean):
+            if x.ndim not in (2, 3) or not self._passes.can_learn(x, buffers["running_mean"]):
                 return super()._compute(x, train=True, inverse=inverse)
             self._learn(x)
-        mean = self.running_mean
-        if inverse or not self._passes.should_normalize(x, mean):
+        if inverse or not self._passes.should_normalize(x, buffers["running_mean"]):
             return super()._compute(x, inverse=inverse)
-        rounded_mean = as_vector(mean).astype("float32")  # which shows in near-constant features
-        var = as_vector(self.running_variance)
-        return self._passes.normalize(x, rounded_mean, var, self.epsilon, self.clip_threshold)
+        # skrl rounds the mean, which shows in near-constant features.
+        mean = as_vector(buffers["running_mean"]).astype("float32")
+        var = as_vector(buffers["running_variance"])
+        return self._passes.normalize(x, mean, var, self.epsilon, self.clip_threshold)
 
     def _learn(self, x: Tensor) -> None:
-        count, mean, var = map(
-            as_vector, (self.current_count, self.running_mean, self.running_variance)
+        """skrl merges a batch's unbiased variance, and the kernel its biased one.
+
+        The merged variance is a sum of three terms: the earlier variance, the batch's, and one for
+        the distance between the means. Multiplying it by `unbiasing` is right for the batch's term
+        only, so the first is divided beforehand, and the `surplus` of the third is taken off.
+        """
+        buffers = self._buffers
+        count, mean, var = (
+            as_vector(buffers[name])
+            for name in ("current_count", "running_mean", "running_variance")
         )
-        batch, rows = self._passes.measure(x), x.numel() // len(mean)
-        batch.var[...] *= rows / max(rows - 1, 1)  # skrl takes each batch's unbiased variance
-        mean, var = batch.merged_into(count, mean, var)
+        if not (rows := x.numel() // len(mean)):
+            return
+        unbiasing = rows / max(rows - 1, 1)
+        learned = self._passes.learn(x, count, mean, var / unbiasing)
+        step = learned.mean - mean
+        surplus = step * step * (count * ((unbiasing - 1) / rows))
         # New tensors, as in skrl, so that an earlier `state_dict()` keeps its values.
-        self._buffers.update(
-            running_mean=torch.as_tensor(mean),
-            running_variance=torch.as_tensor(var),
-            current_count=torch.as_tensor(count + rows),
-        )
+        buffers["running_mean"] = _as_buffer(mean + step)
+        buffers["running_variance"] = _as_buffer(learned.var * unbiasing - surplus)
+        buffers["current_count"] = buffers["current_count"] + rows
+
+
+def _as_buffer(vector: Vector) -> Tensor:
+    return vector if isinstance(vector, Tensor) else torch.from_numpy(vector)
