@@ -276,6 +276,13 @@ def test_training_false_freezes_the_statistics():
     assert not model.obs_norm.running_count.any() and not model.reward_norm.running_count
 
 
+def test_a_new_model_may_take_the_policy_kwargs_of_a_normalized_one():
+    first = make_model(PPO, policy_kwargs=OWN)
+    second = make_model(PPO, policy_kwargs=first.policy_kwargs, norm_reward=False)
+    assert second.reward_norm is None
+    assert type(second.policy.features_extractor.extractor) is OwnExtractor
+
+
 def test_a_policy_saved_on_its_own_acts_alike(tmp_path):
     model = make_model(SAC).learn(32)
     for part in (model.policy, model.actor):

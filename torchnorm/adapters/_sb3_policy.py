@@ -53,6 +53,17 @@ def add_normalizers(
     policy.to(model.device)
 
 
+def without_normalizers(policy_kwargs: dict[str, Any]) -> dict[str, Any]:
+    if policy_kwargs.get("features_extractor_class") is not NormalizingExtractor:
+        return policy_kwargs
+    arguments = policy_kwargs["features_extractor_kwargs"]
+    return {
+        **policy_kwargs,
+        "features_extractor_class": arguments["extractor_class"],
+        "features_extractor_kwargs": arguments["extractor_kwargs"],
+    }
+
+
 def share_normalizers(model: Any) -> None:
     """Gives actor, critics and targets one set of statistics, so that none can lag."""
     first, *others = extractors = normalizing_extractors(model.policy)

@@ -27,6 +27,7 @@ with importing("stable_baselines3"):
         normalizing_extractors,
         require_fit,
         share_normalizers,
+        without_normalizers,
     )
 
 __all__ = ["normalized"]
@@ -119,6 +120,8 @@ class _Normalized(BaseAlgorithm):
         super().set_env(env, force_reset)
 
     def _setup_model(self) -> None:
+        if self._options is not None:  # they may have been taken from a normalized model
+            self.policy_kwargs = without_normalizers(self.policy_kwargs)
         super()._setup_model()  # type: ignore[safe-super]
         if self._options is not None:
             self._start_normalizing(self._options)
@@ -126,8 +129,7 @@ class _Normalized(BaseAlgorithm):
             self._take_charge()
 
     def _start_normalizing(self, options: _Options) -> None:
-        if not normalizing_extractors(self.policy):  # else policy_kwargs are a normalized model's
-            add_normalizers(self, options.norm_obs, options.norm_obs_keys, options.norm_reward)
+        add_normalizers(self, options.norm_obs, options.norm_obs_keys, options.norm_reward)
         self._take_charge()
         shared = {"eps": options.epsilon, "frozen": not options.training}
         if self.obs_norm is not None:
