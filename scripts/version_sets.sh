@@ -7,7 +7,7 @@ cd "$(dirname "$0")/.."
 export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}
 
 MODULES=(tests/test_{normalizer,obs,reward,value,nested,tie,habits,compile,export}.py)
-RESUME=(tests/training/test_resume.py)
+RESUME=(tests/training/test_resume{,_batches}.py)
 
 once() {  # folder, command...: makes the folder, unless an earlier run has finished doing so
     local folder=$1

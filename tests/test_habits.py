@@ -152,7 +152,6 @@ def test_symbolic_tracing_works_or_says_what_to_do(name):
     if name == "BatchNorm":
         assert_close(torch.fx.symbolic_trace(module)(X), module(X))
     else:
-        pytest.xfail("AWAITED")
         with pytest.raises(TypeError, match="leaf"):
             torch.fx.symbolic_trace(module)
 
@@ -241,8 +240,6 @@ RESETS = {
 @pytest.mark.parametrize("name", SUBJECTS)
 @pytest.mark.parametrize("habit", RESETS)
 def test_a_reset_module_has_the_buffers_of_a_new_one(habit, name):
-    if name in ("PPOAgent", "RewardNorm"):
-        pytest.xfail("AWAITED")
     torch.use_deterministic_algorithms(True)  # fills uninitialized memory with NaN
     try:
         module = RESETS[habit](name)
