@@ -20,10 +20,12 @@ BACKENDS = ("auto", "triton", "numba", "torch")
 PLAIN_TORCH = cast(Backend, torch_backend)
 MOST_PLANS = 1024  # a caller may bring another batch size every time
 
+_NATIVE = {"cpu": "numba", "cuda": "triton"}
 _ORDINARY_TENSORS = (Tensor, nn.Parameter)
 _NUMBERS = (int, float, np.number, np.bool_)
 _UNKNOWN = object()
 _ndarray = np.ndarray
+_chosen: dict[torch.device, Backend] = {}
 
 
 def describe(argument: Any) -> Hashable:
@@ -168,13 +170,10 @@ def _check_memory(state: State) -> None:
             )
 
 
-_chosen: dict[torch.device, Backend] = {}
-
-
 def _backend_for(device: torch.device) -> Backend | None:
     """None where plain torch must serve for now, and the choice is to be made again."""
     name = requested_backend()
-    native = {"cpu": "numba", "cuda": "triton"}.get(device.type)
+    native = _NATIVE.get(device.type)
     if device.type == "meta":
         return None
     if name == "torch" or (name == "auto" and not native):

@@ -20,8 +20,7 @@ from .numba_primitives import (
     keep_alive,
 )
 
-MOST_LANES = 2048  # the table must stay in the nearest cache
-STRETCH = 1 << 15  # elements that are read forwards, for the prefetcher's sake
+MOST_LANES = 1024  # the table must stay in the nearest cache
 
 
 @internal
@@ -87,25 +86,21 @@ def normalize_rows(job: Job, x: Pointer, out: Pointer, slopes: Pointer, outer: i
     width = features if inner == 1 else 1
     runs, length = (1, outer * features) if inner == 1 else (outer, inner)
     lanes = _lane_count(width, length // width)
-    stretch = (STRETCH // lanes + 1) * lanes
     scratch = np.empty(4 * lanes + 2)
     table = as_work_type(data(scratch), x)
     copied = as_type_of(advance(data(scratch), 3 * lanes + 2), x)
     for feature in range(0, features, width):
         _fill_table(job, table, lanes, feature, width)
         for run in range(runs):
-            origin = (run * features + feature) * inner
-            # The end comes first, since learning has just left it in the cache.
-            for first in range((length - 1) // stretch * stretch, -1, -stretch):
-                for start in range(first, min(first + stretch, length), lanes):
-                    size, at = min(lanes, length - start), origin + start
-                    source, target = advance(x, at), advance(out, at)
-                    if is_same(source, target):  # the loop would not be vectorized in place
-                        for j in range(size):
-                            copied[j] = source[j]
-                        source = copied
-                    own_slopes = advance(slopes, at) if is_given(slopes) else slopes
-                    _apply(source, target, own_slopes, size, lanes, table)
+            for start in range(0, length, lanes):
+                size, at = min(lanes, length - start), (run * features + feature) * inner + start
+                source, target = advance(x, at), advance(out, at)
+                if is_same(source, target):  # the loop would not be vectorized in place
+                    for j in range(size):
+                        copied[j] = source[j]
+                    source = copied
+                own_slopes = advance(slopes, at) if is_given(slopes) else slopes
+                _apply(source, target, own_slopes, size, lanes, table)
     keep_alive(scratch)
     if doubles_at(job.settings_at)[slots.ZERO_NAN] > 0.5:
         _zero_nan(out, slopes, outer * features * inner)

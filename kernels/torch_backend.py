@@ -6,6 +6,7 @@ stay within TorchScript.
 
 import math
 import warnings
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from .probes import is_readable, untraced
 
 TAKES_ARRAYS = False
 _SMALLEST_WEIGHT = 1e-300
+_Optional = Tensor | None  # Dynamo in torch 2.4 cannot evaluate this for an inner function
 
 
 def store(buffer: Tensor, value: Tensor) -> None:
@@ -33,35 +35,44 @@ def work_dtype(x: Tensor) -> torch.dtype:
     return torch.float64 if wide else torch.float32
 
 
-def _unpacked(settings: Tensor) -> list[Tensor]:
-    """One op, where indexing would take one for each setting."""
-    return list(settings.unbind())
+class Settings(NamedTuple):
+    """By slot. Unpacking them all takes fewer ops than indexing and comparing each."""
+
+    value: list[Tensor]
+    is_off: list[Tensor]
+
+
+def _unpacked(settings: Tensor) -> Settings:
+    return Settings(list(settings.unbind()), list((settings <= 0.5).unbind()))
 
 
 def divisor(var: Tensor, settings: Tensor, peak: Tensor | None = None) -> Tensor:
     return _divisor(var, _unpacked(settings), peak)
 
 
-def _divisor(var: Tensor, setting: list[Tensor], peak: Tensor | None) -> Tensor:
-    floor = setting[slots.STD_FLOOR].clamp(min=slots.SMALLEST_DIVISOR)
+def _divisor(var: Tensor, setting: Settings, peak: Tensor | None) -> Tensor:
+    floor = setting.value[slots.STD_FLOOR].clamp(min=slots.SMALLEST_DIVISOR)
     if peak is not None:
-        bound = setting[slots.RETURN_BOUND]
+        bound = setting.value[slots.RETURN_BOUND]
         floor = torch.where(bound > 0, torch.maximum(floor, peak / bound), floor)
-    return torch.maximum((var + setting[slots.EPS]).sqrt() + setting[slots.STD_OFFSET], floor)
+    return torch.maximum(
+        (var + setting.value[slots.EPS]).sqrt() + setting.value[slots.STD_OFFSET], floor
+    )
 
 
 def limit(y: Tensor, settings: Tensor) -> Tensor:
     return _limit(y, _unpacked(settings))
 
 
-def _limit(y: Tensor, setting: list[Tensor]) -> Tensor:
-    clip = setting[slots.CLIP].masked_fill(setting[slots.CLIP_ON] <= 0.5, math.inf)
+def _limit(y: Tensor, setting: Settings) -> Tensor:
+    clip = setting.value[slots.CLIP].masked_fill(setting.is_off[slots.CLIP_ON], math.inf)
     if y.requires_grad:  # `clamp` would give NaN a gradient of 0
         clip = clip.to(y.dtype)
         y = torch.where(y > clip, clip, torch.where(y < -clip, -clip, y))
     else:
         y = y.clamp(-clip, clip)
-    return y.masked_fill((y != y) & (setting[slots.ZERO_NAN] > 0.5), 0.0)
+    is_nan_and_on = (y != y) > setting.is_off[slots.ZERO_NAN]
+    return y.masked_fill(is_nan_and_on, 0.0)
 
 
 def coefficients(mean: Tensor, var: Tensor, settings: Tensor, dtype: torch.dtype) -> Tensor:
@@ -116,15 +127,15 @@ def _for_onnx(state: State, x: Tensor) -> Tensor:
         dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
         centre = state.mean if state.peak is None else torch.zeros_like(state.mean)
         table = _coefficients(centre, divisor(state.var, state.settings, state.peak), dtype)
-        setting = state.settings.tolist()
+        values = state.settings.tolist()
     y = apply_coefficients(x.to(dtype), table, state.inner)
-    if setting[slots.CLIP_ON] > 0.5:
-        clip = min(setting[slots.CLIP], torch.finfo(dtype).max)
+    if values[slots.CLIP_ON] > 0.5:
+        clip = min(values[slots.CLIP], torch.finfo(dtype).max)
         y = y.clamp(-clip, clip)
-    return y.masked_fill(y != y, 0.0) if setting[slots.ZERO_NAN] > 0.5 else y
+    return y.masked_fill(y != y, 0.0) if values[slots.ZERO_NAN] > 0.5 else y
 
 
-def _normalize(state: State, x: Tensor, setting: list[Tensor], dtype: torch.dtype) -> Tensor:
+def _normalize(state: State, x: Tensor, setting: Settings, dtype: torch.dtype) -> Tensor:
     if torch.jit.is_tracing() and torch.onnx.is_in_onnx_export():
         return _for_onnx(state, x).to(dtype)
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
@@ -133,7 +144,7 @@ def _normalize(state: State, x: Tensor, setting: list[Tensor], dtype: torch.dtyp
     # Eagerly, float64 takes five ops fewer than the split mean.
     rows, spread = _rows(state, x), _per_feature(state, _divisor(state.var, setting, state.peak))
     centred = rows if state.peak is not None else rows - _per_feature(state, state.mean)
-    y = _limit((centred / spread).to(torch.promote_types(work_dtype(x), dtype)), setting).to(dtype)
+    y = _limit((centred / spread).to(work_dtype(x)), setting).to(dtype)
     return y if rows is x else y.reshape(x.shape)
 
 
@@ -178,14 +189,14 @@ def is_learning(count: Tensor, settings: Tensor, paused: Tensor) -> Tensor:
     return _is_learning(count, _unpacked(settings), paused)
 
 
-def _is_learning(count: Tensor, setting: list[Tensor], paused: Tensor) -> Tensor:
-    until, largest = setting[slots.UNTIL], count.max() if count.dim() else count
-    is_active = torch.maximum(setting[slots.FROZEN], paused) <= 0.5
+def _is_learning(count: Tensor, setting: Settings, paused: Tensor) -> Tensor:
+    until, largest = setting.value[slots.UNTIL], count.max() if count.dim() else count
+    is_active = setting.is_off[slots.FROZEN] & (paused <= 0.5)
     return is_active & ((until <= 0) | (largest < until))
 
 
 def _learn(
-    state: State, setting: list[Tensor], rows: Tensor, good: Tensor, offered: Tensor, refine: bool
+    state: State, setting: Settings, rows: Tensor, good: Tensor, offered: Tensor, refine: bool
 ) -> Tensor:
     """Absorb what is `good` and `offered` of float64 `rows`, and give that, with 0 for the rest."""
     dims = (0, 2) if state.inner > 1 else 0
@@ -204,8 +215,8 @@ def _learn(
     # Chan's merge, in place. A feature without values has a share of 0.
     count, mean, var = _flat(state.count), _flat(state.mean), _flat(state.var)
     has_values = n.sign()
-    weight = torch.where(setting[slots.PER_BATCH] > 0.5, has_values, n)
-    count.addcmul_(count * has_values, setting[slots.MOMENTUM], value=-1).add_(weight)
+    weight = torch.where(setting.is_off[slots.PER_BATCH], n, has_values)
+    count.addcmul_(count * has_values, setting.value[slots.MOMENTUM], value=-1).add_(weight)
     share, delta = weight / count.clamp(min=_SMALLEST_WEIGHT), batch_mean - mean
     step = delta * share
     mean.add_(step)
@@ -219,7 +230,7 @@ def adopt(x: Tensor) -> Tensor:
 
 
 def plan_observe(state: State, task: Task, x: Tensor, mask: Tensor | None) -> Plan:
-    def observe(x: Tensor, mask: Tensor | None, out: Tensor | None) -> Tensor | None:
+    def observe(x: Tensor, mask: _Optional, out: _Optional) -> _Optional:
         is_watched, setting = _look_before(state), _unpacked(state.settings)
         if task.work & LEARN:
             rows = _rows(state, x.detach() if x.requires_grad else x).double()
@@ -227,7 +238,7 @@ def plan_observe(state: State, task: Task, x: Tensor, mask: Tensor | None) -> Pl
             if mask is not None:
                 spread_out = mask.reshape(-1, 1).expand(-1, task.mask_span)
                 offered = offered & spread_out.reshape((-1, 1, 1) if state.inner > 1 else (-1, 1))
-            good = rows.abs() <= setting[slots.MAX_ABS]
+            good = rows.abs() <= setting.value[slots.MAX_ABS]
             _learn(state, setting, rows, good, offered, work_dtype(x) == torch.float64)
             if is_watched:
                 state.watcher.about_skips(state.skipped)
@@ -241,16 +252,15 @@ def plan_observe(state: State, task: Task, x: Tensor, mask: Tensor | None) -> Pl
 
 def plan_reward_step(state: State, task: Task, reward: Tensor) -> Plan:
     def step(
-        returns: Tensor, reward: Tensor,
-        terminated: Tensor, truncated: Tensor | None, mask: Tensor | None,
-    ) -> Tensor | None:  # fmt: skip
+        returns: Tensor, reward: Tensor, terminated: Tensor, truncated: _Optional, mask: _Optional
+    ) -> _Optional:
         assert state.peak is not None
         is_watched, setting = _look_before(state), _unpacked(state.settings)
         values = _flat((reward.detach() if reward.requires_grad else reward).double().contiguous())
-        good, past = values.abs() <= setting[slots.MAX_ABS], returns
+        good, past = values.abs() <= setting.value[slots.MAX_ABS], returns
         if task.work & interface.CLEAR_BEFORE_TERMINAL:
             past = past.masked_fill(_flat(terminated), 0.0)
-        current = values.masked_fill(~good, 0.0).addcmul(past, setting[slots.GAMMA])
+        current = values.masked_fill(~good, 0.0).addcmul(past, setting.value[slots.GAMMA])
 
         offered = _is_learning(state.count, setting, state.paused)
         if not task.work & LEARN:

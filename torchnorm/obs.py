@@ -225,7 +225,7 @@ class ObsNorm(RunningMeanStd):
                 plans[path] = leaf._plan(work, inputs[path], mask, outs[path])
             except (TypeError, ValueError) as error:
                 raise type(error)(f"observation{path_text(path)}: {error}") from None
-        if out is not None:
+        if out is not None and not is_compiling():
             check_entries_apart(outs, inputs)
         return {path: plan(inputs[path], mask, outs[path]) for path, plan in plans.items()}
 

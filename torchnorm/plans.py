@@ -4,6 +4,8 @@ Planning refuses whatever it will refuse before anything is learned. The plan th
 call whose arguments have the same description, and converts them only if the example needed it.
 """
 
+from __future__ import annotations  # Dynamo in torch 2.4 cannot evaluate an inner function's
+
 import math
 from typing import Any, NamedTuple
 

@@ -57,7 +57,7 @@ class Subset:
         self._table = whole.values.view(-1, agents)
         envs = len(self._table)
         ids = env_ids if isinstance(env_ids, Tensor) else as_tensor(env_ids, torch.device("cpu"))
-        is_unsigned = getattr(getattr(env_ids, "dtype", None), "kind", "") == "u"
+        is_unsigned = isinstance(env_ids, np.ndarray) and env_ids.dtype.kind == "u"  # now float64
         is_integer = is_unsigned or not (ids.is_floating_point() or ids.dtype == torch.bool)
         if ids.dim() > 1 or not (is_integer or ids.numel() == 0):
             raise TypeError(

@@ -210,7 +210,7 @@ class RewardNorm(Moments):
         if not self.returns.numel():
             raise ValueError("env_ids= needs the number of environments. Give num_envs=.")
         subset = Subset(Returns(self.returns), env_ids, self._agents() or 1)
-        step = step._replace(reward=subset.spoil_strays(step.reward))
+        step = Step(subset.spoil_strays(step.reward), step.terminated, step.truncated, step.mask)
         scaled = self._step(work, subset.returns, step)
         subset.write_back()
         return scaled

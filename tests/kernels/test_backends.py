@@ -129,6 +129,16 @@ def test_images_get_one_statistic_per_channel(device, shape, dim):
     assert_close(norm.inverse(y), x, 1e-4)
 
 
+@pytest.mark.parametrize("channels", [1, 3])
+def test_narrow_pixels_with_a_mask_and_nan(device, channels):
+    x, mask = torch.rand(3, 160, 144 // channels, channels) + 1e3, torch.tensor([True, False, True])
+    x[:, 5:9, 7, -1] = torch.nan
+    norm = ObsNorm(x.shape[1:], channel_dim=-1).to(device)
+    assert_close(norm.observe(x, mask), normalized(x, x[mask].view(-1, channels)))
+    assert_statistics(norm, x[mask].view(-1, channels))
+    assert norm.skipped == 8
+
+
 def test_empty_batch_changes_nothing(device):
     norm = ObsNorm(4).to(device)
     before = snapshot(norm)
@@ -181,7 +191,7 @@ def test_momentum_weighs_each_older_batch_less(device):
 
 
 @pytest.mark.parametrize("masked", [False, True])
-@pytest.mark.parametrize("envs,steps", [(1, 30), (7, 12), (2100, 3)])
+@pytest.mark.parametrize("envs,steps", [(1, 30), (7, 12), (2100, 2), (4200, 2)])
 def test_reward_steps_match_a_plain_loop(device, envs, steps, masked):
     check_reward_steps(RewardNorm(0.9).to(device), envs, steps, masked=masked)
 

@@ -1,5 +1,7 @@
 """`out=`."""
 
+import os
+
 import pytest
 import torch
 
@@ -92,6 +94,7 @@ def test_a_dict_is_written_entry_by_entry_or_not_at_all(device):
     assert_close(out["b"], normalized(x["b"], x["b"]))
 
 
+@pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") == "1", reason="uses no kernel")
 def test_out_compiles():
     norm, x, rollout = ObsNorm(3), torch.randn(5, 3), torch.zeros(2, 5, 3)
     step = torch.compile(

@@ -94,12 +94,13 @@ class Counter(TorchDispatchMode):
         self.ops = 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.ops += 1
+        self.ops += not func.is_view
         return func(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize("verb,most", [("forward", 18), ("observe", 56), ("reward", 83)])
+@pytest.mark.parametrize("verb,most", [("forward", 15), ("observe", 52), ("reward", 68)])
 def test_the_plain_path_takes_few_ops(verb, most):
+    """On a GPU without Triton, each is a launch."""
     norm, rewards, x = ObsNorm(17), RewardNorm(num_envs=16), torch.randn(16, 17)
     reward, done = x[:, 0].clone(), x[:, 0] > 1
     with Counter() as counter:
