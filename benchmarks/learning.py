@@ -1,4 +1,4 @@
-"""Learning curves with the trainers' defaults, beside published returns.
+"""PPO's learning curves with its defaults, beside published returns.
 
 Each finished run is kept in `--folder`, so the script can be stopped and started again.
 """
@@ -13,15 +13,14 @@ import tyro
 
 import torchnorm
 from benchmarks.machine import describe_machine
-from torchnorm.training import PPO, SAC
+from torchnorm.training import PPO
 
 SEEDS = (1, 2, 3)
-# Mean and standard deviation: CleanRL's PPO (training return), and the RL Zoo's SAC.
+# Mean and standard deviation of the training return of CleanRL's PPO.
 PUBLISHED = {
     "Hopper-v4": (2383, 272),
     "HalfCheetah-v4": (1443, 46),
     "Walker2d-v4": (2288, 572),
-    "Pendulum-v1": (-157, 89),
 }
 
 
@@ -35,15 +34,12 @@ class Args:
 
 
 def run(env_id: str, seed: int) -> dict:
-    if env_id == "Pendulum-v1":
-        trainer = SAC(env_id, seed=seed, total_timesteps=20_000, learning_rate=1e-3, progress=False)
-    else:
-        trainer = PPO(env_id, seed=seed, total_timesteps=1_000_000, progress=False)
+    trainer = PPO(env_id, seed=seed, total_timesteps=1_000_000, progress=False)
     curve = []
     for _ in range(100):
         trainer.learn(trainer.config.total_timesteps // 100)
         curve.append((trainer.steps, trainer.mean_return))
-    evaluation = torchnorm.evaluate(trainer.agent, env_id, episodes=100 if "Pend" in env_id else 10)
+    evaluation = torchnorm.evaluate(trainer.agent, env_id, episodes=10)
     return {"curve": curve, "evaluation": evaluation.mean_return, "machine": describe_machine()}
 
 

@@ -4,7 +4,7 @@ import pytest
 
 import torchnorm
 from tests.support.processes import python, torchrun
-from torchnorm.training import PPO, SAC, resume
+from torchnorm.training import PPO, SAC, TD3, TQC, resume
 
 pytestmark = pytest.mark.slow
 
@@ -16,6 +16,19 @@ def test_ppo_solves(env_id, target):
     ).learn()
     print(result := torchnorm.evaluate(trainer.agent, env_id).mean_return)
     assert result >= target
+
+
+@pytest.mark.parametrize("kind", [TQC, TD3, SAC])
+@pytest.mark.parametrize("seed", [1, 2, 3])
+def test_off_policy_algorithms_solve_pendulum(kind, seed):
+    options = {"learning_rate": 1e-3, "hidden_sizes": (64, 64), "batch_size": 128, "seed": seed}
+    trainer = kind("Pendulum-v1", total_timesteps=20_000, progress=False, **options).learn()
+    print(
+        kind.__name__,
+        seed,
+        result := torchnorm.evaluate(trainer.agent, "Pendulum-v1", 50).mean_return,
+    )
+    assert result >= -200
 
 
 def test_sac_learns_pendulum_and_does_not_drop_after_a_resume(tmp_path):

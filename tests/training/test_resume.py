@@ -14,6 +14,7 @@ from tests.support.truth import assert_same, snapshot
 from torchnorm.envs.record import record_of
 from torchnorm.training import resume
 
+HOPPER = "Hopper-v5" if "Hopper-v5" in gym.registry else "Hopper-v4"
 RESUME_ALL = """
 import pathlib, sys, torch, warnings
 from torchnorm.training import resume
@@ -44,7 +45,7 @@ def test_800_steps_equal_two_halves_also_across_processes(kind, split, tmp_path)
         f"{env_id}-{n}": lambda env_id=env_id, n=n: short_run(
             kind, env_id, num_envs=n, env_kwargs={"max_episode_steps": 130}
         )
-        for env_id in ("Pendulum-v1", "Hopper-v5", *["CartPole-v1"] * (kind == "ppo"))
+        for env_id in ("Pendulum-v1", HOPPER, *["CartPole-v1"] * (kind == "ppo"))
         for n in (1, 4)
     }
     assert_resumes_exactly(runs, tmp_path, split)
@@ -54,13 +55,15 @@ def test_800_steps_equal_two_halves_also_across_processes(kind, split, tmp_path)
 def test_tqc_and_td3_resume_exactly_also_when_training_once_per_episode(kind, tmp_path):
     limit = {"env_kwargs": {"max_episode_steps": 130}}
     runs = {
-        "steps": lambda: short_run(kind, "Hopper-v5", num_envs=4),
+        "steps": lambda: short_run(kind, HOPPER, num_envs=4),
         "episodes": lambda: short_run(kind, "Pendulum-v1", train_every="episode", **limit),
     }
     assert_resumes_exactly(runs, tmp_path, 400)
 
 
 def test_box2d_resumes_exactly_with_its_whole_history(tmp_path):
+    pytest.importorskip("Box2D")
+
     def make():
         limit = {"max_episode_steps": 70}
         return short_run("sac", "BipedalWalkerHardcore-v3", whole_history=True, env_kwargs=limit)
@@ -155,7 +158,7 @@ def test_saving_a_million_hopper_steps_needs_little_memory_and_an_empty_buffer_l
     code = """
 import json, os, resource, sys, torchnorm
 from torchnorm.training import SAC
-trainer = SAC("Hopper-v5", hidden_sizes=(8,), progress=False, device="cpu").learn(50)
+trainer = SAC(sys.argv[2], hidden_sizes=(8,), progress=False, device="cpu").learn(50)
 torchnorm.save(trainer, sys.argv[1])
 small, storage = os.path.getsize(sys.argv[1]), trainer.parts.algorithm.storage
 for column in storage.data.values():
@@ -166,7 +169,7 @@ torchnorm.save(trainer, sys.argv[1])
 extra = 1024 * (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
 print(json.dumps([small, os.path.getsize(sys.argv[1]), extra]))
 """
-    small, full, extra_memory = json.loads(python("-c", code, tmp_path / "run").stdout)
+    small, full, extra_memory = json.loads(python("-c", code, tmp_path / "run", HOPPER).stdout)
     assert small < 100_000
     assert full > 180_000_000
     assert extra_memory < full / 4

@@ -8,12 +8,14 @@ import stable_baselines3 as sb3
 import torch
 from tensordict import TensorDict
 
+from examples.ppo_batched import Pendulums
 from tests.support.runs import Recorder, short_run
 from tests.support.truth import assert_close, assert_same, snapshot
 from torchnorm.agents import PPOAgent
 from torchnorm.envs.source import Transition
 from torchnorm.training import PPO, SAC, TD3, TQC
 from torchnorm.training._adam import Adam, learning_rate_on
+from torchnorm.training.algorithms import ppo
 from torchnorm.training.algorithms.off_policy import Batch, Inputs
 from torchnorm.training.algorithms.ppo_batches import advantages, minibatches
 
@@ -166,9 +168,9 @@ def test_padded_minibatches_hold_each_valid_row_once_and_ignore_the_others(rows,
 def test_the_first_gradient_step_starts_from_the_acting_policy_and_the_critics_own_values():
     trainer = short_run("ppo", "Hopper-v5").learn(96)
     agent, algorithm, batches = trainer.agent, trainer.parts.algorithm, []
-    loss, acting = algorithm._loss, PPOAgent(11, agent.action_spec, **agent.build_options())
+    loss, acting = algorithm._gradient_of, PPOAgent(11, agent.action_spec, **agent.build_options())
     acting.load_state_dict(agent.state_dict())
-    algorithm._loss = lambda batch: (batches.append(batch), loss(batch))[1]
+    algorithm._gradient_of = lambda batch: (batches.append(batch), loss(batch))[1]
     trainer.learn(48)
     obs = acting.obs_norm.inverse(batches[0].actor_input)
     assert_close(batches[0].old_log_prob, acting.log_prob(obs, batches[0].action), 1e-4)
@@ -181,6 +183,17 @@ def test_the_adaptive_learning_rate_follows_the_kl_divergence(wanted, factor):
     trainer = short_run("ppo", "Pendulum-v1", adaptive_kl=wanted, callbacks=[seen := Recorder()])
     trainer.learn(48)
     assert seen.metrics[0]["charts/learning_rate"] == pytest.approx(3e-4 * factor)
+
+
+def test_the_forms_for_large_batches_give_the_same_update(monkeypatch):
+    def trained():
+        options = {"num_steps": 16, "num_minibatches": 2, "total_timesteps": 4096}
+        return short_run("ppo", env_fn=lambda: Pendulums(128), **options).learn(2048).agent
+
+    fast = trained()
+    monkeypatch.setattr(ppo, "LEAST_ROWS", 10**9)
+    pairs = list(zip(fast.parameters(), trained().parameters(), strict=True))
+    assert 0 < max((ours - plain).abs().max() for ours, plain in pairs) < 1e-5
 
 
 def test_sac_trains_after_each_episode_with_one_gradient_step_per_transition():
@@ -210,8 +223,9 @@ def test_the_lean_adam_is_torchs_to_the_bit_and_can_skip_a_step():
     lean = Adam(ours, learning_rate_on(torch.device("cpu"), 0.1), 1e-5)
     stock = torch.optim.Adam(theirs, 0.1, eps=1e-5, fused=True)
     for _ in range(4):
-        ours[0].grad = theirs[0].grad = torch.randn(5, 3)
-        lean.step(), lean.step(skip=torch.ones(())), stock.step()
+        theirs[0].grad = torch.randn(5, 3)
+        gradients = [theirs[0].grad.T.contiguous().T]  # laid out unlike the weight
+        lean.step(gradients), lean.step(gradients, skip=torch.ones(())), stock.step()
     assert_same([ours, lean.state[0]], [theirs, stock.state_dict()["state"][0]])
 
 

@@ -93,7 +93,8 @@ class Rollout(Storage):
         data = self._allocate(columns["reward"].shape[0])
         for name in self._layout:
             copy_into(data[name], columns[name])
-        self._steps = [dict(step.items()) for step in data.view(-1, self._num_envs).unbind(0)]
+        steps = data.split(self._num_envs) if len(data) else []
+        self._steps = [dict(step.items()) for step in steps]
 
 
 class Replay(Storage):

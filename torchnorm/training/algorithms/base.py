@@ -12,6 +12,7 @@ from torchnorm.agents._networks import in_eval_mode
 from torchnorm.distributed.ranks import Ranks
 from torchnorm.envs.source import Transition
 from torchnorm.training._adam import learning_rate_on
+from torchnorm.training._compiling import compiled, tracing_gradients
 from torchnorm.training._hyperparameters import Config
 from torchnorm.training._rewards import RewardScaler
 from torchnorm.training._storage import Storage
@@ -74,7 +75,11 @@ class Algorithm(abc.ABC):
     def collecting(self) -> Iterator[None]:
         """Eval mode, except in updates. Switching takes time, and no stock layer has modes."""
         self._has_modes = not self.agent.is_stock()
-        with in_eval_mode(self.agent) if self._has_modes else contextlib.nullcontext():
+        with contextlib.ExitStack() as stack:
+            if self._has_modes:
+                stack.enter_context(in_eval_mode(self.agent))
+            if self.config.compile:
+                stack.enter_context(tracing_gradients())
             yield
 
     @contextlib.contextmanager
@@ -94,19 +99,8 @@ class Algorithm(abc.ABC):
         return torch.no_grad() if self.config.compile else torch.inference_mode()
 
     def _compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """Under CUDA graphs, a result lasts only until the next call of any such function."""
-        if not self.config.compile:
-            return function
-        if self.device.type != "cuda":
-            return torch.compile(function, dynamic=False)
-        graphed = torch.compile(function, dynamic=False, mode="reduce-overhead")
-
-        def replay(*arguments: Any) -> Any:
-            torch.compiler.cudagraph_mark_step_begin()
-            return graphed(*arguments)
-
-        return replay
+        return compiled(function, self.device) if self.config.compile else function
 
     def _kept(self, result: Tensor) -> Tensor:
         """A result of a `_compiled` function that must outlast the next call."""
-        return result.detach().clone() if self.config.compile else result.detach()
+        return result.clone() if self.config.compile and result.is_cuda else result

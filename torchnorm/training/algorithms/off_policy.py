@@ -1,10 +1,8 @@
 """What SAC, TQC and TD3 share: a replay buffer, target networks, and when to learn."""
 
 import abc
-import contextlib
 import copy
 import dataclasses
-from collections.abc import Iterator
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
@@ -95,8 +93,10 @@ class OffPolicy(Algorithm):
         self.counts["random_steps"] = config.learning_starts
         self.counts["waiting_steps"] = min(config.learning_starts, config.buffer_size)
         self._policy = self._compiled(self._explore)
-        self._critic_loss = self._compiled(self._compute_critic_loss)
-        self._actor_loss = self._compiled(self._compute_actor_loss)
+        self._gradients_of = {
+            "policy": self._compiled(self._policy_gradients),
+            "critic": self._compiled(self._critic_gradients),
+        }
         if agent.inheritance is not None:
             self._inherit(agent.inheritance)
 
@@ -104,10 +104,11 @@ class OffPolicy(Algorithm):
     def _explore(self, obs: Any, noise: Tensor) -> Tensor: ...
 
     @abc.abstractmethod
-    def _compute_critic_loss(self, batch: Batch, noise: Tensor) -> Tensor: ...
+    def _critic_loss(self, batch: Batch, noise: Tensor) -> Tensor: ...
 
     @abc.abstractmethod
-    def _compute_actor_loss(self, *inputs: Any) -> Any: ...
+    def _actor_loss(self, *inputs: Any) -> tuple[Tensor, Tensor]:
+        """The loss to descend, and the one to report."""
 
     @abc.abstractmethod
     def learn_from(self, batch: Batch) -> dict[str, Tensor]:
@@ -171,6 +172,8 @@ class OffPolicy(Algorithm):
         self._schedule(progress)
         updates = self.config.gradient_steps or self.unlearned_steps()
         metrics: dict[str, Tensor] = {}
+        for optimizer in self.optimizers.values():
+            optimizer.find_learning()
         with self._training_mode():
             for _ in range(updates):
                 self.counts["updates"] += 1
@@ -188,24 +191,19 @@ class OffPolicy(Algorithm):
         reward = rows["reward"] if agent.reward_norm is None else agent.reward_norm(rows["reward"])
         return Batch(obs, rows["action"], reward, next_obs, self.config.gamma * ~rows["terminated"])
 
-    def _train_critic(self, batch: Batch, noise: Tensor) -> Tensor:
-        loss = self._critic_loss(batch, noise)
-        self.optimizers["critic"].descend(loss)
+    def _train(self, name: str, *inputs: Any) -> Tensor:
+        """One step of the "policy" or the "critic". Returns the loss to report."""
+        gradients, loss = self._gradients_of[name](*inputs)
+        self.optimizers[name].step(gradients)
         return self._kept(loss)
 
-    @contextlib.contextmanager
-    def _critic_fixed(self) -> Iterator[None]:
-        """Or a compiled actor loss would also compute the critic's gradients."""
-        of_policy = set(self.optimizers["policy"].parameters)
-        critic = self.optimizers["critic"].parameters
-        fixed = [weight for weight in critic if weight.requires_grad and weight not in of_policy]
-        for weight in fixed:
-            weight.requires_grad_(False)
-        try:
-            yield
-        finally:
-            for weight in fixed:
-                weight.requires_grad_(True)
+    def _critic_gradients(self, batch: Batch, noise: Tensor) -> tuple[list[Tensor], Tensor]:
+        loss = self._critic_loss(batch, noise)
+        return self.optimizers["critic"].gradients(loss), loss.detach()
+
+    def _policy_gradients(self, *inputs: Any) -> tuple[list[Tensor], Tensor]:
+        loss, reported = self._actor_loss(*inputs)
+        return self.optimizers["policy"].gradients(loss), reported.detach()
 
     @torch.no_grad()
     def _move_targets(self) -> None:

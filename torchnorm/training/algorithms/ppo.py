@@ -1,5 +1,6 @@
 """Proximal policy optimization."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torchnorm.agents import PPOAgent
 from torchnorm.agents._mlp import call
 from torchnorm.envs.source import Transition
 from torchnorm.training._adam import Adam
+from torchnorm.training._large_batches import LEAST_ROWS, LargeBatches
 from torchnorm.training._storage import Rollout
 from torchnorm.training.algorithms.base import Algorithm
 from torchnorm.training.algorithms.ppo_batches import Minibatch, advantages, minibatches
@@ -28,9 +30,8 @@ class PPOAlgorithm(Algorithm):
         self.optimizer = Adam(self.agent.parameters(), self.learning_rate, eps=1e-5)
         self._noise = self.optimizer.parameters[0].new_zeros(envs, head.size)
         self.storage = Rollout(self.agent.obs_spec, head.mode(self._noise)[0], envs)
-        # All gradients are views of one vector, which is cleared, exchanged and clipped at once.
-        self._gradient = self._noise.new_zeros(sum(p.numel() for p in self.optimizer.parameters))
-        self._policy, self._loss = self._compiled(self._explore), self._compiled(self._losses)
+        self._policy = self._compiled(self._explore)
+        self._gradient_of = self._compiled(self._compute_gradient)
 
     def _explore(self, obs: Any, noise: Tensor) -> tuple[Tensor, Tensor]:
         head = self.agent.actions
@@ -64,10 +65,13 @@ class PPOAlgorithm(Algorithm):
         if self.config.adaptive_kl is None:
             self._schedule(progress)
         raw_obs = self.storage.observations(rollout, "obs")
-        with torch.no_grad():
+        rows = len(rollout) // self.config.num_minibatches
+        is_large = self.device.type == "cpu" and rows >= LEAST_ROWS
+        with torch.no_grad(), LargeBatches() if is_large else nullcontext():
             inputs = agent.network_inputs(raw_obs)
             samples, metrics = self._assess(rollout, *inputs)
-        with self._training_mode():
+        is_large = is_large and not self.config.compile
+        with self._training_mode(), LargeBatches() if is_large else nullcontext():
             metrics |= self._optimize(inputs, samples)
         # Only now: statistics that moved earlier would move the probability ratio away from 1.
         if agent.obs_norm is not None:
@@ -101,8 +105,8 @@ class PPOAlgorithm(Algorithm):
         samples.update({"value": own_value, "target": target, "advantage": advantage})
         return samples, metrics
 
-    def _losses(self, batch: Minibatch) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """The total, the policy's part, the value's part, and the log probability ratios."""
+    def _compute_gradient(self, batch: Minibatch) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """As one vector; then the policy's loss, the value's, and the log probability ratios."""
         agent, config, weight = self.agent, self.config, batch.weight
         output = call(agent.actor, batch.actor_input)
         log_ratio = agent.actions.log_prob(output, batch.action) - batch.old_log_prob
@@ -120,28 +124,31 @@ class PPOAlgorithm(Algorithm):
         loss = policy_loss.add(value_loss, alpha=config.vf_coef)
         if config.ent_coef:
             loss = loss - config.ent_coef * (agent.actions.entropy(output) * weight).mean()
-        return loss, policy_loss.detach(), value_loss.detach(), log_ratio.detach()
+        parts = [gradient.flatten() for gradient in self.optimizer.gradients(loss)]
+        return torch.cat(parts), policy_loss.detach(), value_loss.detach(), log_ratio.detach()
 
     def _optimize(self, inputs: tuple[Any, Any], samples: TensorDict) -> dict[str, Tensor]:
         """The metrics are of the last pass over the rollout."""
-        config, parameters = self.config, self.optimizer.parameters
-        parts = self._gradient.split([parameter.numel() for parameter in parameters])
-        for parameter, part in zip(parameters, parts, strict=True):
-            parameter.grad = part.view_as(parameter) if parameter.requires_grad else None
+        config, optimizer = self.config, self.optimizer
+        optimizer.find_learning()
+        # Views of one vector, which is exchanged and clipped at once.
+        sizes = [weight.numel() for weight in optimizer.learning]
+        clipped = self._noise.new_empty(sum(sizes))
+        gradients = list(map(Tensor.view_as, clipped.split(sizes), optimizer.learning))
         stopped = None if config.target_kl is None else torch.zeros((), device=self.device)
         for _ in range(config.update_epochs):
             history = []
             for batch in minibatches(inputs, samples, config.num_minibatches, self.generator):
-                loss, *measures = self._loss(batch)
+                gradient, *measures = self._gradient_of(batch)
                 history.append((*map(self._kept, measures), batch.weight))
                 if config.target_kl or config.adaptive_kl:
                     self._follow_kl(_approximate_kl(measures[-1], batch.weight), stopped)
-                self._gradient.zero_()
-                loss.backward()
-                self.ranks.average(self._gradient)
-                norm = torch.linalg.vector_norm(self._gradient)
-                self._gradient.mul_((config.max_grad_norm / (norm + 1e-6)).clamp_(max=1))
-                self.optimizer.step(skip=stopped)
+                self.ranks.average(gradient)
+                norm = torch.linalg.vector_norm(gradient)
+                torch.mul(
+                    gradient, (config.max_grad_norm / (norm + 1e-6)).clamp_(max=1), out=clipped
+                )
+                optimizer.step(gradients, skip=stopped)
             if stopped is not None and stopped.is_cpu and stopped:  # a GPU idles through the rest
                 break
         policy_loss, value_loss, log_ratio, weight = map(torch.stack, zip(*history, strict=True))

@@ -43,7 +43,7 @@ class SACAlgorithm(OffPolicy):
     def _draw(self, obs: Inputs, noise: Tensor) -> tuple[Tensor, Tensor]:
         return self.agent.squashed_sample(call(self.agent.actor, obs.actor), noise)
 
-    def _compute_critic_loss(self, batch: Batch, noise: Tensor) -> Tensor:
+    def _critic_loss(self, batch: Batch, noise: Tensor) -> Tensor:
         with torch.no_grad():
             action, log_prob = self._draw(batch.next_obs, noise)
             future = self._cautious(self.targets["critic"](batch.next_obs.critic, action))
@@ -62,28 +62,25 @@ class SACAlgorithm(OffPolicy):
         """What the actor tries to raise."""
         return values.min(-1).values
 
-    def _compute_actor_loss(self, obs: Inputs, noise: Tensor) -> tuple[Tensor, Tensor]:
-        """With the temperature's loss, and without."""
+    def _actor_loss(self, obs: Inputs, noise: Tensor) -> tuple[Tensor, Tensor]:
         action, log_prob = self._draw(obs, noise)
         worth = self._worth(self.agent.critic(obs.critic, action))
         loss = (self.log_alpha.detach().exp() * log_prob - worth).mean()
         if not self.log_alpha.requires_grad:
-            return loss, loss.detach()
+            return loss, loss
         wanted = self.config.target_entropy
         wanted = -self.agent.actions.size if wanted == "auto" else wanted
         # The log temperature, not the temperature itself, whose loss has made runs diverge.
-        return loss - self.log_alpha * (log_prob.detach().mean() + wanted), loss.detach()
+        return loss - self.log_alpha * (log_prob.detach().mean() + wanted), loss
 
     def learn_from(self, batch: Batch) -> dict[str, Tensor]:
         noise, next_noise = (self._noise(len(batch.reward)) for _ in range(2))
-        critic_loss = self._train_critic(batch, next_noise)
-        with self._critic_fixed():
-            total, actor_loss = self._actor_loss(batch.obs, noise)
-            self.optimizers["policy"].descend(total)
+        critic_loss = self._train("critic", batch, next_noise)
+        actor_loss = self._train("policy", batch.obs, noise)
         self._move_targets()
         return {
             "losses/critic_loss": critic_loss,
-            "losses/actor_loss": self._kept(actor_loss),
+            "losses/actor_loss": actor_loss,
             "charts/alpha": self.log_alpha.detach().exp(),
         }
 

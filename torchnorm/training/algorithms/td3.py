@@ -35,7 +35,7 @@ class TD3Algorithm(OffPolicy):
         action = self.agent.actor_output(obs).tanh()
         return (action + self.config.exploration_noise * noise).clamp(-1, 1)
 
-    def _compute_critic_loss(self, batch: Batch, noise: Tensor) -> Tensor:
+    def _critic_loss(self, batch: Batch, noise: Tensor) -> Tensor:
         limit = self.config.target_noise_clip
         with torch.no_grad():
             action = call(self.targets["actor"], batch.next_obs.actor).tanh()
@@ -45,16 +45,15 @@ class TD3Algorithm(OffPolicy):
         values = self.agent.critic(batch.obs.critic, batch.action)
         return (values - wanted[:, None]).square().mean(0).sum()
 
-    def _compute_actor_loss(self, obs: Inputs) -> Tensor:
+    def _actor_loss(self, obs: Inputs) -> tuple[Tensor, Tensor]:
         action = call(self.agent.actor, obs.actor).tanh()
-        return -self.agent.critic(obs.critic, action)[:, 0].mean()
+        loss = -self.agent.critic(obs.critic, action)[:, 0].mean()
+        return loss, loss
 
     def learn_from(self, batch: Batch) -> dict[str, Tensor]:
-        metrics = {"losses/critic_loss": self._train_critic(batch, self._noise(len(batch.reward)))}
+        noise = self._noise(len(batch.reward))
+        metrics = {"losses/critic_loss": self._train("critic", batch, noise)}
         if self.counts["updates"] % self.config.policy_delay == 0:
-            with self._critic_fixed():
-                loss = self._actor_loss(batch.obs)
-                self.optimizers["policy"].descend(loss)
+            metrics["losses/actor_loss"] = self._train("policy", batch.obs)
             self._move_targets()
-            metrics["losses/actor_loss"] = self._kept(loss)
         return metrics
