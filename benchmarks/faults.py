@@ -1,4 +1,7 @@
-"""Sixteen awkward cases, on every library. A clear refusal counts only where no answer exists."""
+"""Sixteen awkward cases, on every library. A clear refusal counts only where no answer exists.
+
+Six concern torch modules, and are not put to the NumPy libraries.
+"""
 
 import io
 import warnings
@@ -115,6 +118,7 @@ def loads_weights_only(norm: peers.Normalizer, target: peers.Normalizer) -> bool
 
 
 def cases(build) -> dict:
+    single = peers.gymnasium_single if build is peers.gymnasium else build
     return {
         "a NaN row": survives(spoiled(torch.nan, whole_row=True)),
         "an inf row": survives(spoiled(torch.inf, whole_row=True)),
@@ -122,10 +126,15 @@ def cases(build) -> dict:
         "an empty batch": survives(torch.empty(0, 4)),
         "a first batch of one": survives(data()[:1]),
         "(B, 1) into four features is refused": refuses_one_column,
-        "an unbatched observation": unbatched,
+        "an unbatched observation": lambda _: unbatched(single((4,), CPU)),
         "mean 1e6": one_batch(data() + 1e6),
         "a count past 2^24": huge_count,
         "uint8 input": one_batch((data() * 15 + 80).byte()),
+    }
+
+
+def torch_cases(build) -> dict:
+    return {
         ".half()": half,
         "input that requires grad": requires_grad,
         "a load after inference_mode": load_after_inference_mode,
@@ -137,7 +146,8 @@ def cases(build) -> dict:
 
 def outcomes(build) -> dict[str, str]:
     results = {}
-    for name, case in cases(build).items():
+    takes_arrays = build((4,), CPU).takes_arrays
+    for name, case in (cases(build) | ({} if takes_arrays else torch_cases(build))).items():
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
@@ -153,6 +163,9 @@ if __name__ == "__main__":
         for name, build in {"torchnorm": peers.ours, **peers.LIBRARIES}.items()
     }
     print(f"| | {' | '.join(table)} |\n{'|---' * (len(table) + 1)}|")
-    for name in table["torchnorm"]:
-        print(f"| {name} | {' | '.join(results[name] for results in table.values())} |")
-    print(f"| **right** | {' | '.join(str([*r.values()].count('ok')) for r in table.values())} |")
+    for title, group in (("any library", cases(None)), ("torch modules", torch_cases(None))):
+        for name in group:
+            print(f"| {name} | {' | '.join(found.get(name, '') for found in table.values())} |")
+        answers = [[found[name] for name in group if name in found] for found in table.values()]
+        right = [str(given.count("ok")) if given else "" for given in answers]
+        print(f"| **right, of {len(group)} for {title}** | {' | '.join(right)} |")

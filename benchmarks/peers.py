@@ -1,9 +1,9 @@
 """Every library's normalizer behind one interface, called as that library's users call it."""
 
 import contextlib
+import dataclasses
 import io
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,17 +14,28 @@ import torchnorm
 Shape = tuple[int, ...]
 
 
-@dataclass
+@dataclasses.dataclass
 class Normalizer:
     observe: Callable[[Any], Any]
     apply: Callable[[Any], Any]
     holder: Any  # what a user would save, cast or compile
     takes_arrays: bool = False
+    update: Callable[[Any], Any] | None = None  # if it can learn without normalizing
 
 
 def ours(shape: Shape, device: torch.device) -> Normalizer:
     norm = torchnorm.ObsNorm(shape).to(device)
-    return Normalizer(norm.observe, norm, norm)
+    return Normalizer(norm.observe, norm, norm, update=norm.update)
+
+
+def ours_from_arrays(shape: Shape, device: torch.device) -> Normalizer:
+    return dataclasses.replace(ours(shape, device), takes_arrays=True)
+
+
+def ours_compiled(shape: Shape, device: torch.device) -> Normalizer:
+    norm = torchnorm.ObsNorm(shape).to(device)
+    observe, apply = (torch.compile(f, dynamic=False) for f in (norm.observe, norm.forward))
+    return Normalizer(observe, apply, norm)
 
 
 def stand_in_vector_env(shape: Shape, envs: int = 1) -> Any:
@@ -44,7 +55,19 @@ def gymnasium(shape: Shape, device: torch.device) -> Normalizer:
         gym.wrappers.vector.NormalizeObservation(stand_in_vector_env(shape)) for _ in "ab"
     )
     fixed.obs_rms, fixed.update_running_mean = learning.obs_rms, False
-    return Normalizer(learning.observations, fixed.observations, learning, takes_arrays=True)
+    update = learning.obs_rms.update
+    return Normalizer(learning.observations, fixed.observations, learning, True, update)
+
+
+def gymnasium_single(shape: Shape, device: torch.device) -> Normalizer:
+    """The wrapper for one environment, whose observations have no batch dimension."""
+    import gymnasium as gym
+
+    env = gym.Env()
+    env.observation_space = gym.spaces.Box(-np.inf, np.inf, shape)
+    learning, fixed = (gym.wrappers.NormalizeObservation(env) for _ in "ab")
+    fixed.obs_rms, fixed.update_running_mean = learning.obs_rms, False
+    return Normalizer(learning.observation, fixed.observation, learning, takes_arrays=True)
 
 
 def vec_normalize(shape: Shape, envs: int = 1) -> Any:
@@ -68,7 +91,7 @@ def sb3(shape: Shape, device: torch.device) -> Normalizer:
         wrapper.obs_rms.update(x)
         return wrapper.normalize_obs(x)
 
-    return Normalizer(observe, wrapper.normalize_obs, wrapper, takes_arrays=True)
+    return Normalizer(observe, wrapper.normalize_obs, wrapper, True, wrapper.obs_rms.update)
 
 
 def torchrl(shape: Shape, device: torch.device) -> Normalizer:
@@ -104,7 +127,9 @@ def rsl_rl(shape: Shape, device: torch.device) -> Normalizer:
     from rsl_rl.modules import EmpiricalNormalization
 
     module = EmpiricalNormalization(shape).to(device)
-    return Normalizer(lambda x: (module.update(x), module(x))[1], module, module)
+    return Normalizer(
+        lambda x: (module.update(x), module(x))[1], module, module, update=module.update
+    )
 
 
 def skrl(shape: Shape, device: torch.device) -> Normalizer:
@@ -160,13 +185,16 @@ LIBRARIES = {
 }
 
 
+# Those that take no decision on the host, and so can be captured in a CUDA graph.
+CAPTURABLE = ("torchnorm", "rsl_rl", "plain torch")
+
+
 def reward_steps(reward: np.ndarray, done: np.ndarray, device: torch.device) -> dict[str, Callable]:
     """One step of each installed library that scales rewards by the discounted return."""
     envs, steps = len(reward), {}
     on_device = torch.from_numpy(reward).float().to(device), torch.from_numpy(done).to(device)
     norm = torchnorm.RewardNorm(num_envs=envs).to(device)
-    mine = (reward, done) if device.type == "cpu" else on_device
-    steps["torchnorm"] = lambda: norm.observe(mine[0], mine[1], mine[1])
+    steps["torchnorm"] = lambda: norm.observe(on_device[0], on_device[1], on_device[1])
     with contextlib.suppress(ImportError):
         from rsl_rl.modules import EmpiricalDiscountedVariationNormalization
 
@@ -174,6 +202,8 @@ def reward_steps(reward: np.ndarray, done: np.ndarray, device: torch.device) -> 
         steps["rsl_rl"] = lambda: module(on_device[0])
     if device.type != "cpu":
         return steps
+    twin = torchnorm.RewardNorm(num_envs=envs)
+    steps["torchnorm, NumPy in"] = lambda: twin.observe(reward, done, done)
     with contextlib.suppress(ImportError):
         import gymnasium as gym
 

@@ -5,36 +5,42 @@ import random
 import time
 import tracemalloc
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
 
 SLICE_SECONDS = 0.01
+Clock = Callable[[], float]
 
 
-def seconds_per_call(function: Callable[[], object], calls: int) -> float:
+def seconds_per_call(
+    function: Callable[[], object], calls: int, clock: Clock = time.perf_counter
+) -> float:
     wait = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
     wait()
-    start = time.perf_counter()
+    start = clock()
     for _ in range(calls):
         function()
     wait()
-    return (time.perf_counter() - start) / calls
+    return (clock() - start) / calls
 
 
-def race(contenders: dict[str, Callable[[], object]], rounds: int = 21) -> dict[str, dict]:
+def race(
+    contenders: dict[Any, Callable[[], object]], rounds: int = 21, clock: Clock = time.perf_counter
+) -> dict[Any, dict]:
     """Microseconds per call: the median and the quartiles over rounds."""
     calls, samples = {}, {name: [] for name in contenders}
     for name, function in contenders.items():
         seconds_per_call(function, 2)
-        calls[name] = max(1, int(SLICE_SECONDS / seconds_per_call(function, 2)))
+        calls[name] = max(1, int(SLICE_SECONDS / seconds_per_call(function, 2, clock)))
     order, shuffler = list(contenders), random.Random(0)
     gc.disable()
     try:
         for _ in range(rounds):
             shuffler.shuffle(order)
             for name in order:
-                samples[name].append(1e6 * seconds_per_call(contenders[name], calls[name]))
+                samples[name].append(1e6 * seconds_per_call(contenders[name], calls[name], clock))
     finally:
         gc.enable()
     labels = "q1_us", "median_us", "q3_us"

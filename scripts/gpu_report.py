@@ -1,82 +1,138 @@
-"""Runs the GPU tests and the benchmark on an offline host that has only torch, Triton and NumPy.
+"""Runs the GPU tests and benchmarks on an offline host that has only torch, Triton and NumPy.
 
 python scripts/gpu_report.py --bundle   # once, with a network: fills build/gpu-packages
 python scripts/gpu_report.py            # on the host: writes runs/gpu/report.md
 
-Without a GPU it runs the checks that need none, and the report says so.
+The most important steps come first, and the report is written again after each, so a step that
+runs out of time loses only its own last rows. Without a GPU the same steps run in small on the CPU,
+and the report says so.
 """
 
 import argparse
+import contextlib
 import os
+import shutil
+import signal
 import subprocess
 import sys
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 ROOT = Path(__file__).parents[1]
 PACKAGES = ROOT / "build" / "gpu-packages"
-BUNDLED = """gymnasium cloudpickle farama-notifications tensordict pyvers packaging tqdm tyro
+OUR_NEEDS = """gymnasium cloudpickle farama-notifications tensordict pyvers packaging tqdm tyro
 docstring-parser typeguard typing-extensions pytest pluggy iniconfig pygments"""
-KERNEL_TESTS = [f"tests/kernels/test_{name}.py" for name in ("cuda", "backends")]
-NO_GPU_TESTS = [
-    f"tests/kernels/test_{name}.py" for name in ("interpreter", "compilation", "fake_cuda")
-]
+RIVALS = "rsl-rl-lib gitpython gitdb smmap rl-games skrl torchrl"
+MOST_MEGABYTES = 40
+SECONDS = 570  # for all steps together
 PYTEST = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
 
 
+class Step(NamedTuple):
+    title: str
+    arguments: list[str]
+    seconds: int
+    table: Path | None = None  # which the step keeps up to date, and which says all
+
+
 def bundle(python_version: str) -> None:
-    options = ["--quiet", "--upgrade", "--no-deps", "--no-compile", "--only-binary=:all:"]
-    options += [
-        "--python-version",
-        python_version,
-        "--constraint",
-        str(ROOT / "requirements-dev.txt"),
-    ]
+    shutil.rmtree(PACKAGES, ignore_errors=True)
+    options = ["--quiet", "--no-deps", "--no-compile", "--only-binary=:all:"]
+    options += ["--python-version", python_version]
+    options += ["--constraint", str(ROOT / "requirements-dev.txt")]
     pip = [sys.executable, "-m", "pip", "install", "--target", str(PACKAGES)]
-    subprocess.run([*pip, *options, *BUNDLED.split()], check=True)
+    subprocess.run([*pip, *options, *OUR_NEEDS.split(), *RIVALS.split()], check=True)
+    megabytes = sum(path.stat().st_size for path in PACKAGES.rglob("*") if path.is_file()) / 1e6
+    print(f"{PACKAGES} holds {megabytes:.0f} MB.")
+    if megabytes > MOST_MEGABYTES:
+        sys.exit(f"That is more than {MOST_MEGABYTES} MB.")
 
 
-def run(title: str, arguments: list[str], seconds: int) -> tuple[bool, str]:
+def steps(folder: Path, on_gpu: bool) -> list[Step]:
+    def speed(title: str, seconds: int, *races: str, compiled: bool = False) -> Step:
+        out = folder / title.split()[0].lower()
+        arguments = ["-m", "benchmarks.speed", "--out", str(out), "--no-allocators"]
+        arguments += ["--rounds", "9", "--compiled" if compiled else "--no-compiled"]
+        return Step(title, [*arguments, "--only", *races], seconds, out.with_suffix(".md"))
+
+    def tests(title: str, seconds: int, *names: str, only: str = "") -> Step:
+        return Step(title, [*PYTEST, *(f"tests/{name}.py" for name in names), "-k", only], seconds)
+
+    device = "cuda" if on_gpu else "cpu"
+    ppo = ["-m", "benchmarks.training", "batched_ppo", "--device", device]
+    if not on_gpu:
+        return [
+            speed("Headline speed", 120, "1 x 17", "reward"),
+            tests("Kernels", 200, "kernels/test_launch", "kernels/test_fake_cuda"),
+            Step("Batched PPO beside rsl_rl", [*ppo, "--rounds", "1", "--no-compile"], 120),
+            tests("Agents", 130, "training/test_devices"),
+        ]
+    return [
+        speed("Headline speed", 100, "4096 x 48", "65536 x 128", "1 x 17"),
+        tests("CUDA graphs, streams and syncs", 80, "kernels/test_cuda"),
+        Step("Batched PPO beside rsl_rl", [*ppo, "--no-compile"], 40),
+        speed("Other speed", 80, "4096 x 235", "16 x 17", "64 x 376", "reward", "images", "dict"),
+        Step("Batched PPO, compiled", ppo, 110),
+        speed("Inductor", 60, "Inductor", compiled=True),
+        tests("Agents", 50, "training/test_devices"),
+        tests("Numbers", 200, "kernels/test_backends", "kernels/test_gradients", only="triton"),
+    ]
+
+
+def run(step: Step, seconds: float) -> tuple[bool, str]:
     start = time.monotonic()
+    if step.table:
+        step.table.unlink(missing_ok=True)
     environment = {**os.environ, "PYTHONPATH": f"{ROOT}{os.pathsep}{PACKAGES}"}
+    environment |= {"PYTHONUNBUFFERED": "1", "GIT_PYTHON_REFRESH": "quiet"}
+    process = subprocess.Popen(
+        [sys.executable, *step.arguments],
+        cwd=ROOT,
+        env=environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        start_new_session=True,
+    )
     try:
-        result = subprocess.run(
-            [sys.executable, *arguments],
-            cwd=ROOT,
-            env=environment,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            timeout=seconds,
-        )
-        passed, output = result.returncode == 0, result.stdout
-    except subprocess.TimeoutExpired as expired:
-        passed, output = False, (expired.stdout or b"") + b"\nOut of time."
+        output, _ = process.communicate(timeout=seconds)
+        verdict = "passed" if process.returncode == 0 else "FAILED"
+    except subprocess.TimeoutExpired:
+        verdict = "OUT OF TIME"
+    finally:
+        with contextlib.suppress(ProcessLookupError):  # its compilers too, which hold the pipe open
+            os.killpg(process.pid, signal.SIGKILL)
+    if verdict == "OUT OF TIME":
+        output, _ = process.communicate()
     lines = [line for line in output.decode(errors="replace").splitlines() if "USDT:" not in line]
-    heading = f"## {title}: {'passed' if passed else 'FAILED'} in {time.monotonic() - start:.0f} s"
-    return passed, "\n".join([heading, "```", *lines[-60:], "```", ""])
+    parts = [f"## {step.title}: {verdict} in {time.monotonic() - start:.0f} s\n"]
+    if step.table and step.table.exists():
+        parts.append(step.table.read_text())
+    if verdict != "passed" or not step.table:
+        parts += ["```", *lines[-40:], "```\n"]
+    return verdict == "passed", "\n".join(parts)
 
 
 def report(folder: Path) -> bool:
+    deadline = time.monotonic() + SECONDS
     import torch
 
     on_gpu = torch.cuda.is_available()
-    speed = ["-m", "benchmarks.speed", "--out", str(folder / "speed")]
-    steps = [  # their limits add up to under eight minutes
-        (
-            "Kernels",
-            [*PYTEST, *KERNEL_TESTS, "-k", "cuda"] if on_gpu else [*PYTEST, *NO_GPU_TESTS],
-            220,
-        ),
-        ("Agents", [*PYTEST, "tests/training/test_devices.py"], 60),
-        ("Speed", speed if on_gpu else [*speed, "--only", "16 x 17", "--no-compiled"], 190),
-    ]
-    results = [run(*step) for step in steps]
     device = torch.cuda.get_device_name() if on_gpu else "NO GPU: nothing below ran on one"
-    text = "\n".join([f"# {device}; torch {torch.__version__}\n", *(part for _, part in results)])
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "report.md").write_text(text)
-    print(text)
-    return all(passed for passed, _ in results)
+    all_passed = True
+    with (folder / "report.md").open("w") as file:
+
+        def write(text: str) -> None:
+            print(text, file=file, flush=True)
+            print(text, flush=True)
+
+        write(f"# {device}; torch {torch.__version__}\n")
+        for step in steps(folder, on_gpu):
+            passed, text = run(step, max(min(step.seconds, deadline - time.monotonic()), 0))
+            all_passed &= passed
+            write(text)
+    return all_passed
 
 
 if __name__ == "__main__":

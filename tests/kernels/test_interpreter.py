@@ -12,6 +12,8 @@ from tests.support.truth import check_observe
 from torchnorm import ObsNorm
 from torchnorm.kernels import dispatch, triton_backend, triton_launch
 
+# This test itself, and slow ones that would reach no further line of a kernel.
+REDUNDANT = "triton_passes or misfit or second_derivatives or torch_func or (limits and dtype1)"
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
 
@@ -25,7 +27,7 @@ def test_triton_passes_the_back_end_tests_in_the_interpreter():
         "--tb=short",
         *suites,
         "-k",
-        "not triton_passes",
+        f"not ({REDUNDANT})",
         env={"TRITON_INTERPRET": "1"},
     )
     assert "test_a_wrong_merge_is_caught[interpreter] PASSED" in result.stdout
