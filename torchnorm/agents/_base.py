@@ -12,9 +12,7 @@ from torch import Tensor
 from torchnorm import files
 from torchnorm.agents import _changes
 from torchnorm.agents._compiled import INNER, plain_key, watch_for_wrappers
-from torchnorm.agents._networks import (
-    OwnNetworks,
-)
+from torchnorm.agents._networks import OwnNetworks
 from torchnorm.agents._policy import Policy
 from torchnorm.files import archive
 from torchnorm.load_checks import check_state
@@ -27,6 +25,7 @@ Description = dict[str, Any]
 STOCK: dict[str, type["Agent"]] = {}
 DESCRIPTION_VERSION = 1
 _METADATA_KEY = "torchnorm_agent"
+_PARALLEL = "module."  # what DistributedDataParallel and DataParallel put before each key
 
 
 class Agent(Policy):
@@ -220,9 +219,13 @@ def unpack(content: Any) -> tuple[Description | None, Mapping[str, Tensor]]:
         raise ValueError(
             "it is neither a torchnorm agent nor a bare state_dict. If one is inside, take it out."
         )
-    metadata = getattr(content, "_metadata", {})
-    description = {**metadata.get("", {}), **metadata.get(INNER, {})}.get(_METADATA_KEY)
-    return description, {plain_key(key): value for key, value in content.items()}
+    state = {plain_key(key): value for key, value in content.items()}
+    root = _PARALLEL if all(key.startswith(_PARALLEL) for key in state) else ""
+    description = None
+    for path, notes in getattr(content, "_metadata", {}).items():
+        if plain_key(f"{path}.").lstrip(".") == root:
+            description = notes.get(_METADATA_KEY, description)
+    return description, {key.removeprefix(root): value for key, value in state.items()}
 
 
 torch.serialization.add_safe_globals([rebuild_agent])

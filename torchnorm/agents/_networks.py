@@ -1,14 +1,13 @@
 """The layers between a normalized observation and a network's output."""
 
 import contextlib
-import copy
-import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from torchnorm.agents._layout import DQN_CONVOLUTIONS, convolutions
 from torchnorm.agents._mlp import call, like_weights
 from torchnorm.concat import ConcatObs
 from torchnorm.inputs import as_tensor
@@ -41,16 +40,9 @@ class ImageEncoder(nn.Module):
         super().__init__()
         self.shape, self.channels_last = leaf.shape, image_channel_dim(leaf) == 2
         self.scale = 1 / 255 if leaf.dtype == "uint8" and not normalized else 1.0
-        channels, *sides = leaf.shape[::-1] if self.channels_last else leaf.shape
-        plan = (
-            [(32, 8, 4), (64, 4, 2), (64, 3, 1)] if min(sides) >= 36 else [(16, 3, 2), (32, 3, 1)]
-        )
-        layers: list[nn.Module] = []
-        for width, kernel, stride in plan:
-            layers += [nn.Conv2d(channels, width, kernel, stride), nn.ReLU()]
-            channels, sides = width, [(side - kernel) // stride + 1 for side in sides]
-        head = nn.Linear(channels * math.prod(sides), IMAGE_FEATURES)
-        self.layers = nn.Sequential(*layers, nn.Flatten(), head, nn.ReLU())
+        shape = leaf.shape[::-1] if self.channels_last else leaf.shape
+        plan = DQN_CONVOLUTIONS if min(shape[1:]) >= 36 else ((16, 3, 2), (32, 3, 1))
+        self.layers = convolutions(shape, plan, IMAGE_FEATURES)
 
     def forward(self, image: Any) -> Tensor:
         weight: Any = self.layers[0].weight
@@ -111,14 +103,6 @@ class OwnNetworks(NamedTuple):
     actor: nn.Module | None
     critic: nn.Module | None
     encoder: nn.Module | None
-
-    def encoder_for(self, spec: Spec, normalized: bool) -> tuple[nn.Module, int]:
-        """A new encoder, and the width of its output."""
-        if self.encoder is None:
-            stock = Encoder(spec, normalized)
-            return stock, stock.out_features
-        encoder = copy.deepcopy(self.encoder)
-        return encoder, require_output("encoder", encoder, spec, None)
 
 
 def require_output(name: str, module: Any, spec: Spec, width: int | None, actions: int = 0) -> int:

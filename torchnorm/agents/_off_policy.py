@@ -38,7 +38,7 @@ class OffPolicyAgent(Agent):
         size = self.actions.size
         self.actor = self._network(own, "actor", options["hidden_sizes"], actor_outputs * size)
         if own.critic is None:
-            encoder, width = own.encoder_for(self.critic_spec, self.obs_norm is not None)
+            encoder, width = self._new_encoder(own, self.critic_spec)
             shape = width + size, options["critic_sizes"], outputs, options["activation"]
             self.critic: nn.Module = TwinCritic(encoder, [mlp(*shape) for _ in range(critics)])
         else:

@@ -1,5 +1,6 @@
 """How every agent acts: from raw observations, through its normalizer, to its networks."""
 
+import copy
 from collections.abc import Hashable
 from typing import Any
 
@@ -8,8 +9,17 @@ from torch import Tensor, nn
 
 from torchnorm import options as read
 from torchnorm.agents._keys import chosen_entries, used_entries
+from torchnorm.agents._layout import (
+    Layout,
+    LayoutEncoder,
+    Padding,
+    checked_layout,
+    layout_advice,
+    plain_layout,
+)
 from torchnorm.agents._mlp import activation_name, call, mlp
 from torchnorm.agents._networks import (
+    Encoder,
     Network,
     OwnNetworks,
     as_batch,
@@ -24,7 +34,8 @@ from torchnorm.reward import RewardNorm
 from torchnorm.spaces import Spec, to_spec
 
 Entries = dict[Hashable, bool]  # keys of an observation, and whether each is normalized
-_OPTIONAL = ("actor_keys", "critic_keys", "action_bounds")  # in a description only where given
+# In a description only where given.
+_OPTIONAL = ("actor_keys", "critic_keys", "action_bounds", "layout")
 _MAX_SPACE_SIZE = 1 << 24
 
 
@@ -38,6 +49,7 @@ def shared_options(given: dict[str, Any]) -> dict[str, Any]:
         "activation": activation_name(given["activation"]),
         **{name: read.flag(name, given[name]) for name in ("normalize_obs", "normalize_reward")},
         **{name: read.keys(name, given[name]) for name in ("actor_keys", "critic_keys")},
+        "layout": plain_layout(given["layout"]),
     }
 
 
@@ -50,6 +62,8 @@ class Policy(nn.Module):
     _actor_entries: Entries | None = None
     _critic_entries: Entries | None = None
     _has_own_networks = False
+    _layout: Layout | None = None
+    _padding: Padding | None = None
 
     def __init__(
         self, observation_space: Any, action_space: Any, gamma: float, options: dict[str, Any]
@@ -60,13 +74,21 @@ class Policy(nn.Module):
         for _, leaf in self._obs_spec.leaves() + self._action_spec.leaves():
             if leaf.size > _MAX_SPACE_SIZE:
                 raise ValueError(f"A space may have {_MAX_SPACE_SIZE} elements, got {leaf.shape}.")
-        has_box = any(leaf.kind == "Box" for _, leaf in self._obs_spec.leaves())
-        self.obs_norm: ObsNorm | None = None
-        if options["normalize_obs"] and has_box:
-            self.obs_norm = ObsNorm(self._obs_spec, channel_dim=channel_dims(self._obs_spec))
+        self._layout = checked_layout(options, self._obs_spec)
+        self.obs_norm = self._new_obs_norm() if options["normalize_obs"] else None
+        if self._layout and self._layout[0].frames > 1 and self.obs_norm is not None:
+            self._padding = Padding(self._obs_spec, self._layout)
         self.reward_norm = RewardNorm(gamma) if options["normalize_reward"] else None
         self._actor_entries = self._entries(options["actor_keys"])
         self._critic_entries = self._entries(options["critic_keys"])
+
+    def _new_obs_norm(self) -> ObsNorm | None:
+        spec = self._obs_spec
+        if self._layout is None:
+            has_box = any(leaf.kind == "Box" for _, leaf in spec.leaves())
+            return ObsNorm(spec, channel_dim=channel_dims(spec)) if has_box else None
+        keys = [reading.key for reading in self._layout if reading.normalized]
+        return ObsNorm(spec, keys=keys if spec.is_nested else None) if keys else None
 
     def _used(self, observation_space: Any) -> Spec:
         keys = self._options.get("actor_keys"), self._options.get("critic_keys")
@@ -83,8 +105,20 @@ class Policy(nn.Module):
         if given is not None:
             require_output(role, given, spec, outputs)
             return given
-        encoder, width = own.encoder_for(spec, self.obs_norm is not None)
+        encoder, width = self._new_encoder(own, spec)
         return Network(encoder, mlp(width, hidden, outputs, self._options["activation"]))
+
+    def _new_encoder(self, own: OwnNetworks, spec: Spec) -> tuple[nn.Module, int]:
+        """With the width of its output."""
+        if own.encoder is not None:
+            encoder = copy.deepcopy(own.encoder)
+            return encoder, require_output("encoder", encoder, spec, None)
+        stock: Encoder | LayoutEncoder
+        if self._layout is None:
+            stock = Encoder(spec, self.obs_norm is not None)
+        else:
+            stock = LayoutEncoder(spec, self._layout)
+        return stock, stock.out_features
 
     def _spec_of(self, role: str) -> Spec:
         return chosen_entries(self._obs_spec, self._options.get(f"{role}_keys"))
@@ -116,6 +150,8 @@ class Policy(nn.Module):
     def normalized(self, obs: Any, entries: Entries | None = None) -> Any:
         """Internal. All of `obs`, or only these entries."""
         norm: Any = self._modules.get("obs_norm")
+        if self._padding is not None:
+            return self._padding.restore(obs, call(norm, obs))
         if entries is None:
             return obs if norm is None else call(norm, obs)
         return {
@@ -178,4 +214,7 @@ class Policy(nn.Module):
             ("action", self._action_spec, action_spec),
         ):
             if not own.fits(given, bounds=name == "action"):
-                raise ValueError(f"The agent's {name} space is {own}, which does not fit {given}.")
+                raise ValueError(
+                    f"The agent's {name} space is {own}, which does not fit {given}."
+                    + (layout_advice(self._layout, own) if name == "observation" else "")
+                )

@@ -1,6 +1,6 @@
 """PPO's agent."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -33,6 +33,7 @@ class PPOAgent(Agent):
         gamma: `reward_norm`'s discount.
         actor_keys: The entries of a Dict that the actor sees; by default all.
         critic_keys: The same for the critic.
+        layout: Set by importers: the order and manner in which the source read observations.
         actor: Your module from normalized observations to the actions' means, or to the logits
             of all choices: shape (batch, outputs).
         critic: Your module from normalized observations to values: shape (batch, 1).
@@ -57,6 +58,7 @@ class PPOAgent(Agent):
         gamma: float = 0.99,
         actor_keys: Sequence[Hashable] | None = None,
         critic_keys: Sequence[Hashable] | None = None,
+        layout: Sequence[Mapping[str, Any]] | None = None,
         actor: nn.Module | None = None,
         critic: nn.Module | None = None,
         encoder: nn.Module | None = None,

@@ -1,6 +1,6 @@
 """The agents of SAC and TQC, which act alike."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -67,6 +67,7 @@ class SACAgent(SquashedGaussianAgent):
         action_bounds: (low, high) for a space without bounds, or to narrow its own.
         actor_keys: The entries of a Dict that the actor sees; by default all.
         critic_keys: The same for the critics.
+        layout: Set by importers: the order and manner in which the source read observations.
         actor: Your module from normalized observations to the means, followed by the log
             standard deviations: shape (batch, 2 * actions).
         critic: Your module from normalized observations and actions between -1 and 1 to both
@@ -92,6 +93,7 @@ class SACAgent(SquashedGaussianAgent):
         action_bounds: tuple[Any, Any] | None = None,
         actor_keys: Sequence[Hashable] | None = None,
         critic_keys: Sequence[Hashable] | None = None,
+        layout: Sequence[Mapping[str, Any]] | None = None,
         actor: nn.Module | None = None,
         critic: nn.Module | None = None,
         encoder: nn.Module | None = None,
@@ -129,6 +131,7 @@ class TQCAgent(SquashedGaussianAgent):
         action_bounds: tuple[Any, Any] | None = None,
         actor_keys: Sequence[Hashable] | None = None,
         critic_keys: Sequence[Hashable] | None = None,
+        layout: Sequence[Mapping[str, Any]] | None = None,
         actor: nn.Module | None = None,
         critic: nn.Module | None = None,
         encoder: nn.Module | None = None,

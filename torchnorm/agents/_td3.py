@@ -1,6 +1,6 @@
 """TD3's agent."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -38,6 +38,7 @@ class TD3Agent(OffPolicyAgent):
         action_bounds: tuple[Any, Any] | None = None,
         actor_keys: Sequence[Hashable] | None = None,
         critic_keys: Sequence[Hashable] | None = None,
+        layout: Sequence[Mapping[str, Any]] | None = None,
         actor: nn.Module | None = None,
         critic: nn.Module | None = None,
         encoder: nn.Module | None = None,
