@@ -1,14 +1,18 @@
+import io
+import json
 import os
 import pickle
 import signal
 import zipfile
 
 import pytest
+import safetensors.torch
 import torch
 
 import torchnorm
+from tests.support.envs import Camera
 from tests.support.processes import python
-from tests.support.runs import lively_agent
+from tests.support.runs import lively_agent, observations, short_run
 from tests.support.truth import assert_same, snapshot
 
 
@@ -60,6 +64,56 @@ def test_bad_files_get_one_line_that_names_the_cause(damage, cause, tmp_path):
         torchnorm.load(tmp_path / "file")
     assert "\n" not in str(caught.value)
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("kind", ["ppo", "sac", "tqc", "td3"])
+def test_agents_go_through_safetensors_and_back(kind, tmp_path):
+    agent, path, obs = lively_agent(kind), tmp_path / "a.safetensors", observations(Camera(), 5)
+    agent.inheritance = {"targets": {"a": torch.ones(2)}, 3: (b"x", float("inf")), "$tuple": []}
+    torchnorm.save(agent, path)
+    assert_same(safetensors.torch.load_file(path), dict(agent.state_dict()))
+    with safetensors.safe_open(path, "pt") as file:
+        assert json.loads(file.metadata()["torchnorm"])["agent"]["description"]["kind"] == kind
+    for loaded in (torchnorm.load(path), lively_agent(kind).load(path)):
+        assert_same(loaded.act(obs), agent.act(obs))
+        assert_same(loaded.inheritance, agent.inheritance)
+    with pytest.raises(torchnorm.CheckpointError, match="activation"):
+        lively_agent(kind, activation="elu").load(path)
+
+
+def test_a_bare_safetensors_file_loads_into_an_agent(tmp_path):
+    agent = lively_agent()
+    safetensors.torch.save_file(agent.state_dict(), tmp_path / "file")
+    assert_same(lively_agent().load(tmp_path / "file").state_dict(), agent.state_dict())
+
+
+def test_damaged_safetensors_are_refused(tmp_path):
+    torchnorm.save(lively_agent(), path := tmp_path / "a.safetensors")
+    whole = path.read_bytes()
+    for content, cause in [
+        (whole[:100], "cut-off"),
+        (whole[:-1], "cut-off"),
+        (whole[:-9] + b"different", "checksum"),
+        ((1 << 30).to_bytes(8, "little") + whole[8:], "past the limit"),
+    ]:
+        path.write_bytes(content)
+        with pytest.raises(torchnorm.CheckpointError, match=cause):
+            torchnorm.load(path)
+
+
+def test_a_run_says_that_it_is_no_safetensors_file(tmp_path):
+    with pytest.warns(UserWarning, match="save trainer.agent"):
+        torchnorm.save(short_run("ppo", "CartPole-v1"), tmp_path / "run.safetensors")
+    assert "trainer" in torch.load(io.BytesIO((tmp_path / "run.safetensors").read_bytes()))
+
+
+def test_an_agent_loads_what_a_parallel_wrapper_saved(tmp_path):
+    agent = lively_agent()
+    torch.save(torch.nn.DataParallel(agent).state_dict(), tmp_path / "file")
+    for loaded in (torchnorm.load(tmp_path / "file"), lively_agent().load(tmp_path / "file")):
+        assert_same(loaded.state_dict(), agent.state_dict())
+    with pytest.raises(torchnorm.CheckpointError, match="activation"):
+        lively_agent(activation="elu").load(tmp_path / "file")
 
 
 @pytest.mark.parametrize("ending", ["full disk", "kill"])

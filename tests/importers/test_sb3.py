@@ -129,8 +129,8 @@ def test_what_cannot_be_imported_is_named(tmp_path):
         agent_from_sb3(path, stepped(nearly_constant))
     with pytest.raises(CheckpointError, match="a model, not statistics"):
         from_sb3(path)
-    sb3.TD3("MlpPolicy", "Pendulum-v1", buffer_size=9, device="cpu").save(path)
-    with pytest.raises(CheckpointError, match="TD3Policy"):
+    sb3.DQN("MlpPolicy", "CartPole-v1", buffer_size=9, device="cpu").save(path)
+    with pytest.raises(CheckpointError, match=r"DQNPolicy, is not supported.*from_sb3"):
         agent_from_sb3(path)
     with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("data", bytes((1 << 26) + 1))

@@ -12,12 +12,15 @@ import zipfile
 from pathlib import Path
 
 import gymnasium as gym
+import numpy as np
 import stable_baselines3 as sb3
 import torch
+from gymnasium.spaces import Box, Dict
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 import torchnorm
 from tests.support.runs import short_run
+from tests.support.sb3_models import Playback, save_in_old_format
 from tests.support.truth import assert_same
 from torchnorm import importers
 
@@ -61,6 +64,10 @@ def damage_member(content, rng):
     return result.getvalue()
 
 
+def goal_env():
+    return Playback(Dict(goal=Box(-1, 1, (2,)), image=Box(0, 255, (3, 3, 1), np.uint8)))
+
+
 def subjects(path):
     """For each kind of file: its bytes, its reader, and whether it promises unchanged numbers."""
     trainer = short_run("ppo", "Pendulum-v1", hidden_sizes=(4,)).learn(60)
@@ -68,6 +75,9 @@ def subjects(path):
     env.reset()
     model = sb3.A2C("MlpPolicy", env, device="cpu", policy_kwargs={"net_arch": [4]})
     peer = {"n._mean": torch.ones(1, 3), "n._std": torch.ones(1, 3), "n.count": torch.tensor(9)}
+    goals = sb3.TD3("MultiInputPolicy", goal_env(), buffer_size=9, policy_kwargs={"net_arch": [4]})
+    portable, old = path.with_suffix(".safetensors"), {"_use_new_zipfile_serialization": False}
+    torchnorm.save(trainer.agent, portable)
     kinds = {
         "trainer": (lambda: torchnorm.save(trainer, path), torchnorm.load, True),
         "agent": (lambda: torchnorm.save(trainer.agent, path), torchnorm.load, True),
@@ -80,6 +90,10 @@ def subjects(path):
             False,
         ),
         "peer": (lambda: torch.save(peer, path), importers.from_state_dict, False),
+        "old peer": (lambda: torch.save(peer, path, **old), importers.from_state_dict, False),
+        "td3 zip": (lambda: goals.save(path), importers.agent_from_sb3, False),
+        "old td3 zip": (lambda: save_in_old_format(goals, path), importers.agent_from_sb3, False),
+        "safetensors": (lambda: path.write_bytes(portable.read_bytes()), torchnorm.load, True),
     }
     for name, (write, read, promised) in kinds.items():
         write()

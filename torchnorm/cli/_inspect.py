@@ -3,7 +3,7 @@
 import json as json_format
 import urllib.parse
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
@@ -13,13 +13,18 @@ from torchnorm.agents._base import Agent, unpack
 from torchnorm.cli._terminal import File, printable
 from torchnorm.envs.record import record_text
 from torchnorm.files import archive
+from torchnorm.files.foreign import ForeignFile, entries_of
+from torchnorm.files.inert import class_name
+from torchnorm.files.limits import is_zip
+from torchnorm.importers._sb3_zip import is_model
+from torchnorm.importers._survey import Importable, model_in, statistics_in
 from torchnorm.kernels import slots
 from torchnorm.load_checks import check_entry
-from torchnorm.nested import flatten
 from torchnorm.spaces import Spec
 
 MOST_PANELS = 12
 _STATISTICS = ("running_mean", "running_var", "running_count", "skipped_count")
+_SHOWN_APART = ("env_id", "system_differences", "normalizers", "imports")
 _NO_STATISTICS = (
     "No torchnorm statistics in this file. If training normalized observations in a wrapper, the "
     "agent needs them: see torchnorm.importers."
@@ -30,25 +35,66 @@ def inspect(file: File, /, json: bool = False, plot: Path | None = None) -> None
     """Show what a file holds: agent, run, statistics and system.
 
     Args:
-        file: A torchnorm file, or any state_dict.
+        file: A torchnorm file, any state_dict, or another library's model or statistics.
         json: Print everything as JSON, with each feature's mean and spread.
         plot: Draw each feature's mean and spread into this PNG.
     """
-    content = archive.read(file)
     with files.blaming(file):
-        summary = _summarize(content)
+        summary = _summarize_file(file)
         text = json_format.dumps(summary) if json else "\n".join(map(printable, _lines(summary)))
     if plot is not None:
         _draw(summary["normalizers"], plot)
     print(text)
 
 
+def _summarize_file(path: Path) -> dict[str, Any]:
+    with files.open_for_reading(path) as file:
+        if is_model(file):
+            model: Any = model_in(path)
+            summary = _summarize(model.result)
+            inherited = model.result.inheritance["hyperparameters"]
+            summary |= {"contents": model.what, "hyperparameters": inherited}
+            return {**summary, "imports": [{"what": model.what, "call": model.call}]}
+        try:
+            content = archive.read(path)
+        except files.CheckpointError as refusal:
+            return _summarize_foreign(path, file, refusal)
+    if isinstance(content, Agent) or archive.is_ours(content):
+        return _summarize(content)
+    return _with_imports(_summarize(content), statistics_in(path, content, torch.as_tensor))
+
+
+def _summarize_foreign(path: Path, file: BinaryIO, refusal: Exception) -> dict[str, Any]:
+    """A file that `torch.load` would not open safely, read without running anything."""
+    file.seek(0)
+    is_pickle = file.read(1) == b"\x80"
+    if not (is_pickle or is_zip(file)):
+        raise refusal
+    foreign = ForeignFile(file)
+    if archive.is_ours(foreign.content):
+        raise refusal
+    tensors, found = foreign.tensors(), statistics_in(path, foreign.content, foreign.tensor)
+    if tensors:
+        return _with_imports(_summarize(tensors), found)
+    if found:
+        return _with_imports({"contents": "statistics", "normalizers": {}}, found)
+    kind = class_name(foreign.content)
+    raise ValueError(f"its {kind} holds no tensors and no statistics.") if is_pickle else refusal
+
+
+def _with_imports(summary: dict[str, Any], found: list[Importable]) -> dict[str, Any]:
+    for item in found:
+        prefix = item.prefix + "." * bool(item.prefix)
+        summary["normalizers"] |= _normalizers(item.result.state_dict(prefix=prefix))
+    return {**summary, "imports": [{"what": item.what, "call": item.call} for item in found]}
+
+
 def _summarize(content: Any) -> dict[str, Any]:
     try:
         description, state = unpack(content)
-    except ValueError:  # a script's own dict, with a state_dict somewhere inside
+    except ValueError:  # a script's own dict or tuple, with a state_dict somewhere inside
         description = None
-        state = {key: value for key, value in flatten(content).items() if torch.is_tensor(value)}
+        state = {key: value for key, value in entries_of(content).items() if torch.is_tensor(value)}
         if not state:
             raise
     summary: dict[str, Any] = {"contents": "agent" if isinstance(content, Agent) else "state_dict"}
@@ -107,7 +153,7 @@ def _normalizers(state: Any) -> dict[str, dict[str, Any]]:
 def _lines(summary: dict[str, Any]) -> list[str]:
     lines = []
     for name, value in summary.items():
-        if name not in ("env_id", "system_differences", "normalizers") and value is not None:
+        if name not in _SHOWN_APART and value is not None:
             if isinstance(value, dict):
                 value = ", ".join(f"{key}={item}" for key, item in value.items())
             lines.append(f"{name.replace('_', ' ')}: {value}")
@@ -126,7 +172,8 @@ def _lines(summary: dict[str, Any]) -> list[str]:
         for column in ("mean", "std"):
             shown = " ".join(f"{value:9.3g}" for value in norm[column][:8])
             lines.append(f"  {column:<4} {shown}{' ...' if len(norm[column]) > 8 else ''}")
-    return lines if summary["normalizers"] else [*lines, _NO_STATISTICS]
+    lines += [f"import ({item['what']}): {item['call']}" for item in summary.get("imports", ())]
+    return lines if summary["normalizers"] or summary.get("imports") else [*lines, _NO_STATISTICS]
 
 
 def _draw(normalizers: dict[str, dict[str, Any]], path: Path) -> None:

@@ -5,13 +5,14 @@ import hashlib
 import os
 import platform
 import sys
+import warnings
 import zipfile
 from collections.abc import Mapping
 from typing import Any, BinaryIO
 
 import torch
 
-from torchnorm.files import bulk, migrations
+from torchnorm.files import bulk, migrations, safetensors
 from torchnorm.files.atomic import replacing, resolved
 from torchnorm.files.errors import FilePath, blaming
 from torchnorm.files.limits import MAX_PICKLE_BYTES, open_for_reading, read_member, read_torch_zip
@@ -30,10 +31,11 @@ def write(
     with replacing(path) as file:
         try:
             checksums = {name: _checksum(section) for name, section in sections.items()}
-            torch.save({MARKER: FORMAT_VERSION, **sections, "checksums": checksums}, file)
+            content = {MARKER: FORMAT_VERSION, **sections, "checksums": checksums}
+            (safetensors.write if _wants_safetensors(path, sections) else torch.save)(content, file)
             if large:
                 bulk.append(file, large)
-            read_torch_zip(file)  # whatever is written must open
+            _read_container(file)  # whatever is written must open
         except ValueError as error:
             raise ValueError(
                 f"Cannot write {os.fspath(path)}, since it would not open again: {error}"
@@ -41,13 +43,29 @@ def write(
         return _fingerprint(file)
 
 
+def _wants_safetensors(path: FilePath, sections: dict[str, Any]) -> bool:
+    is_named_so = os.fspath(path).lower().endswith(safetensors.SUFFIX)
+    if is_named_so and "trainer" in sections:
+        warnings.warn(
+            f"A whole run is written in torch's format, whatever its name. For a real "
+            f"{safetensors.SUFFIX} file, save trainer.agent.",
+            stacklevel=2,
+        )
+        return False
+    return is_named_so
+
+
+def _read_container(file: BinaryIO) -> Any:
+    return safetensors.read(file) if safetensors.is_one(file) else read_torch_zip(file)
+
+
 def read(path: FilePath) -> Any:
-    """The content of any `torch.save` file of plain data, on the CPU.
+    """The content of any safetensors file, or `torch.save` file of plain data, on the CPU.
 
     One of ours comes in the present format, with its `fingerprint`. Its `bulk` is not read yet.
     """
     with blaming(path), open_for_reading(path) as file:
-        content = read_torch_zip(file)
+        content = _read_container(file)
         if not is_ours(content):
             return content
         if content[MARKER] not in (1, FORMAT_VERSION):
@@ -77,7 +95,9 @@ def fingerprint(path: FilePath) -> str | None:
 
 
 def _fingerprint(file: BinaryIO) -> str:
-    """The pickle holds the checksums of all else."""
+    """The pickle, or the header, holds the checksums of all else."""
+    if safetensors.is_one(file):
+        return hashlib.sha256(safetensors.header(file)).hexdigest()
     with zipfile.ZipFile(file) as archive:
         name = next(name for name in archive.namelist() if name.endswith("/data.pkl"))
         return hashlib.sha256(read_member(archive, name, MAX_PICKLE_BYTES)).hexdigest()

@@ -20,6 +20,6 @@ def blaming(path: FilePath) -> Iterator[None]:
         raise
     except Exception as error:
         detail = " ".join(str(error).split())[:400]
-        if not isinstance(error, ValueError | RuntimeError | OSError) or not detail:
+        if not isinstance(error, ValueError | RuntimeError | OSError | ImportError) or not detail:
             detail = f"it is damaged or of another kind ({type(error).__name__}: {detail})"
         raise CheckpointError(f"Cannot load {os.fspath(path)}: {detail}") from error

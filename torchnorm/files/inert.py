@@ -4,16 +4,17 @@
 """
 
 import dataclasses
+import io
+import itertools
 import math
 import pickletools
 import re
-import zipfile
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from torchnorm.files.errors import FilePath
-from torchnorm.files.limits import open_for_reading, read_member
+from torchnorm.files.limits import CUT_OFF
 
 MAX_BYTES = 1 << 26
 MAX_OPERATIONS = 500_000
@@ -41,33 +42,16 @@ class Described:
         return f"<{self.name[:80]}>"
 
 
-def read_pickle(path: FilePath) -> Any:
-    with open_for_reading(path) as file:
-        content = file.read(MAX_BYTES + 1)
-        return parse_torch_zip(zipfile.ZipFile(file))[0] if content[:2] == b"PK" else parse(content)
-
-
-def parse_torch_zip(archive: zipfile.ZipFile) -> tuple[Any, str]:
-    """What `torch.save` pickled, and the folder in which its tensors' data lies."""
-    names = [name for name in archive.namelist() if name.endswith("/data.pkl")]
-    if len(names) != 1:
-        raise ValueError("it is a zip file, but not torch.save's. Is it a model, not statistics?")
-    content = parse(read_member(archive, names[0], MAX_BYTES))
-    return content, names[0].removesuffix(".pkl")
-
-
 def parse(content: bytes) -> Any:
-    if len(content) > MAX_BYTES:
-        raise ValueError(f"it is past the limit of {MAX_BYTES >> 20} MiB for a pickle.")
-    if content[:1] != b"\x80":
-        raise ValueError("it is not a pickle of protocol 2 or later.")
+    return parse_next(io.BytesIO(content))
+
+
+def parse_next(stream: io.BytesIO, references: list[Described] | None = None) -> Any:
+    """One pickle of a stream. `references` gains those to data outside it, such as a tensor's."""
     stack: list[tuple[Any, int]] = []  # each value, with how deep it is nested
     marks: list[int] = []
     memo: dict[Any, tuple[Any, int]] = {}
-    for count, (opcode, argument, _) in enumerate(pickletools.genops(content)):
-        op: str = opcode.name
-        if count > MAX_OPERATIONS:
-            raise ValueError(f"it is past the limit of {MAX_OPERATIONS} pickle operations.")
+    for op, argument in operations(stream):
         if _LITERAL.fullmatch(op) or op in _CONSTANTS:
             stack.append((_CONSTANTS.get(op, argument), 0))
         elif op in _EMPTY:
@@ -90,9 +74,29 @@ def parse(content: bytes) -> Any:
             if depth > MAX_DEPTH:
                 raise ValueError(f"it is past the limit of {MAX_DEPTH} levels of nesting.")
             stack.append((_combine(op, target, [value for value, _ in operands]), depth))
+            if op == "BINPERSID" and references is not None:
+                references.append(stack[-1][0])
         elif op not in ("PROTO", "FRAME", "STOP"):
             raise ValueError(f"it uses the pickle operation {op}, which statistics never need.")
     return stack.pop()[0]
+
+
+def operations(stream: io.BytesIO) -> Iterator[tuple[str, Any]]:
+    """The names and arguments of one pickle's operations."""
+    if stream.read(1) != b"\x80":
+        raise ValueError("it is not a pickle of protocol 2 or later.")
+    stream.seek(-1, io.SEEK_CUR)
+    try:
+        for opcode, argument, _ in itertools.islice(pickletools.genops(stream), MAX_OPERATIONS):
+            yield opcode.name, argument
+    except ValueError as error:
+        cause = "it is damaged." if stream.read(1) else CUT_OFF
+        if stream.seek(0, io.SEEK_END) <= MAX_BYTES:
+            raise ValueError(f"{cause} ({error})") from error
+    if stream.tell() > MAX_BYTES:
+        raise ValueError(f"it is past the limit of {MAX_BYTES >> 20} MiB for a pickle.")
+    if opcode.name != "STOP":
+        raise ValueError(f"it is past the limit of {MAX_OPERATIONS} pickle operations.")
 
 
 def _combine(op: str, target: Any, values: list[Any]) -> Any:

@@ -1,5 +1,6 @@
 """Opens files and zip archives within fixed limits, and never runs their code."""
 
+import codecs
 import os
 import warnings
 import zipfile
@@ -13,6 +14,7 @@ MAX_PICKLE_BYTES = 1 << 26
 MAX_MEMBERS = 100_000
 BULK_FOLDER = "/torchnorm_bulk/"  # its members are checked when they are read
 BLOCK_BYTES = 1 << 20
+CUT_OFF = "it is truncated or damaged at its end, as a cut-off download is."
 
 
 def open_for_reading(path: FilePath) -> BinaryIO:
@@ -21,7 +23,38 @@ def open_for_reading(path: FilePath) -> BinaryIO:
         raise ValueError("it is not a file." if os.path.exists(path) else "there is no such file.")
     if os.path.getsize(path) == 0:
         raise ValueError("the file is empty.")
+    with open(path, "rb") as file:
+        _refuse_failed_download(file.read(1024))
     return open(path, "rb")
+
+
+def _refuse_failed_download(start: bytes) -> None:
+    if start.startswith(b"version https://git-lfs"):
+        raise ValueError(
+            "it is a Git LFS pointer, which only stands for the file. Fetch that with "
+            "`git lfs pull`, or through the site's download button."
+        )
+    text = start.removeprefix(codecs.BOM_UTF8).lstrip().lower()
+    if text.startswith((b"<!doctype html", b"<html", b"<head", b"<body", b"<!--")):
+        raise ValueError("it is an HTML page. Download the raw file, not the page that shows it.")
+
+
+def is_zip(file: BinaryIO) -> bool:
+    """Leaves `file` at its start. A zip that lacks its end is refused."""
+    file.seek(0)
+    starts_as_one = file.read(4) == b"PK\x03\x04"
+    if starts_as_one and not _is_whole_zip(file):
+        raise ValueError(CUT_OFF)
+    file.seek(0)
+    return starts_as_one
+
+
+def _is_whole_zip(file: BinaryIO) -> bool:
+    """Without its own end, a zip that holds other zips would pass for the last of them."""
+    try:
+        return any(member.header_offset == 0 for member in zipfile.ZipFile(file).infolist())
+    except zipfile.BadZipFile:
+        return False
 
 
 def read_member(archive: zipfile.ZipFile, name: str, limit: int) -> bytes:
@@ -62,9 +95,10 @@ def _check_crc(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> None:
 def _check_archive(file: BinaryIO) -> None:
     """torch checks no CRC, and would inflate a member of any size."""
     size = file.seek(0, os.SEEK_END)
-    file.seek(0)
-    if (start := file.read(4)) != b"PK\x03\x04":
-        hint = " For pickled statistics, see torchnorm.importers." * (start[:1] == b"\x80")
+    if not is_zip(file):
+        is_pickle = file.read(1) == b"\x80"
+        hint = " It is a pickle: `torchnorm inspect` shows what torchnorm.importers can take."
+        hint *= is_pickle
         raise ValueError(f"it was not written by torch.save or torchnorm.save.{hint}")
     try:
         archive = zipfile.ZipFile(file)

@@ -8,7 +8,8 @@ import numpy as np
 
 from torchnorm import files
 from torchnorm.envs.stack import is_a, layers, workers_have
-from torchnorm.files.inert import attributes, class_name, field, read_pickle
+from torchnorm.files.foreign import read_pickle
+from torchnorm.files.inert import attributes, class_name, field
 from torchnorm.importers._statistics import Imported, fill, obs_norm_from, plain_statistics
 from torchnorm.normalizer import normalizers_in
 from torchnorm.obs import ObsNorm
@@ -71,6 +72,13 @@ def _convert(source: Any, eps: float | None, clip: Any) -> Imported:
         if len(formulas) > 1:
             raise ValueError(f"The wrappers' {name} differ in (epsilon, clip, gamma): {formulas}.")
     return Imported(pooled["obs_rms"], pooled["return_rms"])
+
+
+def holds_statistics(source: Any) -> bool:
+    try:
+        return any(_search(source)[0].values())
+    except ValueError:
+        return False
 
 
 def _search(source: Any) -> tuple[dict[str, Found], str | None]:

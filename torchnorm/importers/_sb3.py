@@ -5,7 +5,8 @@ from typing import Any
 
 from torchnorm import files
 from torchnorm.envs.stack import is_a, layers
-from torchnorm.files.inert import attributes, class_name, field, read_pickle
+from torchnorm.files.foreign import read_pickle
+from torchnorm.files.inert import attributes, class_name, field
 from torchnorm.importers._statistics import (
     Imported,
     fill,
@@ -23,13 +24,19 @@ def from_sb3(path_or_vecnormalize: Any) -> Imported:
 
     A file is read without SB3 or gym, and nothing in it runs. `training=False` becomes `freeze()`.
     """
-    if not isinstance(path_or_vecnormalize, str | os.PathLike):
-        return _convert(_vec_normalize_in(path_or_vecnormalize))
-    with files.blaming(path_or_vecnormalize):
-        source = read_pickle(path_or_vecnormalize)
+    return read_vec_normalize(path_or_vecnormalize)[0]
+
+
+def read_vec_normalize(given: Any) -> tuple[Imported, Any]:
+    """The statistics, and the live or described object that they come from."""
+    if not isinstance(given, str | os.PathLike):
+        source = _vec_normalize_in(given)
+        return _convert(source), source
+    with files.blaming(given):
+        source = read_pickle(given)
         if "ret_rms" not in attributes(source):
             raise ValueError(f"it holds a {class_name(source)}, not a VecNormalize.")
-        return _convert(source)
+        return _convert(source), source
 
 
 def _convert(source: Any) -> Imported:

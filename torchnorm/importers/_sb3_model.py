@@ -1,54 +1,70 @@
-"""Turns an SB3 model with an MLP policy into an agent."""
+"""Turns an SB3 model into an agent."""
 
-import base64
-import io
-import itertools
-import json
-import re
+import functools
 import warnings
-import zipfile
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor, nn
 
-from torchnorm import files
-from torchnorm.agents import PPOAgent, SACAgent
-from torchnorm.agents._base import Agent
+from torchnorm import files, options
+from torchnorm.agents._base import STOCK, Agent
 from torchnorm.agents._mlp import ACTIVATIONS
-from torchnorm.agents._networks import image_channel_dim
-from torchnorm.files.inert import MAX_BYTES, checked_shape, class_name, field, parse
-from torchnorm.importers._sb3 import from_sb3
-from torchnorm.importers._statistics import Imported, numbers
+from torchnorm.importers import _sb3_training, _sb3_weights
+from torchnorm.importers._sb3 import read_vec_normalize
+from torchnorm.importers._sb3_inputs import (
+    Entries,
+    Inputs,
+    Preprocessing,
+    copy_statistics,
+    entries_of_space,
+    spec_of,
+)
+from torchnorm.importers._sb3_weights import Converted, Weights
+from torchnorm.importers._sb3_zip import SavedModel, class_path
+from torchnorm.importers._statistics import Imported
+from torchnorm.obs import ObsNorm
+from torchnorm.reward import RewardNorm
 from torchnorm.spaces import Spec
 
-MAX_WEIGHT_BYTES = 1 << 28
-_POLICIES = {
-    "stable_baselines3.common.policies.ActorCriticPolicy": "ppo",
-    "stable_baselines3.sac.policies.SACPolicy": "sac",
+_KINDS = {  # by the module of the policy's class
+    "stable_baselines3.common.policies": "ppo",
+    "stable_baselines3.sac.policies": "sac",
+    "stable_baselines3.td3.policies": "td3",
+    "sb3_contrib.tqc.policies": "tqc",
 }
+_EXTRACTORS = [
+    f"stable_baselines3.common.torch_layers.{name}"
+    for name in ("FlattenExtractor", "NatureCNN", "CombinedExtractor")
+]
+_ADAPTER = "torchnorm.adapters.sb3_extractor.NormalizingExtractor"
 
-Layer = tuple[Tensor, Tensor]
 
+def agent_from_sb3(
+    model: files.FilePath, stats: Any = None, *, channels: str | None = None
+) -> Agent:
+    """The `.zip` of a PPO, A2C, SAC, TQC, TD3 or DDPG model, as an agent with the same actions.
 
-def agent_from_sb3(model: files.FilePath, stats: Any = None) -> Agent:
-    """A PPO, A2C or SAC model's `.zip` as an agent with the same deterministic actions.
+    Nothing in the files runs, and SB3 need not be installed. A trainer that is given the agent
+    goes on with the model's hyperparameters, temperature and target networks.
 
-    `stats` is the `VecNormalize` that it was trained with, or that one's file. Nothing in either
-    file runs, and SB3 need not be installed.
+    Args:
+        stats: The `VecNormalize` that it was trained with, or that one's file.
+        channels: "first" or "last": where the environment's images have them, which a model does
+            not record. By default as `stats` saw them, or else last. `act` takes both.
     """
-    imported = Imported(None, None) if stats is None else from_sb3(stats)
-    with files.blaming(model):
-        data, weights = _read_zip(model)
-        agent = _build(data, weights, imported)
-    if stats is None:
+    if channels is not None:
+        options.choice("channels", channels, ("first", "last"))
+    imported, vec_normalize = (None, None) if stats is None else read_vec_normalize(stats)
+    with files.blaming(model), files.open_for_reading(model) as file:
+        saved = SavedModel(file)
+        agent = _build(saved, imported, vec_normalize, channels)
+    if stats is None and agent.obs_norm is None and agent.reward_norm is None:
         warnings.warn(
             "No statistics were given (stats= or --stats). If this model was trained with "
             "VecNormalize, it will act badly without them.",
             stacklevel=2,
         )
-    if data.get("use_sde"):
+    if saved.plain("use_sde"):
         warnings.warn(
             "The model explores with gSDE. Deterministic actions are the same here, "
             "but sampled ones use plain Gaussian noise.",
@@ -57,155 +73,132 @@ def agent_from_sb3(model: files.FilePath, stats: Any = None) -> Agent:
     return agent
 
 
-def _read_zip(path: files.FilePath) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    with files.open_for_reading(path) as file, zipfile.ZipFile(file) as archive:
-        if not {"data", "policy.pth"} <= set(archive.namelist()):
-            raise ValueError("it is no SB3 model: it lacks 'data' or 'policy.pth'.")
-        data = json.loads(files.read_member(archive, "data", MAX_BYTES))
-        weights = files.read_member(archive, "policy.pth", MAX_WEIGHT_BYTES)
-    return data, dict(files.read_torch_zip(io.BytesIO(weights)))
-
-
-def _entry(data: dict[str, Any], name: str) -> Any:
-    """The pickled form where there is one: the printed one abbreviates long arrays."""
-    value = data[name]
-    return parse(base64.b64decode(value[":serialized:"])) if ":serialized:" in value else value
-
-
-def _spec(space: Any) -> Spec:
-    kind = class_name(space)
-    if kind == "Box":
-        low, high = field(space, "low"), field(space, "high")
-    elif kind == "MultiBinary":
-        shape = checked_shape(field(space, "_shape", None) or field(space, "shape"))
-        return Spec(kind, shape, "int8", (0,), (1,))
-    elif kind in ("Discrete", "MultiDiscrete"):
-        high = numbers(field(space, "n" if kind == "Discrete" else "nvec")) - 1
-        low = np.zeros_like(high)  # SB3 ignores `start`
-    else:
-        raise ValueError(f"its {kind} space is not supported, only those of an MlpPolicy.")
-    low, high = numbers(low), numbers(high)
-    is_image = image_channel_dim(Spec(kind, low.shape)) is not None
-    if low.shape != high.shape or is_image or not (low <= high).all():
-        raise ValueError(f"its {kind} space of shape {low.shape} is an image, or damaged.")
-    dtype = low.dtype.name if kind == "Box" else "int64"
-    return Spec(
-        kind, low.shape, dtype, *(tuple(b.astype(float).ravel().tolist()) for b in (low, high))
-    )
-
-
-def _build(data: dict[str, Any], weights: dict[str, Tensor], imported: Imported) -> Agent:
-    policy, options = _entry(data, "policy_class").name, _entry(data, "policy_kwargs")
-    if policy not in _POLICIES:
-        raise ValueError(f"its policy is {policy}; supported is MlpPolicy of PPO, A2C and SAC.")
-    extractor = options.get("features_extractor_class")
-    if extractor is not None and class_name(extractor) != "FlattenExtractor":
-        raise ValueError(f"its features extractor, {class_name(extractor)}, is not supported.")
-    spaces = _spec(_entry(data, "observation_space")), _spec(_entry(data, "action_space"))
-    if spaces[1].kind == "MultiBinary":
+def _build(
+    model: SavedModel, imported: Imported | None, vec_normalize: Any, channels: str | None
+) -> Agent:
+    kind, kwargs = _kind(model), model.attribute("policy_kwargs")
+    is_adapted = _is_adapted(kwargs)
+    entries = entries_of_space(model.attribute("observation_space"))
+    actions = spec_of(model.attribute("action_space"))
+    if actions.kind == "MultiBinary":
         raise ValueError("its MultiBinary actions are not supported.")
-    obs_norm = imported.obs_norm
-    if obs_norm is not None and (
-        obs_norm.entry_keys() or obs_norm.sample_layout().shape != spaces[0].shape
-    ):
-        raise ValueError(
-            f"its observations are {spaces[0]}, which the statistics, {obs_norm}, do not fit."
-        )
-    shared: dict[str, Any] = {
-        "normalize_obs": obs_norm is not None,
-        "normalize_reward": imported.norm_reward,
-    }
-    if "activation_fn" in options:
-        name = class_name(options["activation_fn"])
-        known = {kind.__name__: key for key, kind in ACTIVATIONS.items()}
-        if name not in known or not options["activation_fn"].name.startswith("torch.nn."):
-            raise ValueError(f"its activation, {name}, is not one of {', '.join(known)}.")
-        shared["activation"] = known[name]
-    convert = _ppo if _POLICIES[policy] == "ppo" else _sac
-    with torch.random.fork_rng(devices=[]), torch.no_grad():
-        agent = convert(weights, spaces, {**options, "use_sde": data.get("use_sde")}, shared)
-    if unknown := [key for key in weights if not key.startswith("critic_target.")]:
-        raise ValueError(f"it has weights that are no part of an MlpPolicy, such as {unknown[0]}.")
-    for name in ("obs_norm", "reward_norm"):
-        if (norm := getattr(agent, name)) is not None:
-            norm.load_state_dict(getattr(imported, name).state_dict())
+    if (policy := model.member("policy.pth")) is None:
+        raise ValueError("it lacks 'policy.pth', which holds an SB3 model's weights.")
+    weights = Weights(policy.state_dict())
+    if is_adapted:
+        if imported is not None:
+            raise ValueError("it has statistics of its own. Leave out stats= or --stats.")
+        imported = _own_statistics(weights, entries, kwargs["features_extractor_kwargs"])
+    imported = imported or Imported(None, None)
+    inputs = Preprocessing(
+        imported.obs_norm,
+        vec_normalize,
+        bool(kwargs.get("normalize_images", True)),
+        channels,
+        weights.cnn_features,
+    ).inputs(entries, actions)
+
+    uses_sde = bool(model.plain("use_sde"))
+    if kind == "ppo":
+        converted = _sb3_weights.actor_critic(weights, inputs.layout, actions.kind == "Box")
+    else:
+        converted = _sb3_weights.off_policy(weights, inputs.layout, kind, uses_sde)
+    weights.require_all_used()
+    converted.options |= _policy_options(kind, kwargs, uses_sde)
+    agent = _materialize(kind, inputs, actions, converted, imported)
+    agent.inheritance = _inheritance(model, kind, converted)
     return agent
 
 
-def _take(weights: dict[str, Tensor], prefix: str) -> list[Layer]:
-    """Remove the linear layer, or the sequence of them, that is named `prefix`."""
-    pattern = re.compile(re.escape(prefix) + r"(\.\d+)?\.weight")
-    names = sorted(
-        (k[: -len("weight")] for k in weights if pattern.fullmatch(k)), key=lambda k: (len(k), k)
+def _kind(model: SavedModel) -> str:
+    if "policy_class" not in model:
+        raise ValueError("it names no policy_class. Models of Stable Baselines 2 are unsupported.")
+    policy = class_path(model.attribute("policy_class"))
+    if (kind := _KINDS.get(policy.rpartition(".")[0])) is not None:
+        return kind
+    raise ValueError(
+        f"its policy, {policy}{' of SBX' * policy.startswith('sbx.')}, is not supported: only the "
+        "stock policies of SB3's PPO, A2C, SAC, TQC, TD3 and DDPG are. Its statistics can still be "
+        "imported, from the VecNormalize file with importers.from_sb3."
     )
-    return [(weights.pop(name + "weight"), weights.pop(name + "bias")) for name in names]
 
 
-def _hidden(layers: list[Layer]) -> list[int]:
-    return [len(bias) for _, bias in layers[:-1]]
+def _is_adapted(kwargs: dict[str, Any]) -> bool:
+    """Whether `adapters.sb3.normalized` made it. Refuses a features extractor of the user's."""
+    if (extractor := kwargs.get("features_extractor_class")) is None:
+        return False
+    if is_adapted := class_path(extractor) == _ADAPTER:
+        extractor = kwargs["features_extractor_kwargs"]["extractor_class"]
+    if class_path(extractor) not in _EXTRACTORS:
+        raise ValueError(f"its features extractor, {class_path(extractor)}, is not supported.")
+    return is_adapted
+
+
+def _own_statistics(weights: Weights, entries: Entries, arguments: dict[str, Any]) -> Imported:
+    states, obs_norm, reward_norm = weights.take_normalizers(), None, None
+    if arguments["norm_obs"]:
+        keys = arguments["norm_obs_keys"]
+        obs_norm = ObsNorm(entries.get(None, entries), keys=keys)
+        obs_norm.load_state_dict(states["obs_norm"])
+    if arguments["norm_reward"]:
+        reward_norm = RewardNorm()
+        reward_norm.load_state_dict(states["reward_norm"])
+    return Imported(obs_norm, reward_norm)
+
+
+def _policy_options(kind: str, kwargs: dict[str, Any], uses_sde: bool) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    if "activation_fn" in kwargs:
+        module, _, name = class_path(kwargs["activation_fn"]).rpartition(".")
+        known = {layer.__name__: key for key, layer in ACTIVATIONS.items()}
+        if name not in known or not module.startswith("torch.nn"):
+            raise ValueError(f"its activation, {name}, is not torch's {', '.join(known)}.")
+        found["activation"] = known[name]
+    if kind == "ppo":
+        squashing = "tanh" if uses_sde else "scale"  # only gSDE's distribution has the tanh
+        found["action_mapping"] = squashing if kwargs.get("squash_output") else "clip"
+    elif kind != "td3" and uses_sde:
+        found["clip_mean"] = kwargs.get("clip_mean", 2.0) or None
+    return found
 
 
 def _materialize(
-    agent_type: Any, spaces: Any, stacks: dict[str, list[Layer]], **options: Any
-) -> Any:
+    kind: str, inputs: Inputs, actions: Spec, converted: Converted, imported: Imported
+) -> Agent:
     """Shapes are compared on the meta device first, so that a damaged space allocates nothing."""
+    agent_type: Any = STOCK[kind]
+    build = functools.partial(
+        agent_type,
+        inputs.spec,
+        actions,
+        normalize_obs=imported.obs_norm is not None,
+        normalize_reward=imported.norm_reward,
+        layout=None if inputs.is_stock else [vars(reading) for reading in inputs.layout],
+        **converted.options,
+    )
     with torch.device("meta"):
-        plan = agent_type(*spaces, **options)
-    for name, layers in stacks.items():
-        wanted = [(m.weight.shape, m.bias.shape) for m in plan.get_submodule(name)[::2]]
-        if wanted != [(weight.shape, bias.shape) for weight, bias in layers]:
-            raise ValueError(f"its weights do not form an MLP for {spaces[0]} and {spaces[1]}.")
-    agent = agent_type(*spaces, **options)
-    for name, layers in stacks.items():
-        for linear, (weight, bias) in zip(agent.get_submodule(name)[::2], layers, strict=True):
-            linear.weight, linear.bias = (nn.Parameter(t.float().clone()) for t in (weight, bias))
+        wanted = {name: weight.shape for name, weight in build().named_parameters()}
+    targets = converted.targets
+    roles = tuple({name.partition(".")[0] for name in targets})
+    wanted_targets = {name: shape for name, shape in wanted.items() if name.startswith(roles)}
+    for state, shapes in (converted.state, wanted), (targets, wanted_targets):
+        if {name: weight.shape for name, weight in state.items()} != shapes:
+            raise ValueError(f"its weights do not form networks for {inputs.spec} and {actions}.")
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        agent: Agent = build()
+        for name, weight in agent.named_parameters():
+            weight.copy_(converted.state[name])
+    if agent.obs_norm is not None and imported.obs_norm is not None:
+        copy_statistics(imported.obs_norm, agent.obs_norm, inputs.layout)
+    if agent.reward_norm is not None and imported.reward_norm is not None:
+        agent.reward_norm.load_state_dict(imported.reward_norm.state_dict())
     return agent
 
 
-def _ppo(weights: dict[str, Tensor], spaces: Any, options: Any, shared: Any) -> Agent:
-    trunk = _take(weights, "mlp_extractor.shared_net")
-    actor = trunk + _take(weights, "mlp_extractor.policy_net") + _take(weights, "action_net")
-    critic = trunk + _take(weights, "mlp_extractor.value_net") + _take(weights, "value_net")
-    agent: PPOAgent = _materialize(
-        PPOAgent,
-        spaces,
-        {"actor.layers": actor, "critic.layers": critic},
-        hidden_sizes=_hidden(actor),
-        critic_sizes=_hidden(critic),
-        action_mapping="tanh" if options.get("squash_output") and options["use_sde"] else "clip",
-        **shared,
-    )
-    if spaces[1].kind == "Box":
-        agent.actions.get_parameter("log_std").copy_(_per_action(weights.pop("log_std")))
-    return agent
-
-
-def _sac(weights: dict[str, Tensor], spaces: Any, options: Any, shared: Any) -> Agent:
-    body, (mean,) = _take(weights, "actor.latent_pi"), _take(weights, "actor.mu")
-    if options["use_sde"]:
-        spread = (
-            torch.zeros_like(mean[0]),
-            _per_action(weights.pop("actor.log_std")).expand_as(mean[1]),
-        )
-    else:
-        (spread,) = _take(weights, "actor.log_std")
-    actor = [*body, (torch.cat([mean[0], spread[0]]), torch.cat([mean[1], spread[1]]))]
-    # Ours are two, and actions depend on none: one is doubled, and further ones are dropped.
-    found = list(itertools.takewhile(bool, (_take(weights, f"critic.qf{i}") for i in range(100))))
-    critics = {f"critic.heads.{i}": found[i % len(found)] for i in range(2)}
-    clip_mean = options.get("clip_mean", 2.0) if options["use_sde"] else None
-    agent: SACAgent = _materialize(
-        SACAgent,
-        spaces,
-        {"actor.layers": actor, **critics},
-        hidden_sizes=_hidden(actor),
-        critic_sizes=_hidden(critics["critic.heads.0"]),
-        clip_mean=clip_mean or None,
-        **shared,
-    )
-    return agent
-
-
-def _per_action(log_std: Tensor) -> Tensor:
-    """gSDE keeps a matrix, one row per feature."""
-    return log_std.mean(0) if log_std.ndim == 2 else log_std
+def _inheritance(model: SavedModel, kind: str, converted: Converted) -> dict[str, Any]:
+    found: dict[str, Any] = {"hyperparameters": _sb3_training.hyperparameters(model, kind)}
+    if targets := converted.targets:
+        found["targets"] = {name: weight.float().clone() for name, weight in targets.items()}
+    if kind in ("sac", "tqc") and (log_alpha := _sb3_training.log_temperature(model)) is not None:
+        found["log_alpha"] = log_alpha
+    return found

@@ -1,30 +1,24 @@
 """Normalizers inside checkpoints of rsl_rl, rl_games, skrl and TorchRL."""
 
+import dataclasses
 import math
 import os
 import warnings
-import zipfile
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from torchnorm import files
-from torchnorm.files.inert import (
-    MAX_BYTES,
-    Described,
-    checked_shape,
-    class_name,
-    parse_torch_zip,
-)
+from torchnorm import files, options
+from torchnorm.files.foreign import ForeignFile, entries_of
 from torchnorm.importers._formulas import FORMULAS
-from torchnorm.nested import flatten
+from torchnorm.importers._roles import Role, role_of
 from torchnorm.obs import ObsNorm
 
+ASSUMED_COUNT = 1e8  # rsl_rl's runners stop learning after this many samples
+HUGE_VARIANCE = 1e60  # its root still fits a float32
 _TORCHRL_SEPARATOR = ".-|-."
-_STORAGES = {"Double": "<f8", "Float": "<f4", "Half": "<f2", "Long": "<i8", "Int": "<i4"}
 
 
 def from_state_dict(
@@ -34,99 +28,142 @@ def from_state_dict(
     eps: float | None = None,
     clip: float | None = None,
     decay: float | None = None,
+    count: float | None = None,
 ) -> ObsNorm:
     """A normalizer of rsl_rl, rl_games, skrl or TorchRL, from a checkpoint or its file.
 
     Nothing in a file runs. These libraries don't save their settings, so their defaults apply.
 
     Args:
-        prefix: Which normalizer, if there are several. The error for that lists them.
+        prefix: Which normalizer; by default that of the actor's observations.
         eps: The source's epsilon, if it was not the default.
         clip: The same for its clip; `math.inf` for none.
         decay: The same for TorchRL's decay (0.9999).
+        count: How many samples the statistics weigh against new ones, in place of the file's.
     """
-    if isinstance(state_or_path, Mapping):
-        return _convert(flatten(state_or_path), torch.as_tensor, prefix, eps, clip, decay)
+    count = None if count is None else options.number("count", count, low=0)
+    settings = Settings(eps, clip, decay, count)
+    if isinstance(state_or_path, Mapping | tuple | list):
+        checkpoint = Checkpoint(state_or_path, torch.as_tensor)
+        return checkpoint.obs_norm(checkpoint.choose(prefix), settings)
     if not isinstance(state_or_path, str | os.PathLike):
         raise TypeError(f"Expected a state_dict or a path, got {type(state_or_path).__name__}.")
-    # Not torch.load: these checkpoints often hold objects that weights_only=True refuses.
-    with (
-        files.blaming(state_or_path),
-        files.open_for_reading(state_or_path) as file,
-        zipfile.ZipFile(file) as archive,
-    ):
-        content, folder = parse_torch_zip(archive)
-        entries = flatten(content)
-        return _convert(entries, lambda v: _tensor(v, archive, folder), prefix, eps, clip, decay)
+    with files.blaming(state_or_path), files.open_for_reading(state_or_path) as file:
+        foreign = ForeignFile(file)
+        checkpoint = Checkpoint(foreign.content, foreign.tensor)
+        return checkpoint.obs_norm(checkpoint.choose(prefix), settings)
 
 
-def _tensor(value: Any, archive: zipfile.ZipFile, folder: str) -> Tensor:
-    if class_name(value) == "_rebuild_parameter":
-        value = value.args[0]
-    if not isinstance(value, Described) or class_name(value) != "_rebuild_tensor_v2":
-        raise ValueError(f"expected a tensor, found {class_name(value)}.")
-    storage, offset, shape, strides = value.args[:4]
-    dtype = _STORAGES[class_name(storage.args[1]).removesuffix("Storage")]
-    content = files.read_member(archive, f"{folder}/" + storage.args[2], MAX_BYTES)
-    flat = torch.from_numpy(np.frombuffer(content, dtype).copy())
-    if math.prod(checked_shape(shape)) > len(flat):
-        raise ValueError("it holds a tensor that is larger than its data.")
-    return flat.as_strided(shape, checked_shape(strides), offset)
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """What a checkpoint does not say. None stands for the library's default."""
+
+    eps: float | None = None
+    clip: float | None = None
+    decay: float | None = None
+    count: float | None = None
 
 
-def _candidates(entries: Mapping[str, Any]) -> dict[str, tuple[str, list[str]]]:
-    """For each normalizer's prefix: its library, and the keys of its mean, spread and count."""
-    found = {}
+@dataclasses.dataclass(frozen=True)
+class Found:
+    """One normalizer: its library, and the keys of its statistics."""
+
+    peer: str
+    mean: str
+    spread: str
+    count: str
+
+
+class Checkpoint:
+    """`found` has the normalizers in it, by prefix."""
+
+    def __init__(self, content: Any, as_tensor: Callable[[Any], Tensor]) -> None:
+        self._entries, self._as_tensor = entries_of(content), as_tensor
+        self.found = _normalizers_in(self._entries)
+
+    def role(self, name: str) -> Role:
+        return role_of(name, self.found)
+
+    def choose(self, prefix: str | None) -> str:
+        if not self.found:
+            raise ValueError(f"There are no statistics of {', '.join(FORMULAS)} in this state.")
+        if prefix is None:
+            best = min(map(self.role, self.found))
+            matches = [name for name in self.found if self.role(name) == best]
+        elif (wanted := prefix.strip(".")) in self.found:
+            matches = [wanted]
+        else:
+            matches = [name for name in self.found if f".{wanted}." in f".{name}."]
+        if len(matches) != 1:
+            listing = ", ".join(f"{name!r} ({found.peer})" for name, found in self.found.items())
+            raise ValueError(f"Choose one normalizer with prefix=. There are: {listing}.")
+        if prefix is None and (role := self.role(matches[0])) != Role.ACTOR:
+            warnings.warn(
+                f"There is no normalizer of the actor's observations here. By its name, "
+                f"{matches[0]!r} is for {role!s}. If you want that one, say so with prefix=.",
+                stacklevel=3,
+            )
+        return matches[0]
+
+    def obs_norm(self, name: str, settings: Settings) -> ObsNorm:
+        found = self.found[name]
+        mean, var = self._tensor(found.mean), self._tensor(found.spread)
+        count = self._tensor(found.count) if found.count in self._entries else torch.tensor(0)
+        if mean.shape != var.shape:
+            raise ValueError(f"{found.mean} and {found.spread} differ in shape.")
+        if found.peer == "rsl_rl":
+            mean, var = mean[0], var[0].double() * var[0].abs()
+        elif found.peer == "TorchRL":
+            mean, var = _debiased(mean, var, count, settings.decay)
+        else:
+            # They subtract the rounded mean, which shows in near-constant features.
+            mean, var = _without_infinite_variance(mean.float(), var)
+        if settings.count is not None:
+            count = torch.tensor(
+                options.number("count", settings.count, low=0), dtype=torch.float64
+            )
+        elif not count.any() and mean.any():
+            warnings.warn(
+                f"{name!r} does not say how many samples it has seen; assuming {ASSUMED_COUNT:g}, "
+                "so that new ones do not replace its statistics. Pass count=.",
+                stacklevel=3,
+            )
+            count = torch.tensor(ASSUMED_COUNT)
+        norm = FORMULAS[found.peer].obs_norm(tuple(mean.shape), settings.eps, settings.clip)
+        norm.assign_statistics(mean=mean, var=var, count=count)
+        return norm
+
+    def _tensor(self, key: str) -> Tensor:
+        return self._as_tensor(self._entries[key]).detach().cpu()
+
+
+def _normalizers_in(entries: Mapping[str, Any]) -> dict[str, Found]:
+    normalizers = {}
     for key in entries:
         start, _, entry = key.partition(_TORCHRL_SEPARATOR)
         owner, dot, name = start.rpartition(".")
         ending = _TORCHRL_SEPARATOR + entry if entry else ""
         for peer, formula in FORMULAS.items():
-            keys = [owner + dot + other + ending for other in formula.state_names]
-            if (
-                name == formula.mean
-                and all(k in entries for k in keys)
-                and bool(entry) == (peer == "TorchRL")
-            ):
-                found[".".join([owner, *entry.split(_TORCHRL_SEPARATOR)]).strip(".")] = peer, keys
-    return found
+            if name != formula.mean or bool(entry) != (peer == "TorchRL"):
+                continue
+            found = Found(peer, *(owner + dot + other + ending for other in formula.state_names))
+            # Older rsl_rl saves no count. Elsewhere, the count tells a normalizer from a BatchNorm.
+            if found.spread in entries and (found.count in entries or peer == "rsl_rl"):
+                normalizers[".".join([owner, *entry.split(_TORCHRL_SEPARATOR)]).strip(".")] = found
+    return normalizers
 
 
-def _choose(found: Mapping[str, tuple[str, list[str]]], prefix: str | None) -> str:
-    if not found:
-        raise ValueError(f"There are no statistics of {', '.join(FORMULAS)} in this state.")
-    wanted = None if prefix is None else prefix.strip(".")
-    if wanted in found:
-        return str(wanted)
-    matches = [name for name in found if wanted is None or f".{wanted}." in f".{name}."]
-    if len(matches) != 1:
-        listing = ", ".join(f"{name!r} ({peer})" for name, (peer, _) in found.items())
-        raise ValueError(f"Choose one normalizer with prefix=. There are: {listing}.")
-    return matches[0]
-
-
-def _convert(
-    entries: Mapping[str, Any],
-    as_tensor: Callable[[Any], Tensor],
-    prefix: str | None,
-    eps: float | None,
-    clip: float | None,
-    decay: float | None,
-) -> ObsNorm:
-    found = _candidates(entries)
-    peer, keys = found[_choose(found, prefix)]
-    mean, var, count = (as_tensor(entries[key]).detach().cpu() for key in keys)
-    if mean.shape != var.shape:
-        raise ValueError(f"{keys[0]} and {keys[1]} differ in shape.")
-    if peer == "rsl_rl":
-        mean, var = mean[0], var[0].double() * var[0].abs()
-    elif peer == "TorchRL":
-        mean, var = _debiased(mean, var, count, decay)
-    else:
-        mean = mean.float()  # they subtract the rounded mean, which shows in near-constant features
-    norm = FORMULAS[peer].obs_norm(tuple(mean.shape), eps, clip)
-    norm.assign_statistics(mean=mean, var=var, count=count)
-    return norm
+def _without_infinite_variance(mean: Tensor, var: Tensor) -> tuple[Tensor, Tensor]:
+    """The source divides in float32, and so gives 0 for such a feature, whatever its mean."""
+    is_infinite = var.float().isposinf() & mean.isfinite()
+    if is_infinite.any():
+        features = is_infinite.flatten().nonzero().flatten().tolist()
+        warnings.warn(
+            f"The variance is infinite in {len(features)} features, such as {features[:5]}, so "
+            f"the policy sees 0 for them. It is imported as {HUGE_VARIANCE:g}, with that effect.",
+            stacklevel=4,
+        )
+    return mean.masked_fill(is_infinite, 0), var.double().masked_fill(is_infinite, HUGE_VARIANCE)
 
 
 def _debiased(

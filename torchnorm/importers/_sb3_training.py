@@ -1,0 +1,123 @@
+"""What a trainer needs to go on where an SB3 model stopped. A value that ours cannot take is left.
+
+Counts of steps are SB3's over all its environments, since our trainers start with one.
+"""
+
+import contextlib
+import math
+from typing import Any
+
+from torchnorm import options
+from torchnorm.files.inert import class_name, field, real
+from torchnorm.importers._sb3_zip import SavedModel
+from torchnorm.importers._statistics import numbers
+
+SPENT_RATE = 1e-6  # a schedule that ended below this has run out
+_FRACTION = {"low": 0, "high": 1}
+
+
+def hyperparameters(model: SavedModel, kind: str) -> dict[str, Any]:
+    found = _on_policy(model) if kind == "ppo" else _off_policy(model, kind)
+    found["gamma"] = _number(model.plain("gamma"), **_FRACTION)
+    return {name: value for name, value in found.items() if value is not None}
+
+
+def log_temperature(model: SavedModel) -> Any:
+    """Also a fixed one, for a user who lets it learn from here on."""
+    if fixed := _number(model.plain("ent_coef")):
+        return math.log(fixed)
+    variables = model.member("pytorch_variables.pth", "tensors.pth")
+    if variables is None or (learned := (variables.content or {}).get("log_ent_coef")) is None:
+        return None
+    return _number(variables.tensor(learned).item(), low=-math.inf)
+
+
+def _number(value: Any, **limits: Any) -> Any:
+    with contextlib.suppress(ValueError):
+        return options.number("", value, **limits)
+    return None
+
+
+def _count(model: SavedModel, name: str) -> Any:
+    return _number(model.plain(name), whole=True)
+
+
+def _learning_rate(model: SavedModel) -> Any:
+    """A schedule's last rate is a number in the optimizer's file."""
+    if (rate := model.constant("learning_rate")) is not None:
+        return _number(rate)
+    optimizer = model.member("policy.optimizer.pth", "actor.optimizer.pth")
+    last = optimizer and real(optimizer.content["param_groups"][0]["lr"])
+    return _number(last, low=SPENT_RATE)
+
+
+def _on_policy(model: SavedModel) -> dict[str, Any]:
+    value_weight = _number(model.plain("vf_coef"), low=0)
+    found = {
+        "gae_lambda": _number(model.plain("gae_lambda"), **_FRACTION),
+        "ent_coef": _number(model.plain("ent_coef"), low=0),
+        "vf_coef": value_weight and _number(2 * value_weight),  # our loss is half of SB3's
+        "max_grad_norm": _number(model.plain("max_grad_norm")),
+    }
+    if "clip_range" not in model:  # the steps and rates of A2C and TRPO do not suit PPO
+        return found
+    if (steps := _count(model, "n_steps")) and (batch := _count(model, "batch_size")):
+        rollout = steps * (_count(model, "n_envs") or 1)
+        found |= {"num_steps": rollout, "num_minibatches": max(rollout // max(batch, 2), 1)}
+    rate = _learning_rate(model)
+    return found | {
+        "learning_rate": rate,
+        "anneal_lr": False if rate else None,
+        "update_epochs": _count(model, "n_epochs"),
+        "clip_coef": _number(model.constant("clip_range")),
+        "target_kl": _number(model.plain("target_kl")),
+    }
+
+
+def _off_policy(model: SavedModel, kind: str) -> dict[str, Any]:
+    tau = _number(model.plain("tau"), **_FRACTION)
+    found = {
+        "learning_rate": _learning_rate(model),
+        "buffer_size": _count(model, "buffer_size"),
+        "batch_size": _count(model, "batch_size"),
+        "tau": tau and tau / (_count(model, "target_update_interval") or 1),
+        "train_every": _train_every(model),
+        "gradient_steps": _count(model, "gradient_steps"),  # -1 means what our default does
+    }
+    if kind == "td3":
+        return found | {
+            "exploration_noise": _noise(model),
+            "policy_delay": _count(model, "policy_delay"),
+            "target_noise": _number(model.plain("target_policy_noise"), low=0),
+            "target_noise_clip": _number(model.plain("target_noise_clip"), low=0),
+        }
+    dropped = model.plain("top_quantiles_to_drop_per_net") if kind == "tqc" else None
+    return found | {
+        "ent_coef": _number(model.plain("ent_coef"), low=0),
+        "target_entropy": _number(model.attribute("target_entropy"), low=-math.inf),
+        "dropped_quantiles": _number(dropped, whole=True, low=0),
+    }
+
+
+def _train_every(model: SavedModel) -> Any:
+    every = model.attribute("train_freq")
+    by_episode = _count(model, "n_episodes_rollout")  # before SB3 1.0
+    if class_name(every) == "TrainFreq":
+        every, unit = every.args
+        by_episode = unit.args[-1].lower() == "episode"
+    if by_episode:
+        return "episode"
+    steps = _number(every, whole=True)
+    return steps and steps * (_count(model, "n_envs") or 1)
+
+
+def _noise(model: SavedModel) -> Any:
+    """Only Gaussian noise has a counterpart here."""
+    printed = model.plain("action_noise")
+    if not isinstance(printed, dict) or "stable_baselines3" not in str(printed.get(":type:")):
+        return None
+    noise = model.attribute("action_noise")
+    noise = field(noise, "_base_noise", noise)  # of several environments
+    if class_name(noise) != "NormalActionNoise" or isinstance(field(noise, "_sigma"), list):
+        return None
+    return _number(numbers(field(noise, "_sigma")).mean(), low=0)
