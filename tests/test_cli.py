@@ -6,6 +6,7 @@ import torch
 from PIL import Image
 
 import torchnorm
+from tests.support import cleanrl_agent
 from tests.support.runs import short_run
 from tests.support.truth import assert_same
 from torchnorm.cli import main
@@ -56,6 +57,10 @@ def test_own_environment_must_be_named_again(cli):
         ("eval a.pt --env-id Pendulum-v1", "does not fit"),
         ("eval a.pt --episodes 0", "1 or more"),
         ("eval a.pt --env-fn nowhere:make", "Cannot find --env-fn"),
+        ("verify a.pt --env-kwargs g=3", "JSON object"),
+        ("verify a.pt --policy nowhere:make", "Cannot find --policy"),
+        ("verify a.pt --policy builtins:dict", "must return a module"),
+        ('resume a.pt --env-kwargs {"g":3}', "needs --env-id"),
         ("resume agent.pt", "no trainer"),
         ("resume a.pt --out agent.pt", "exists"),
         ("resume a.pt --total-timesteps 0", "length of the whole run"),
@@ -93,6 +98,43 @@ def test_eval_prints_its_diagnosis_on_stderr(cli):
     assert len(json.loads(printed.out)["returns"]) == 3
 
 
+def test_verifys_exit_status_tells_a_fault_from_an_open_question(cli):
+    cli(f'train ppo --env-id Pendulum-v1 --env-kwargs {{"g":5.0}} --out a.pt {SMALL}')
+    assert cli("verify a.pt --strict").out.count("ok: ") == 2
+    assert "different_dynamics: At step 1" in cli("verify a.pt --env-id Pendulum-v1", 3).out
+    report = json.loads(cli('verify a.pt --env-kwargs {"g":5.5} --json', 3).out)
+    assert (report["ok"], report["findings"][0]["step"]) == (False, 1)
+    printed = cli("eval a.pt --env-id Pendulum-v1 --episodes 1 --json")
+    assert "different_dynamics" in printed.err and "recorded return: -" in printed.err
+    assert list(json.loads(printed.out)) == ["returns", "mean_return"]
+    torchnorm.save(torchnorm.load("a.pt"), "b.pt")
+    assert "no probe" in cli("verify b.pt --strict", 4).out
+
+
+def test_the_cleanrl_agent_is_verified_evaluated_and_exported(cli):
+    agent, source = cleanrl_agent.used_agent(), "tests.support.cleanrl_agent"
+    torchnorm.save(agent, "a.pt", env=cleanrl_agent.make_env, policy=agent.actor_mean)
+    env, policy = f"--env-fn {source}:make_env", f"--policy {source}:policy"
+    assert "--policy" in cli("verify a.pt", 1).err
+    cli(f"verify a.pt {env} {policy} --strict")
+    assert "different_dynamics" in cli(f'verify a.pt {env} --env-kwargs {{"g":9}} {policy}', 3).out
+    assert "different_actions" in cli(f"verify a.pt {env} {policy}_with_relu", 3).out
+    expected = torchnorm.evaluate(agent.actor_mean, cleanrl_agent.make_env, 1).returns
+    assert (
+        json.loads(cli(f"eval a.pt {env} {policy} --episodes 1 --json").out)["returns"] == expected
+    )
+
+    assert "Nothing was exported" in cli(f"export a.pt a.jit {policy}_with_relu", 1).err
+    cli(f"export a.pt a.jit {policy}")
+    extra = {"torchnorm.json": ""}
+    exported = torch.jit.load("a.jit", _extra_files=extra)
+    probe = torch.load("a.pt", weights_only=True)["probe"]
+    (observations,) = probe["trace"]["observations"]
+    torch.testing.assert_close(exported(observations), probe["policy_actions"])
+    carried = json.loads(extra["torchnorm.json"])["check"]
+    assert carried["inputs"] == [observations.tolist()]
+
+
 def test_inspect_opens_a_scripts_state_dict_and_plots_it(cli):
     norm = torchnorm.ObsNorm(2)
     norm.update(torch.tensor([[1.0, 5.0], [3.0, 5.0]]))
@@ -117,6 +159,6 @@ def test_inspect_shows_how_the_system_differs(cli, monkeypatch):
 
 def test_every_command_has_help(cli):
     commands = [line[2:13].strip() for line in cli("--help").out.splitlines()[2:]]
-    assert len(commands) == 9
+    assert len(commands) == 10
     for command in commands:
         assert f"usage: torchnorm {command}" in cli(f"{command} --help").out

@@ -1,7 +1,6 @@
 """Observation and reward normalizers whose statistics are saved with the agent."""
 
 from torchnorm import _startup, _without_symlinks  # noqa: F401  (these must come first)
-from torchnorm.agents._files import load, save
 from torchnorm.concat import ConcatObs
 from torchnorm.diagnose import diagnose
 from torchnorm.distributed.ddp import prepare_ddp
@@ -12,9 +11,11 @@ from torchnorm.files import CheckpointError
 from torchnorm.normalizer import frozen
 from torchnorm.obs import ObsNorm
 from torchnorm.reward import RewardNorm
+from torchnorm.saving import load, save
 from torchnorm.stats import RunningMeanStd
 from torchnorm.tying import tie
 from torchnorm.value import PercentileScale, PopArt, ValueNorm
+from torchnorm.verify import verify
 
 __version__ = "0.1.0"
 __all__ = [
@@ -35,4 +36,5 @@ __all__ = [
     "save",
     "sync",
     "tie",
+    "verify",
 ]

@@ -1,27 +1,21 @@
-"""Runs an agent on an environment, without changing the agent."""
+"""Runs a policy on an environment, without changing the policy."""
 
 import contextlib
 import dataclasses
 import itertools
+import math
 import statistics
 import warnings
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-import torch
-
+from torchnorm import options
+from torchnorm.acting import Act, Actor, actor_in, opened, own_randomness
 from torchnorm.agents._base import Agent
-from torchnorm.agents._compiled import uncompiled
-from torchnorm.agents._networks import in_eval_mode
-from torchnorm.envs import making, protocols
+from torchnorm.envs import protocols
 from torchnorm.envs.batch import BatchSource
 from torchnorm.envs.record import difference, record_of
 from torchnorm.envs.serial import one_number
-from torchnorm.inputs import as_tensor
-from torchnorm.nested import pick
-from torchnorm.normalizer import Normalizer, frozen, normalizers_in
-from torchnorm.obs import ObsNorm
 
 SUSPICIOUS_LENGTH = 50_000
 
@@ -38,114 +32,113 @@ class Evaluation:
         return statistics.fmean(self.returns)
 
 
-def evaluate(agent: Any, env: Any, episodes: int = 10, seed: int = 0) -> Evaluation:
-    """Play `episodes` with deterministic actions. Episode i is reset with `seed + i`.
+def evaluate(
+    agent: Any,
+    env: Any,
+    episodes: int = 10,
+    seed: int = 0,
+    *,
+    deterministic: bool = True,
+    policy: Act | None = None,
+) -> Evaluation:
+    """Play `episodes`. Episode i is reset with `seed + i`.
 
-    `env` is an id, an environment, or a function that makes one. It warns if that is not the
-    environment that the agent was trained on. A batch is reset once, with `seed`, and its
-    environments share the episodes evenly.
+    Args:
+        agent: A torchnorm agent; a module, which gets a batch of tensors and returns actions, a
+            Distribution or a Discrete's logits; or a function from an observation to an action.
+        env: An id, an environment, or a function that makes one. It warns if that is not the
+            one that an agent was trained on. A batch is reset once, with `seed`, and its
+            environments share the episodes evenly.
+        deterministic: If false, actions are sampled, with noise that follows from `seed`.
+        policy: The part of a module that acts, if that is not its `forward`.
     """
-    return play(agent, env, episodes, seed, lambda obs: None)
+    return play(agent, env, episodes, seed, lambda obs: None, deterministic, policy)
 
 
 def play(
-    agent: Any, env: Any, episodes: int, seed: int, on_observation: Callable[[Any], None]
+    agent: Any,
+    env: Any,
+    episodes: int,
+    seed: int,
+    on_observation: Callable[[Any], None],
+    deterministic: bool = True,
+    policy: Act | None = None,
 ) -> Evaluation:
-    agent = uncompiled(agent)
-    if not isinstance(agent, Agent):
-        raise TypeError(f"evaluate takes a torchnorm agent, got {type(agent).__name__}.")
     if episodes < 1 or seed < 0:
         raise ValueError(f"episodes must be 1 or more and seed 0 or more, got {episodes}, {seed}.")
     with contextlib.ExitStack() as cleanup:
-        if isinstance(env, str) or (callable(env) and not hasattr(env, "step")):
-            env = making.make_registered(env) if isinstance(env, str) else env()
-            if hasattr(env, "close"):
-                cleanup.callback(env.close)
-        making.require_raw(env)
-        agent.require_fit(*protocols.spaces_of(env), actor_only=True)
-        if complaint := difference(agent.env_record, record_of(env)):
+        env = cleanup.enter_context(opened(env))
+        actor = actor_in(env, agent, policy)
+        trained_on = actor.module.env_record if isinstance(actor.module, Agent) else None
+        if trained_on is not None and (complaint := difference(trained_on, record_of(env))):
             warnings.warn(complaint, stacklevel=3)
-        if any(not norm.running_count.any() for norm in _observers(agent)):
+        if any(not norm.running_count.any() for norm in actor.observers()):
             warnings.warn(
                 "The agent's observation statistics have seen no data, so it does not normalize. "
                 "If it was trained, they were lost on the way: see Troubleshooting in the manual.",
                 stacklevel=3,
             )
-        cleanup.enter_context(in_eval_mode(agent))
-        cleanup.enter_context(frozen(agent))  # a wrapper in `env` may hold the agent's normalizer
+        cleanup.enter_context(actor.at_rest())
+        if not options.flag("deterministic", deterministic):
+            cleanup.enter_context(own_randomness(actor.device, seed))
+        player = _Player(actor, env, deterministic, on_observation)
         if protocols.is_batched(env):
-            played = _batch_episodes(agent, env, episodes, seed, on_observation)
+            played = player.batch_episodes(episodes, seed)
         else:
-            played = [_episode(agent, env, seed + i, on_observation) for i in range(episodes)]
+            played = [player.episode(seed + i) for i in range(episodes)]
     return Evaluation([total for total, _ in played], [length for _, length in played])
 
 
-def _observers(agent: Agent) -> list[Normalizer]:
-    return [norm for norm in normalizers_in(agent) if isinstance(norm, ObsNorm)]
+@dataclasses.dataclass(frozen=True)
+class _Player:
+    actor: Actor
+    env: Any
+    deterministic: bool
+    on_observation: Callable[[Any], None]
 
+    def batch_episodes(self, episodes: int, seed: int) -> list[tuple[float, int]]:
+        """Each environment's share is fixed: the first to finish would be the shortest."""
+        actor, played = self.actor, {}
+        specs = actor.obs_spec, actor.action_spec
+        source = BatchSource(self.env, *specs, actor.device, seed, bootstraps=False)
+        count = source.num_envs
+        next_episode = list(range(count))  # environment i plays the episodes i, i + count, ...
+        for steps in itertools.count(1):
+            self.on_observation(obs := source.observation())
+            source.step(actor.act_on_batch(obs, self.deterministic))
+            for episode in source.finished_episodes():
+                if next_episode[episode.env] < episodes:
+                    played[next_episode[episode.env]] = episode.total_reward, episode.length
+                    next_episode[episode.env] += count
+            if len(played) == episodes:
+                break
+            if steps == SUSPICIOUS_LENGTH * -(-episodes // count):
+                _warn_about_length()
+        return [played[i] for i in range(episodes)]
 
-def _batch_episodes(
-    agent: Agent, env: Any, episodes: int, seed: int, on_observation: Callable[[Any], None]
-) -> list[tuple[float, int]]:
-    """Each environment's share is fixed beforehand: the first to finish would be the shortest."""
-    device = next(agent.parameters()).device
-    source = BatchSource(env, agent.actor_spec, agent.action_spec, device, seed, bootstraps=False)
-    count, played = source.num_envs, {}
-    next_episode = list(range(count))  # environment i plays the episodes i, i + count, and so on
-    for steps in itertools.count(1):
-        on_observation(obs := source.observation())
-        with torch.no_grad():
-            action = agent(obs)
-        source.step(action)
-        for episode in source.finished_episodes():
-            if next_episode[episode.env] < episodes:
-                played[next_episode[episode.env]] = episode.total_reward, episode.length
-                next_episode[episode.env] += count
-        if len(played) == episodes:
-            break
-        if steps == SUSPICIOUS_LENGTH * -(-episodes // count):
-            _warn_about_length()
-    return [played[i] for i in range(episodes)]
+    def episode(self, seed: int) -> tuple[float, int]:
+        obs, _ = self.env.reset(seed=seed)
+        total, length, done = 0.0, 0, False
+        while not done:
+            self.on_observation(obs)
+            action = self.actor.act(obs, self.deterministic)
+            if usable := self.actor.is_sound(obs, action):
+                obs, reward, terminated, truncated, _ = self.env.step(action)
+                reward = one_number("reward", reward)
+            if not (usable and math.isfinite(reward)):
+                warnings.warn(
+                    f"The episode with seed {seed} ended early: a reward, an observation or an "
+                    "action was NaN or infinite.",
+                    RuntimeWarning,
+                    stacklevel=5,
+                )
+                break
+            total, length, done = total + reward, length + 1, terminated or truncated
+            if length == SUSPICIOUS_LENGTH and not done:
+                _warn_about_length()
+        return total, length
 
 
 def _warn_about_length() -> None:
     message = f"An episode is past {SUSPICIOUS_LENGTH} steps. Does it lack a TimeLimit?"
     warnings.warn(message, stacklevel=6)
-
-
-def _episode(
-    agent: Agent, env: Any, seed: int, on_observation: Callable[[Any], None]
-) -> tuple[float, int]:
-    obs, _ = env.reset(seed=seed)
-    total, length, done = 0.0, 0, False
-    while not done:
-        on_observation(obs)
-        action = agent.act(obs)
-        if usable := np.isfinite(action).all() and not _hides_nan(agent, obs):
-            obs, reward, terminated, truncated, _ = env.step(action)
-            reward = one_number("reward", reward)
-        if not (usable and np.isfinite(reward)):
-            warnings.warn(
-                f"The episode with seed {seed} ended early: a reward, an observation or an action "
-                "was NaN or infinite.",
-                RuntimeWarning,
-                stacklevel=5,
-            )
-            break
-        total, length, done = total + reward, length + 1, terminated or truncated
-        if length == SUSPICIOUS_LENGTH and not done:
-            _warn_about_length()
-    return total, length
-
-
-def _hides_nan(agent: Agent, obs: Any) -> bool:
-    """A discrete action is an argmax, which looks fine even where the network's input was NaN."""
-    if agent.action_spec.kind == "Box":
-        return False
-    entries = (
-        as_tensor(pick(obs, path), torch.device("cpu")) for path, _ in agent.actor_spec.leaves()
-    )
-    if all(entry.isfinite().all() for entry in entries):
-        return False
-    with torch.no_grad():
-        return bool(agent.actor_output(obs).isnan().any())

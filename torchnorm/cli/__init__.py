@@ -24,6 +24,7 @@ _COMMANDS: dict[str, Any] = {
     "train td3": _runs.train_td3,
     "resume": _runs.resume,
     "eval": _files.evaluate,
+    "verify": _files.verify,
     "inspect": _inspect.inspect,
     "export": _files.export,
     "import-sb3": _import.import_sb3,

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from torchnorm import training
-from torchnorm.cli._env_fn import import_env_fn
+from torchnorm.cli._named_code import imported, named_env
 from torchnorm.cli._terminal import File, say
 from torchnorm.training.algorithms.ppo_config import PPOConfig
 from torchnorm.training.algorithms.sac import SACConfig
@@ -26,6 +26,8 @@ class Run:
     """A registered gymnasium environment."""
     env_fn: str | None = None
     """module:function that makes an environment of your own, or a batch."""
+    env_kwargs: str | None = None
+    """A JSON object of arguments for the environment of --env-id or --env-fn."""
     eval_env_fn: str | None = None
     """module:function that makes the environment for --eval-every. A batch needs it."""
     stop_at: int | None = None
@@ -78,7 +80,7 @@ def train_td3(out: Path, run: Run, hyperparameters: TD3Config) -> None:
 
 def _train(kind: Any, out: Path, run: Run, hyperparameters: Any) -> None:
     with _placement(run) as where:
-        _learn(kind(run.env_id, out=out, **where, **vars(hyperparameters)), run, out)
+        _learn(kind(out=out, **where, **vars(hyperparameters)), run, out)
 
 
 def resume(
@@ -112,7 +114,6 @@ def resume(
     with _placement(run) as where:
         trainer = training.resume(
             file,
-            run.env_id,
             out=out,
             total_timesteps=total_timesteps,
             allow_other_env=allow_other_env,
@@ -140,8 +141,8 @@ def _placement(run: Run) -> Iterator[dict[str, Any]]:
             dist.init_process_group("nccl" if on_gpu else "gloo")
             cleanup.callback(dist.destroy_process_group)
         yield {
-            "env_fn": import_env_fn(run.env_fn),
-            "eval_env_fn": import_env_fn(run.eval_env_fn),
+            "env_fn": named_env(run.env_id, run.env_fn, run.env_kwargs),
+            "eval_env_fn": run.eval_env_fn and imported("--eval-env-fn", run.eval_env_fn),
             "device": device,
             "distributed": distributed,
             **{name: getattr(run, name) for name in ("log_dir", "overwrite", "progress")},
@@ -160,6 +161,8 @@ def _say_how_to_go_on(trainer: Any, run: Run, out: Path) -> None:
         say("Interrupted before anything was saved.")
         return
     flags = {"--env-fn": run.env_fn, "--eval-env-fn": run.eval_env_fn, "--log-dir": run.log_dir}
+    if run.env_fn:  # an id's arguments are in the file
+        flags["--env-kwargs"] = run.env_kwargs
     words = [word for flag, value in flags.items() if value for word in (flag, str(value))]
     command = shlex.join(["torchnorm", "resume", str(out), *words])
     say(f"Interrupted. The file is at step {saved}. Go on with: {command}")

@@ -65,6 +65,7 @@ class Trainer(Run):
             self.parts.randomness.seed(self.steps)
             step = source.step(algorithm.act(source.observation()))
             algorithm.record(step)
+            self.parts.recorder.record(step)
             self.steps += self._stride
             if algorithm.is_due(self.steps):
                 learned_steps = self.steps - algorithm.unlearned_steps()
@@ -104,6 +105,7 @@ class Trainer(Run):
         if self._mid_step:
             self._collect_episodes()
             self.parts.source.restart(self.steps)
+            self.parts.recorder.interrupt()
             self.parts.algorithm.end_episodes(list(range(self.config.num_envs)))
             self._mid_step = False
             warnings.warn("The last step failed, so all episodes start anew.", stacklevel=3)

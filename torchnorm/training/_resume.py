@@ -7,16 +7,20 @@ from typing import Any
 import torch
 
 from torchnorm import files
+from torchnorm.acting import AgentActor
 from torchnorm.agents._base import unpack
 from torchnorm.agents._compiled import uncompiled
 from torchnorm.agents._files import agent_in
 from torchnorm.envs import making, protocols
 from torchnorm.envs.record import difference, is_same, record_of
+from torchnorm.envs.serial import SerialSource
 from torchnorm.files import archive
+from torchnorm.probe import Trace, read_probe
 from torchnorm.training._callbacks import Callback
 from torchnorm.training._loop import Trainer
 from torchnorm.training._trainers import TRAINERS
 from torchnorm.training.algorithms.off_policy import OffPolicy
+from torchnorm.verify._environment import check_environment
 
 
 def resume(
@@ -64,6 +68,8 @@ def resume(
         kind = TRAINERS[saved["algorithm"]]
         # Through the dataclass, so that a file can name hyperparameters and no other argument.
         config = dict(vars(kind.ALGORITHM.CONFIG(**saved["config"])))
+        specs = agent.actor_spec, agent.action_spec
+        trace = read_probe(content["probe"], *specs).trace if "probe" in content else None
     if total_timesteps is not None and total_timesteps < saved["steps"]:
         raise ValueError(
             f"total_timesteps is the length of the whole run, which is at step "
@@ -73,9 +79,10 @@ def resume(
         env_fn = making.factory_for(agent.env_record)
     else:
         env_fn = making.env_factory(env_id, env_fn)
-    made = [env_fn()]  # the trainer's first, since `env_fn` may have only one to give
-    _check_environment(made[0], agent, saved, allow_other_env)
-    if protocols.is_batched(made[0]):
+    made = [first := env_fn()]  # the trainer's first, since `env_fn` may have only one to give
+    if not _is_the_same_environment(first, agent, saved, allow_other_env):
+        trace = None
+    if protocols.is_batched(first):
         config |= {"num_envs": 1, "vectorize": "serial"}
     changes = {
         "total_timesteps": total_timesteps,
@@ -101,7 +108,10 @@ def resume(
         **config,
     )
     with files.blaming(path):
-        reasons = [*_restore(trainer, content), *_changed_arithmetic(trainer, content)]
+        reasons = [
+            *_restore(trainer, content, trace, first),
+            *_changed_arithmetic(trainer, content),
+        ]
     if same_file and trainer.parts.out is not None:
         trainer.parts.out.claim(content["fingerprint"], trainer.steps)
         trainer.parts.out.overwrite = overwrite
@@ -127,21 +137,26 @@ def _loaded_agent(content: dict[str, Any], agent: Any) -> Any:
     return agent
 
 
-def _check_environment(env: Any, agent: Any, saved: dict[str, Any], allow_other: bool) -> None:
+def _is_the_same_environment(
+    env: Any, agent: Any, saved: dict[str, Any], allow_other: bool
+) -> bool:
     making.require_raw(env)
     found = record_of(env)
     if saved["environment"] is not None and is_same(saved["environment"], found):
         agent.env_record = found
-    if not allow_other and (complaint := difference(agent.env_record, found)):
+    if (complaint := difference(agent.env_record, found)) and not allow_other:
         if not protocols.is_batched(env):  # the user may still need a simulator
             env.close()
         raise ValueError(
             f"{complaint} Give the original with env_fn= or --env-fn, or accept the change with "
             "allow_other_env=True or --allow-other-env."
         )
+    return complaint is None
 
 
-def _restore(trainer: Trainer, content: dict[str, Any]) -> Iterator[str]:
+def _restore(
+    trainer: Trainer, content: dict[str, Any], trace: Trace | None, env: Any
+) -> Iterator[str]:
     """Yields what could not be restored."""
     saved, source, algorithm = content["trainer"], trainer.parts.source, trainer.parts.algorithm
     then = len(saved["ranks"]), saved["config"]["num_envs"]
@@ -149,6 +164,8 @@ def _restore(trainer: Trainer, content: dict[str, Any]) -> Iterator[str]:
     rank = trainer.rank % then[0]
     own, prefix = saved["ranks"][rank], f"{rank}/"
     trainer.restore_counters(saved, own)
+    recorder = trainer.parts.recorder
+    recorder.restore(trace, saved.get("recorder"))
     algorithm.load_state_dict(saved["learner"])
     columns = {
         k.removeprefix(prefix): v for k, v in content["bulk"].items() if k.startswith(prefix)
@@ -161,6 +178,7 @@ def _restore(trainer: Trainer, content: dict[str, Any]) -> Iterator[str]:
         yield f"The file has no replay buffer, so learning waits for {steps} new steps."
     if then != now:
         source.restart(trainer.steps)
+        recorder.interrupt()
         yield (
             f"It had {then[0]} process(es) with {then[1]} environment(s) each, and now has "
             f"{now[0]} with {now[1]}, so new episodes start."
@@ -171,11 +189,29 @@ def _restore(trainer: Trainer, content: dict[str, Any]) -> Iterator[str]:
         lost = source.load_state_dict(own["source"]) if own["source"] else []
     if lost:
         algorithm.end_episodes(lost)
+        if 0 in lost:
+            recorder.interrupt()
+        cause = _what_has_changed(trainer, trace, env) if len(lost) == source.num_envs else None
         which = f"Environment(s) {lost}" if len(lost) <= 8 else f"{len(lost)} environments"
         yield (
             f"{which} did not return to the saved state, so new episodes start there. "
-            + source.why_not_restored()
+            + (cause or source.why_not_restored())
         )
+
+
+def _what_has_changed(trainer: Trainer, trace: Trace | None, env: Any) -> str | None:
+    """Replays the probe in the trainer's first environment, whose episode is lost anyway."""
+    source = trainer.parts.source
+    if trace is None or not trace.can_be_replayed or not isinstance(source, SerialSource):
+        return None
+    with trainer.parts.randomness.forked():
+        report = check_environment(trace, AgentActor(trainer.agent), env, recipe=None)
+    source.restart(trainer.steps)
+    if report is None:
+        return f"It does not repeat itself from a seed. {source.why_not_restored()}"
+    if not report.ok:  # the run goes on in this environment, so that is the one to record
+        trainer.parts.recorder.restore(None, None)
+    return " ".join(finding.message for finding in report.findings)
 
 
 def _changed_arithmetic(trainer: Trainer, content: dict[str, Any]) -> Iterator[str]:

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import statistics
+import warnings
 from collections import deque
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any, ClassVar
 import torch
 
 from torchnorm import files, options
+from torchnorm.acting import AgentActor
 from torchnorm.agents._files import agent_content
 from torchnorm.distributed.ranks import Ranks
 from torchnorm.envs import making
@@ -19,6 +21,7 @@ from torchnorm.envs.record import record_of
 from torchnorm.envs.serial import SerialSource
 from torchnorm.envs.source import DIVERGED, Episode, Source, seed_for
 from torchnorm.files import archive
+from torchnorm.probe import Recorder, make_probe
 from torchnorm.training import _setup
 from torchnorm.training._callbacks import Callback
 from torchnorm.training._evaluator import Evaluator
@@ -38,6 +41,7 @@ class Parts:
     ranks: Ranks
     randomness: Randomness
     out: OutFile | None
+    recorder: Recorder
 
 
 class Run:
@@ -102,7 +106,9 @@ class Run:
         key = config.seed, ranks.rank
         randomness = Randomness(key, device)
         algorithm = kind(self.agent, config, ranks, randomness.generator)
-        self.parts = Parts(self._make_source(device, key), algorithm, ranks, randomness, out_file)
+        source = self._make_source(device, key)
+        recorder = Recorder(source, key, self.agent.actor_spec, self.agent.action_spec)
+        self.parts = Parts(source, algorithm, ranks, randomness, out_file, recorder)
         if self.agent.reward_norm is not None:
             self.agent.reward_norm.gamma = config.gamma
         self.agent.env_record, self.agent.inheritance = envs.record, None
@@ -174,8 +180,7 @@ class Run:
         def write(target: Path) -> str:
             trainer = {**self._shared_state(), "ranks": [state for state, _ in everyone]}
             large = {f"{i}/{k}": v for i, (_, rows) in enumerate(everyone) for k, v in rows.items()}
-            sections = {"agent": agent_content(self.agent), "trainer": trainer}
-            return archive.write(target, sections, large)
+            return archive.write(target, {**self.agent_sections(), "trainer": trainer}, large)
 
         def save() -> None:
             if out is not None and to_out:
@@ -186,6 +191,19 @@ class Run:
                 write(Path(path))
 
         self.parts.ranks.on_first(save)
+
+    def agent_sections(self) -> dict[str, Any]:
+        """Internal. The agent and its probe, for a file."""
+        sections = {"agent": agent_content(self.agent)}
+        if (trace := self.parts.recorder.trace()) is not None:
+            try:
+                probe = make_probe(
+                    trace, AgentActor(self.agent), self.mean_return, from_training=True
+                )
+                sections["probe"] = probe.to_plain()
+            except Exception as error:  # training never calls a subclass's own forward
+                warnings.warn(f"The file gets no probe: agent(obs) raised {error!r}.", stacklevel=2)
+        return sections
 
     def _shared_state(self) -> dict[str, Any]:
         # Some environments change the attributes by which they are recognized as they run.
@@ -199,6 +217,7 @@ class Run:
             "device": self.parts.algorithm.device.type,
             "log_dir": self._log_dir and str(self._log_dir),
             "environment": record_of(self._envs.members[0]) if is_cheap else None,
+            "recorder": self.parts.recorder.phase,
             "learner": self.parts.algorithm.state_dict(),
         }
 

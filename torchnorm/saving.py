@@ -1,0 +1,185 @@
+"""`torchnorm.save` and `torchnorm.load`."""
+
+import copy
+import dataclasses
+import math
+import statistics
+import warnings
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any, TypeVar, overload
+
+import torch
+from torch import nn
+
+from torchnorm import files
+from torchnorm.acting import Act, Actor, actor_in, opened, own_randomness
+from torchnorm.agents._base import Agent, unpack
+from torchnorm.agents._compiled import plain_key, uncompiled
+from torchnorm.agents._files import agent_content, agent_in
+from torchnorm.envs import protocols
+from torchnorm.envs.batch import BatchSource
+from torchnorm.envs.record import Record, record_of
+from torchnorm.envs.serial import SerialSource
+from torchnorm.envs.source import Source
+from torchnorm.envs.stack import normalized_by
+from torchnorm.files import archive
+from torchnorm.probe import MAX_BYTES, Probe, Recorder, make_probe, read_probe
+from torchnorm.spaces import Spec
+
+Module = TypeVar("Module", bound=nn.Module)
+Device = str | torch.device | None
+MAX_STEPS_FOR_A_RETURN = 3000
+_SEED = 0
+
+
+def save(
+    agent_or_trainer: Any, path: files.FilePath, *, env: Any = None, policy: Act | None = None
+) -> None:
+    """Write one file, atomically. A trainer's file also holds a probe, and all that `resume` needs.
+
+    Args:
+        agent_or_trainer: An agent, a trainer, or any module.
+        env: An id, an environment, or a function that makes one. The module plays in it, for 64
+            steps and to the end of an episode, and the file gets a probe for `verify`.
+        policy: The part of the module that acts, if that is not its `forward`.
+    """
+    source = uncompiled(agent_or_trainer)
+    if policy is not None and env is None:
+        raise TypeError("policy= is for the probe, which also needs env=.")
+    if isinstance(source, nn.Module):
+        sections = {"agent": _content_of(source)}
+        if env is not None:
+            with opened(env) as made:
+                sections |= _played_sections(source, made, policy)
+        archive.write(path, sections)
+    elif not hasattr(source, "write_run"):
+        raise TypeError(f"torchnorm.save takes a module or a trainer, got {type(source).__name__}.")
+    elif env is not None:
+        raise TypeError("A trainer takes its probe from its own first steps. Leave out env=.")
+    else:
+        source.write_run(path)
+
+
+@overload
+def load(path: files.FilePath, device: Device = None, *, into: None = None) -> Agent: ...
+@overload
+def load(path: files.FilePath, device: Device = None, *, into: Module) -> Module: ...
+def load(path: files.FilePath, device: Device = None, *, into: Any = None) -> Any:
+    """The agent in a file from `torchnorm.save`, or from `torch.save` of it or its `state_dict`.
+
+    Args:
+        device: By default a new agent is on the CPU, wherever it was saved, and `into` stays put.
+        into: A module to fill and return, in place of a new agent. A failure changes nothing.
+    """
+    if device is not None:
+        torch.empty(0, device=device)  # a missing device fails before anything is filled
+    module = _module_in(archive.read(path), path, into)
+    return module if device is None else module.to(device)
+
+
+def _content_of(module: nn.Module) -> dict[str, Any]:
+    if isinstance(module, Agent):
+        return agent_content(module)
+    state = OrderedDict((plain_key(key), value) for key, value in module.state_dict().items())
+    return {"description": None, "state": state}
+
+
+def _played_sections(module: nn.Module, env: Any, policy: Act | None) -> dict[str, Any]:
+    actor = actor_in(env, module, policy)
+    if wrapper := normalized_by(env, "observations"):
+        raise ValueError(
+            f"The environment normalizes its observations ({wrapper}), so those statistics would "
+            "not be in the file. Move them into the module with torchnorm.importers."
+        )
+    sections: dict[str, Any] = {
+        "environment": {
+            "record": record_of(env),
+            "observation_space": actor.obs_spec.to_plain(),
+            "action_space": actor.action_spec.to_plain(),
+        }
+    }
+    source, returns = source_for(actor, env), []
+    recorder = Recorder(source, (_SEED,), actor.obs_spec, actor.action_spec)
+    with actor.at_rest(), own_randomness(actor.device):
+        for _ in range(MAX_STEPS_FOR_A_RETURN):
+            if recorder.phase == "done" and returns:
+                break
+            actions = actor.act_on_batch(source.observation(), deterministic=True)
+            if not actions.isfinite().all():
+                raise ValueError("The policy gives NaN actions. Leave out env= to save it anyway.")
+            recorder.record(source.step(actions))
+            # In a batch, the first episodes to end would be the shortest.
+            returns += [one.total_reward for one in source.finished_episodes() if one.env == 0]
+    if (trace := recorder.trace()) is None:
+        warnings.warn(
+            f"The file gets no probe: the steps gave NaN, or one takes over {MAX_BYTES:,} bytes.",
+            stacklevel=3,
+        )
+        return sections
+    probe = make_probe(trace, actor, statistics.fmean(returns or [math.nan]), from_training=False)
+    return {**sections, "probe": probe.to_plain()}
+
+
+def source_for(actor: Actor, env: Any) -> Source:
+    specs = actor.obs_spec, actor.action_spec
+    if protocols.is_batched(env):
+        return BatchSource(env, *specs, actor.device, _SEED, bootstraps=False)
+    return SerialSource([env], *specs, actor.device, (_SEED,), whole_history=False)
+
+
+def _module_in(content: Any, path: files.FilePath, into: Any) -> Any:
+    if into is not None and not isinstance(into, nn.Module):
+        raise TypeError(f"into= takes an nn.Module, got {type(into).__name__}.")
+    with files.blaming(path):
+        if into is None:
+            return agent_in(content)
+        description, state = unpack(content)
+        if isinstance(inner := uncompiled(into), Agent):
+            inner.restore_from(description, state)
+        else:
+            _fill(inner, state)
+    return into
+
+
+def _fill(module: nn.Module, state: Mapping[str, Any]) -> None:
+    before = copy.deepcopy(module.state_dict())
+    names = {plain_key(key): key for key in before}
+    try:
+        module.load_state_dict({names.get(key, key): value for key, value in state.items()})
+    except BaseException:  # torch copies all that fits before it complains
+        module.load_state_dict(before)
+        raise
+
+
+@dataclasses.dataclass(frozen=True)
+class Saved:
+    """A file's module, and what the file knows of its environment."""
+
+    module: nn.Module
+    record: Record | None
+    specs: tuple[Spec, Spec] | None  # of the observations and the actions
+    probe: Probe | None
+
+
+def read_saved(path: files.FilePath, into: nn.Module | None, needs_module: bool = True) -> Saved:
+    """Without `needs_module`, a module that the file cannot build is left empty."""
+    content = archive.read(path)
+    sections = content if archive.is_ours(content) else {}
+    if into is None and not needs_module and "environment" in sections:
+        is_buildable = sections["agent"]["description"] is not None
+        module = _module_in(content, path, None) if is_buildable else nn.Module()
+    else:
+        module = uncompiled(_module_in(content, path, into))
+    record, specs = None, None
+    with files.blaming(path):
+        if environment := sections.get("environment"):
+            record = environment["record"]
+            specs = (
+                Spec.from_plain(environment["observation_space"]),
+                Spec.from_plain(environment["action_space"]),
+            )
+        elif isinstance(module, Agent):
+            record, specs = module.env_record, (module.actor_spec, module.action_spec)
+        probe = read_probe(sections["probe"], *specs) if specs and "probe" in sections else None
+    return Saved(module, record, specs, probe)

@@ -1,0 +1,163 @@
+"""The second question: given the same seeds and actions, does the environment do the same?"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchnorm.acting import Actor, opened
+from torchnorm.nested import pick
+from torchnorm.probe import Trace
+from torchnorm.verify import _columns
+from torchnorm.verify._replay import TOLERANCE, Agreement, Play, agree, agreements, errors, replay
+from torchnorm.verify._report import Finding, Report
+
+# Box2D's order of contacts depends on earlier episodes, and may take some plays to come round.
+FURTHER_PLAYS = 3
+HORIZONS = (64, 16, 4)  # where rounding has grown, only an episode's first steps can be compared
+
+
+def check_environment(
+    trace: Trace, actor: Actor, env: Any, recipe: Callable[[], Any] | str | None
+) -> Report | None:
+    """None if the environment does not repeat itself. `recipe` makes another like `env`."""
+
+    def play(env: Any) -> Play:
+        with actor.at_rest():
+            return replay(trace, env, actor.obs_spec, actor.action_spec)
+
+    comparison, first = _Comparison(trace, actor), play(env)
+    if (report := comparison.match(first)) and report.ok:
+        return report
+    if finding := comparison.normalization(first):  # a running normalizer never repeats itself
+        return Report((finding,))
+    with opened(recipe or env) as another:
+        plays = [first, play(another)]
+        repeats = agree(*plays)
+        if repeats and not comparison.explain(first):
+            plays += [play(another) for _ in range(FURTHER_PLAYS)]
+    if not _start_alike(*plays[:2]):
+        return None
+    for one in plays:
+        if (report := comparison.match(one)) is not None:
+            if report.ok or all(map(_reward_alike(first), plays)):
+                return report
+            return comparison.match(dataclasses.replace(one, rewards=comparison.recorded.rewards))
+    if findings := next(filter(None, map(comparison.explain, plays)), None):
+        return Report(findings)
+    return comparison.dynamics(plays) if repeats else None
+
+
+def _start_alike(one: Play, other: Play) -> bool:
+    return bool(errors(one.observations, other.observations)[0].max() <= TOLERANCE)
+
+
+def _reward_alike(first: Play) -> Callable[[Play], bool]:
+    return lambda other: bool(errors(first.rewards, other.rewards).max() <= TOLERANCE)
+
+
+class _Comparison:
+    """Of plays with the recorded one."""
+
+    def __init__(self, trace: Trace, actor: Actor) -> None:
+        self.recorded, self._trace, self._actor = Play.of(trace), trace, actor
+        self._columns = _columns.Columns(actor.obs_spec)
+
+    def match(self, play: Play) -> Report | None:
+        """None if the observations differ."""
+        episodes = agreements(self.recorded, play)
+        if any(episode.difference is not None for episode in episodes):
+            return None
+        rows = np.concatenate([episode.rows for episode in episodes])
+        if len(rows) < len(play.steps) and (findings := self.explain(play)):
+            return Report(findings)  # a feature that starts near 0 looks like rounding at first
+        if (row := self._first_other_reward(play, rows)) is not None:
+            then, now, step = self.recorded.rewards[row], play.rewards[row], int(play.steps[row])
+            message = (
+                f"The observations are as recorded, but step {step} gives the reward {now:.6g}, "
+                f"not {then:.6g}. The policy acts as before, and its returns are not comparable."
+            )
+            return Report((Finding("different_rewards", message, step=step),))
+        text = f"The environment gives the {len(play.steps)} recorded observations."
+        if len(rows) < len(play.steps):
+            text = f"The environment gives {len(rows)} recorded observations, until rounding grows."
+        return Report(passed=(text,))
+
+    def _first_other_reward(self, play: Play, rows: np.ndarray) -> int | None:
+        # A reward may be a small difference of large numbers, which magnifies their rounding.
+        differs = errors(self.recorded.rewards, play.rewards)[rows] > 30 * TOLERANCE
+        return int(rows[differs.argmax()]) if differs.any() else None
+
+    def normalization(self, play: Play) -> Finding | None:
+        rows = np.isfinite(play.observations).all(1)
+        recorded, found = self.recorded.observations[rows], play.observations[rows]
+        if not rows.any():
+            return None
+        if _columns.is_normalized_as_it_runs(recorded, found):
+            return _columns.already_normalized("its observations are running z-scores")
+        if (scores := self._normalized_by_the_policy()) is not None:
+            moved = errors(recorded, scores[rows]) > TOLERANCE
+            if moved.any() and _columns.are_about(
+                scores[rows][moved], found[moved], recorded[moved]
+            ):
+                return _columns.already_normalized("it applies the policy's own statistics")
+        return None
+
+    def _normalized_by_the_policy(self) -> np.ndarray | None:
+        spec, norms = self._actor.obs_spec, self._actor.observers()
+        by_path = dict(norms[0].leaves()) if norms else {}
+        batch, entries = self._trace.batch(spec), []
+        for path, leaf in spec.leaves():
+            values, norm = pick(batch, path).double(), by_path.get(path)
+            if norm is not None and norm.sample_layout().shape == leaf.shape:
+                values = norm(values).cpu()
+            entries.append(values.reshape(len(values), -1))
+        return torch.cat(entries, 1).numpy() if norms else None
+
+    def explain(self, play: Play) -> tuple[Finding, ...]:
+        differs = errors(self.recorded.observations, play.observations).max(1) > TOLERANCE
+        differs_from_the_start = differs[play.steps <= 1].any()
+        for horizon in HORIZONS if differs_from_the_start else HORIZONS[:1]:
+            rows = np.flatnonzero(play.steps <= horizon)
+            # Under another gravity, a falling body's height is the recorded one in other units.
+            if not differs[play.steps == 0].any() and self._first_other_reward(play, rows):
+                continue
+            recorded, found = self.recorded.observations[rows], play.observations[rows]
+            if findings := _columns.explain(recorded, found, self._columns):
+                return findings
+        return ()
+
+    def dynamics(self, plays: list[Play]) -> Report | None:
+        """None if a difference may be the environment's own variation."""
+        tries = zip(*(agreements(self.recorded, play) for play in plays), strict=True)
+        rows = [row for row in map(_latest_difference, tries) if row is not None]
+        row = min(rows, key=lambda row: self.recorded.steps[row], default=None)
+        is_steady = all(agree(plays[0], play) for play in plays)
+        if row is None or (self.recorded.steps[row] > 1 and not is_steady):
+            return None
+        step, play = int(self.recorded.steps[row]), plays[0]
+        worst = errors(self.recorded.observations, play.observations)[row]
+        columns = np.flatnonzero(worst > TOLERANCE).tolist()
+        if columns:
+            column = int(worst.argmax())
+            then, now = self.recorded.observations[row, column], play.observations[row, column]
+            what = (
+                f"the environment differs in {self._columns.names(columns)}: "
+                f"{self._columns.name(column)} is {now:.6g}, not {then:.6g}"
+            )
+        else:
+            what = f"the episode {'ends, where it went on' if play.ended[row] else 'does not end'}"
+        when = f"At step {step}" if step else "Right after the reset"
+        message = (
+            f"{when}, with the same seed and actions, {what}. Check its version, its arguments, "
+            "and wrappers such as a frame skip."
+        )
+        finding = self._columns.finding("different_dynamics", message, columns)
+        return Report((dataclasses.replace(finding, step=step),))
+
+
+def _latest_difference(tries: tuple[Agreement, ...]) -> int | None:
+    rows = [episode.difference for episode in tries if episode.difference is not None]
+    return max(rows) if len(rows) == len(tries) else None

@@ -1,0 +1,119 @@
+"""Plays a trace again, and tells a difference from rounding."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchnorm.envs import source
+from torchnorm.envs.serial import one_number
+from torchnorm.inputs import as_tensor
+from torchnorm.nested import pick
+from torchnorm.probe import NO_RESET, Trace
+from torchnorm.spaces import Spec
+
+# Errors are shares of a feature's largest value.
+TOLERANCE = 1e-4
+# Another processor leaves errors in this band for some steps, until a contact blows them up.
+# A changed constant passes the band at once, or climbs through it within two steps.
+LEAST_ROUNDING, MOST_ROUNDING = 1e-10, 3e-5
+STEPS_OF_ROUNDING = 3
+JUMP = 100
+
+
+@dataclasses.dataclass(frozen=True)
+class Play:
+    """A trace's rows as plain numbers. They are NaN once an episode has ended too early."""
+
+    observations: np.ndarray  # (rows, features of all entries)
+    rewards: np.ndarray
+    ended: np.ndarray
+    steps: np.ndarray  # since the last reset
+
+    @staticmethod
+    def of(trace: Trace) -> "Play":
+        flat = [entry.double().reshape(len(trace), -1) for entry in trace.observations]
+        rows = np.arange(len(trace))
+        last_reset = np.maximum.accumulate(np.where(trace.seeds.numpy() == NO_RESET, 0, rows))
+        rewards, ended = trace.rewards.double().numpy(), trace.ended.bool().numpy()
+        return Play(torch.cat(flat, 1).numpy(), rewards, ended, rows - last_reset)
+
+    def episodes(self) -> list[np.ndarray]:
+        return np.split(np.arange(len(self.steps)), np.flatnonzero(self.steps == 0)[1:])
+
+
+def replay(trace: Trace, env: Any, obs_spec: Spec, action_spec: Spec) -> Play:
+    recorded = Play.of(trace)
+    observations = np.full_like(recorded.observations, np.nan)
+    rewards, ended = np.full(len(trace), np.nan), np.ones(len(trace), bool)
+    actions = source.action_array(trace.actions.clone(), action_spec)
+    for rows in recorded.episodes():
+        for step, row in enumerate(rows):
+            try:
+                if step == 0:
+                    obs, reward, done = env.reset(seed=int(trace.seeds[row]))[0], 0.0, False
+                else:
+                    obs, reward, terminated, truncated, _ = env.step(actions[row])
+                    done = bool(terminated) or bool(truncated)
+                observations[row] = _flat(obs, obs_spec)
+                rewards[row], ended[row] = one_number("reward", reward), done
+            except Exception as error:
+                raise RuntimeError(
+                    f"The environment failed at step {step} of the probe's replay, where it had "
+                    f"worked when the probe was made. {type(error).__name__}: {error}"
+                ) from error
+            if done:
+                break
+    return Play(observations, rewards, ended, recorded.steps)
+
+
+def _flat(obs: Any, spec: Spec) -> np.ndarray:
+    entries = []
+    for path, leaf in spec.leaves():
+        values = as_tensor(pick(obs, path), torch.device("cpu")).detach().double().numpy()
+        source.require_shape(source.entry_text(path), values.shape, leaf.shape)
+        is_float = np.dtype(leaf.dtype).kind == "f"  # those were rounded when they were recorded
+        entries.append((values.astype(leaf.dtype) if is_float else values).ravel())
+    return np.concatenate(entries, dtype=float)
+
+
+def scale_of(values: np.ndarray) -> np.ndarray:
+    """Each column's size. One that is nearly 0 has the rounding of the others."""
+    largest = np.abs(np.where(np.isfinite(values), values, 0)).max(0)
+    return np.asarray(largest + 0.01 * np.clip(np.max(largest), 1e-30, 1))
+
+
+def errors(expected: np.ndarray, found: np.ndarray) -> np.ndarray:
+    with np.errstate(invalid="ignore"):
+        distance = np.abs(expected - found) / scale_of(expected)
+    is_same = (expected == found) | (np.isnan(expected) & np.isnan(found))
+    return np.where(is_same, 0, np.where(np.isnan(distance), np.inf, distance))
+
+
+@dataclasses.dataclass(frozen=True)
+class Agreement:
+    """How far two plays of one episode go together."""
+
+    rows: np.ndarray  # up to the first that differs
+    difference: int | None  # that row, unless there is none or rounding explains it
+
+
+def agreements(expected: Play, found: Play) -> list[Agreement]:
+    worst = errors(expected.observations, found.observations).max(1)
+    worst[expected.ended != found.ended] = np.inf
+    return [_agreement(rows, worst[rows]) for rows in expected.episodes()]
+
+
+def _agreement(rows: np.ndarray, worst: np.ndarray) -> Agreement:
+    if (worst <= TOLERANCE).all():
+        return Agreement(rows, None)
+    step = int(np.argmax(worst > TOLERANCE))
+    is_rounded = (worst[:step] > LEAST_ROUNDING) & (worst[:step] <= MOST_ROUNDING)
+    has_jumped = step > 1 and is_rounded[-1] and worst[step] > JUMP * worst[step - 1]
+    is_excused = has_jumped or is_rounded.sum() >= STEPS_OF_ROUNDING
+    return Agreement(rows[:step], None if is_excused else int(rows[step]))
+
+
+def agree(expected: Play, found: Play) -> bool:
+    return all(episode.difference is None for episode in agreements(expected, found))
