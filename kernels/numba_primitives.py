@@ -20,7 +20,9 @@ from .numba_arguments import MemoryType
 Pointer = Any
 Array = np.ndarray
 
-_SOURCES = zlib.crc32(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py")))))
+_FOLDER = Path(__file__).parent
+_FILES = *sorted(_FOLDER.glob("numba_*.py")), _FOLDER / "slots.py", _FOLDER / "interface.py"
+_SOURCES = zlib.crc32(b"".join(map(Path.read_bytes, _FILES)))
 
 # No fastmath: even a subset of its flags lets NaN pass the tests for bad values.
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True}

@@ -36,32 +36,26 @@ def work_dtype(x: Tensor) -> torch.dtype:
 
 
 class Settings(NamedTuple):
-    """By slot. Unpacking them all takes fewer ops than indexing and comparing each."""
+    """Both by slot. Comparing all flags at once saves ops."""
 
-    value: list[Tensor]
-    is_off: list[Tensor]
+    value: Tensor
+    is_off: Tensor
 
 
-def _unpacked(settings: Tensor) -> Settings:
-    return Settings(list(settings.unbind()), list((settings <= 0.5).unbind()))
+def _with_flags(settings: Tensor) -> Settings:
+    return Settings(settings, settings <= 0.5)
 
 
 def divisor(var: Tensor, settings: Tensor, peak: Tensor | None = None) -> Tensor:
-    return _divisor(var, _unpacked(settings), peak)
-
-
-def _divisor(var: Tensor, setting: Settings, peak: Tensor | None) -> Tensor:
-    floor = setting.value[slots.STD_FLOOR].clamp(min=slots.SMALLEST_DIVISOR)
+    floor = settings[slots.STD_FLOOR].clamp(min=slots.SMALLEST_DIVISOR)
     if peak is not None:
-        bound = setting.value[slots.RETURN_BOUND]
+        bound = settings[slots.RETURN_BOUND]
         floor = torch.where(bound > 0, torch.maximum(floor, peak / bound), floor)
-    return torch.maximum(
-        (var + setting.value[slots.EPS]).sqrt() + setting.value[slots.STD_OFFSET], floor
-    )
+    return torch.maximum((var + settings[slots.EPS]).sqrt() + settings[slots.STD_OFFSET], floor)
 
 
 def limit(y: Tensor, settings: Tensor) -> Tensor:
-    return _limit(y, _unpacked(settings))
+    return _limit(y, _with_flags(settings))
 
 
 def _limit(y: Tensor, setting: Settings) -> Tensor:
@@ -98,9 +92,9 @@ def _for_a_graph(
     x: Tensor, mean: Tensor, var: Tensor, settings: Tensor, peak: Tensor | None, inner: int
 ) -> Tensor:
     """Normalize with no float64 work per element. A saved graph's buffers may have been cast."""
-    setting, dtype = _unpacked(settings.double()), work_dtype(x)
+    setting, dtype = _with_flags(settings.double()), work_dtype(x)
     centre = mean.double() if peak is None else torch.zeros_like(mean).double()
-    table = _coefficients(centre, _divisor(var.double(), setting, peak), dtype)
+    table = _coefficients(centre, divisor(var.double(), setting.value, peak), dtype)
     # A trace keeps no shape check, but `view_as` fails there if the input was broadcast.
     return _limit(apply_coefficients(x.to(dtype), table, inner), setting).view_as(x)
 
@@ -142,7 +136,10 @@ def _normalize(state: State, x: Tensor, setting: Settings, dtype: torch.dtype) -
         y = _for_a_graph(x, state.mean, state.var, state.settings, state.peak, state.inner)
         return y.to(dtype)
     # Eagerly, float64 takes five ops fewer than the split mean.
-    rows, spread = _rows(state, x), _per_feature(state, _divisor(state.var, setting, state.peak))
+    rows, spread = (
+        _rows(state, x),
+        _per_feature(state, divisor(state.var, state.settings, state.peak)),
+    )
     centred = rows if state.peak is not None else rows - _per_feature(state, state.mean)
     y = _limit((centred / spread).to(work_dtype(x)), setting).to(dtype)
     return y if rows is x else y.reshape(x.shape)
@@ -186,7 +183,7 @@ def pool(
 
 
 def is_learning(count: Tensor, settings: Tensor, paused: Tensor) -> Tensor:
-    return _is_learning(count, _unpacked(settings), paused)
+    return _is_learning(count, _with_flags(settings), paused)
 
 
 def _is_learning(count: Tensor, setting: Settings, paused: Tensor) -> Tensor:
@@ -231,7 +228,7 @@ def adopt(x: Tensor) -> Tensor:
 
 def plan_observe(state: State, task: Task, x: Tensor, mask: Tensor | None) -> Plan:
     def observe(x: Tensor, mask: _Optional, out: _Optional) -> _Optional:
-        is_watched, setting = _look_before(state), _unpacked(state.settings)
+        is_watched, setting = _look_before(state), _with_flags(state.settings)
         if task.work & LEARN:
             rows = _rows(state, x.detach() if x.requires_grad else x).double()
             offered = _is_learning(state.count, setting, state.paused)
@@ -255,7 +252,7 @@ def plan_reward_step(state: State, task: Task, reward: Tensor) -> Plan:
         returns: Tensor, reward: Tensor, terminated: Tensor, truncated: _Optional, mask: _Optional
     ) -> _Optional:
         assert state.peak is not None
-        is_watched, setting = _look_before(state), _unpacked(state.settings)
+        is_watched, setting = _look_before(state), _with_flags(state.settings)
         values = _flat((reward.detach() if reward.requires_grad else reward).double().contiguous())
         good, past = values.abs() <= setting.value[slots.MAX_ABS], returns
         if task.work & interface.CLEAR_BEFORE_TERMINAL:

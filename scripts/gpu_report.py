@@ -23,7 +23,8 @@ ROOT = Path(__file__).parents[1]
 PACKAGES = ROOT / "build" / "gpu-packages"
 OUR_NEEDS = """gymnasium cloudpickle farama-notifications tensordict pyvers packaging tqdm tyro
 docstring-parser typeguard typing-extensions pytest pluggy iniconfig pygments"""
-RIVALS = "rsl-rl-lib gitpython gitdb smmap rl-games skrl torchrl"
+RIVALS = "rsl-rl-lib gitpython gitdb smmap tensorboard protobuf absl-py rl-games skrl torchrl"
+UNUSED = "tensorboard/webfiles.zip", "tensorboard/plugins/*/**/*.js"
 MOST_MEGABYTES = 40
 SECONDS = 570  # for all steps together
 PYTEST = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
@@ -43,6 +44,8 @@ def bundle(python_version: str) -> None:
     options += ["--constraint", str(ROOT / "requirements-dev.txt")]
     pip = [sys.executable, "-m", "pip", "install", "--target", str(PACKAGES)]
     subprocess.run([*pip, *options, *OUR_NEEDS.split(), *RIVALS.split()], check=True)
+    for path in [path for pattern in UNUSED for path in PACKAGES.glob(pattern)]:
+        path.unlink()
     megabytes = sum(path.stat().st_size for path in PACKAGES.rglob("*") if path.is_file()) / 1e6
     print(f"{PACKAGES} holds {megabytes:.0f} MB.")
     if megabytes > MOST_MEGABYTES:
@@ -108,6 +111,7 @@ def run(step: Step, seconds: float) -> tuple[bool, str]:
     parts = [f"## {step.title}: {verdict} in {time.monotonic() - start:.0f} s\n"]
     if step.table and step.table.exists():
         parts.append(step.table.read_text())
+        parts += sorted({f"- {line}\n" for line in lines if "is left out" in line})
     if verdict != "passed" or not step.table:
         parts += ["```", *lines[-40:], "```\n"]
     return verdict == "passed", "\n".join(parts)
