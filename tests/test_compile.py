@@ -5,6 +5,7 @@ import copy
 import pytest
 import tensordict
 import torch
+from packaging.version import Version
 from tensordict import TensorDict
 from tensordict.nn import CudaGraphModule, TensorDictModule
 from torch import nn
@@ -19,9 +20,12 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 @pytest.fixture(autouse=True)
-def fresh_compiler():
+def fresh_compiler(request):
     torch.compiler.reset()
-    with torch._dynamo.config.patch(error_on_recompile=True):
+    # Older versions of tensordict cause a recompile whenever a cache of their own grows.
+    is_old = Version(tensordict.__version__) < Version("0.15")
+    may_recompile = is_old and "tensordict" in request.node.name.lower()
+    with torch._dynamo.config.patch(error_on_recompile=not may_recompile):
         yield
 
 
