@@ -25,6 +25,7 @@ class BoxActions(nn.Module):
     high: Tensor
     centre: Tensor
     radius: Tensor
+    _script_shape: list[int]
 
     def __init__(self, spec: Spec, mapping: str) -> None:
         super().__init__()
@@ -64,6 +65,17 @@ class BoxActions(nn.Module):
 
     def forward(self, output: Tensor) -> Tensor:
         return self.to_bounds(output.tanh() if self.mapping == "tanh" else output)
+
+    def _scripted_forward(self, output: Tensor) -> Tensor:
+        unit = output.tanh() if self.mapping == "tanh" else output
+        action = torch.addcmul(self.centre, unit, self.radius).clamp(self.low, self.high)
+        return action.reshape(list(output.shape[:-1]) + self._script_shape)
+
+    forward.__wrapped__ = _scripted_forward  # type: ignore[attr-defined]
+
+    def __prepare_scriptable__(self) -> "BoxActions":
+        self._script_shape = list(self.shape)
+        return self
 
     def to_bounds(self, unit: Tensor) -> Tensor:
         b: dict[str, Tensor] = self._buffers  # type: ignore[assignment]
@@ -118,6 +130,8 @@ class GaussianActions(BoxActions):
 class CategoricalActions(nn.Module):
     """Discrete and MultiDiscrete actions. Inside, an action is one index from 0 per element."""
 
+    _script_shape: list[int]
+
     def __init__(self, spec: Spec) -> None:
         super().__init__()
         self.shape, self.choices = spec.shape, spec.choices()
@@ -128,6 +142,16 @@ class CategoricalActions(nn.Module):
         if any(self.starts):
             indices = torch.stack([indices[..., i] + s for i, s in enumerate(self.starts)], -1)
         return indices.reshape((*indices.shape[:-1], *self.shape))
+
+    def _scripted_forward(self, indices: Tensor) -> Tensor:
+        indices = torch.stack([indices[..., i] + s for i, s in enumerate(self.starts)], -1)
+        return indices.reshape(list(indices.shape[:-1]) + self._script_shape)
+
+    forward.__wrapped__ = _scripted_forward  # type: ignore[attr-defined]
+
+    def __prepare_scriptable__(self) -> "CategoricalActions":
+        self._script_shape = list(self.shape)
+        return self
 
     def mode(self, logits: Tensor) -> Tensor:
         if len(self.choices) == 1:

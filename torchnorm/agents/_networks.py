@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -58,6 +58,8 @@ class ImageEncoder(nn.Module):
 class Encoder(nn.Module):
     """One vector per observation: the concatenated entries, then each image's features."""
 
+    __jit_ignored_attributes__: ClassVar[list[str]] = ["concat", "images"]
+
     def __init__(self, spec: Spec, normalized: bool) -> None:
         super().__init__()
         images = [(p, leaf) for p, leaf in spec.leaves() if image_channel_dim(leaf) is not None]
@@ -77,6 +79,12 @@ class Encoder(nn.Module):
             parts.append(encoder(pick(observation, path)))
         return torch.cat([part.to(parts[-1]) for part in parts], -1)
 
+    def _scripted_forward(self, observation: Tensor) -> Tensor:
+        """An agent lets itself be scripted only if its observation is one vector."""
+        return observation
+
+    forward.__wrapped__ = _scripted_forward  # type: ignore[attr-defined]
+
 
 def _without_images(spec: Spec) -> Spec:
     if spec.is_nested:
@@ -95,6 +103,11 @@ class Network(nn.Module):
         parts = self._modules
         layers = parts["layers"]
         return call(layers, like_weights(call(parts["encoder"], observation), layers))
+
+    def _scripted_forward(self, observation: Tensor) -> Tensor:
+        return self.layers(self.encoder(observation))
+
+    forward.__wrapped__ = _scripted_forward  # type: ignore[attr-defined]
 
 
 class OwnNetworks(NamedTuple):

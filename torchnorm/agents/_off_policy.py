@@ -29,12 +29,10 @@ class TwinCritic(nn.Module):
 class OffPolicyAgent(Agent):
     """One `obs_norm` stands outside the actor and the critics, so targets never hold a copy."""
 
-    actions: BoxActions
-
     def _build(self, own: OwnNetworks, actor_outputs: int, critics: int, outputs: int = 1) -> None:
         """`actor_outputs` is per element of the action, and `outputs` per critic."""
         options = self._options
-        self.actions = BoxActions(self._bounded_actions(), "tanh")
+        self.actions: BoxActions = BoxActions(self._bounded_actions(), "tanh")
         size = self.actions.size
         self.actor = self._network(own, "actor", options["hidden_sizes"], actor_outputs * size)
         if own.critic is None:

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -58,6 +58,12 @@ class Policy(nn.Module):
 
     actor: nn.Module
     critic: nn.Module
+    # A scripted agent only acts. Where a class has `_scripted_forward`, TorchScript compiles that,
+    # since it follows `forward.__wrapped__`; so acting in Python pays nothing for it.
+    __jit_ignored_attributes__: ClassVar[list[str]] = ["critic", "reward_norm", "value_norm"]
+    __jit_unused_properties__: ClassVar[list[str]] = [
+        *("obs_spec", "actor_spec", "critic_spec", "action_spec", "env_record", "inheritance")
+    ]
     # Defaults for agents that release 1 pickled.
     _actor_entries: Entries | None = None
     _critic_entries: Entries | None = None
@@ -184,6 +190,21 @@ class Policy(nn.Module):
     def actor_output(self, obs: Any) -> Tensor:
         """Internal. From raw observations, of which it needs only the actor's keys."""
         return self._run("actor", self.normalized(obs, self._actor_entries))
+
+    def __prepare_scriptable__(self) -> "Policy":
+        spec = self._obs_spec
+        if spec.kind != "Box" or len(spec.shape) != 1 or self._layout is not None:
+            raise TypeError(
+                f"torch.jit.script takes an agent whose observation is one vector, not {spec} or "
+                'a stack of frames. Use torchnorm.export(agent, "policy.pt") for TorchScript.'
+            )
+        return self
+
+    def _scripted_output(self, obs: Tensor) -> Tensor:
+        if self.obs_norm is not None:
+            obs = self.obs_norm(obs)
+        output = self.actor(obs.float().reshape(-1, obs.size(-1)))
+        return output.reshape(list(obs.shape[:-1]) + [output.size(-1)])  # noqa: RUF005
 
     def _sample_action(self, obs: Any) -> Tensor:
         raise NotImplementedError

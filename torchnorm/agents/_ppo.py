@@ -99,6 +99,11 @@ class PPOAgent(Agent):
         actions: Any = self._modules["actions"]
         return call(actions, actions.mode(self.actor_output(obs)))
 
+    def _scripted_forward(self, obs: Tensor) -> Tensor:
+        return self.actions(self.actions.mode(self._scripted_output(obs)))
+
+    forward.__wrapped__ = _scripted_forward  # type: ignore[attr-defined]
+
     def value(self, obs: Any) -> Tensor:
         """The critic's estimate for raw observations, in the units of the scaled rewards."""
         output = self._run("critic", self.normalized(obs, self._critic_entries))[..., 0]

@@ -1,5 +1,6 @@
 """The agents of SAC and TQC, which act alike."""
 
+import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from torchnorm.agents._base import STOCK
 from torchnorm.agents._mlp import call
 from torchnorm.agents._networks import OwnNetworks
 from torchnorm.agents._off_policy import OffPolicyAgent, TwinCritic
-from torchnorm.agents._policy import shared_options
+from torchnorm.agents._policy import Policy, shared_options
 
 __all__ = ["SACAgent", "SquashedGaussianAgent", "TQCAgent", "TwinCritic"]  # pickles name the last
 
@@ -27,6 +28,17 @@ class SquashedGaussianAgent(OffPolicyAgent):
 
     def forward(self, obs: Any) -> Tensor:
         return call(self._modules["actions"], self._gaussian(self.actor_output(obs))[0])
+
+    def _scripted_forward(self, obs: Tensor) -> Tensor:
+        mean = self._scripted_output(obs).chunk(2, -1)[0]
+        return self.actions(mean.clamp(-self._script_limit, self._script_limit))
+
+    forward.__wrapped__ = _scripted_forward  # type: ignore[attr-defined]
+
+    def __prepare_scriptable__(self) -> Policy:
+        limit = self._options["clip_mean"]
+        self._script_limit = math.inf if limit is None else limit
+        return super().__prepare_scriptable__()
 
     def squashed_sample(self, output: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         """Internal. An action between -1 and 1, differentiable, and its log-probability."""

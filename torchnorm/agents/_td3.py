@@ -51,6 +51,11 @@ class TD3Agent(OffPolicyAgent):
     def forward(self, obs: Any) -> Tensor:
         return call(self._modules["actions"], self.actor_output(obs))
 
+    def _scripted_forward(self, obs: Tensor) -> Tensor:
+        return self.actions(self._scripted_output(obs))
+
+    forward.__wrapped__ = _scripted_forward  # type: ignore[attr-defined]
+
     def _sample_action(self, obs: Any) -> Tensor:
         unit = self.actor_output(obs).tanh()
         return self.actions.to_bounds(unit + SAMPLING_NOISE * torch.randn_like(unit))
