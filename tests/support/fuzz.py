@@ -65,7 +65,7 @@ def damage_member(content, rng):
 
 
 def goal_env():
-    return Playback(Dict(goal=Box(-1, 1, (2,)), image=Box(0, 255, (3, 3, 1), np.uint8)))
+    return Playback(Dict(goal=Box(-1, 1, (2,)), grid=Box(0, 255, (3, 3), np.uint8)))
 
 
 def subjects(path):
