@@ -6,6 +6,7 @@ from gymnasium.spaces import Box
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 import torchnorm
+from benchmarks.timing import peak_bytes
 from tests.support import simulators as sims
 from tests.support.envs import Camera
 from tests.support.runs import Recorder, short_run
@@ -97,6 +98,19 @@ def test_episodes_under_way_in_a_batch_without_reset_do_not_count():
     env.step(torch.zeros(4, 1))
     agent = PPOAgent({"policy": 3, "critic": 1}, 1)
     assert torchnorm.evaluate(agent, env, 4).lengths == [3, 4, 5, 6]
+
+
+def test_ten_times_the_environments_take_at_most_ten_times_the_memory():
+    def peak(num_envs):
+        def train():
+            options = {"num_steps": 8, "update_epochs": 1, "total_timesteps": 10**6}
+            short_run("ppo", env_fn=lambda: sims.Pendulums(num_envs), **options).learn(8 * num_envs)
+
+        train()  # imports and caches
+        return peak_bytes(train, torch.device("cpu"))
+
+    print(ratio := peak(10_240) / peak(1024))
+    assert 3 < ratio <= 10
 
 
 def test_a_missing_last_observation_is_said_once(recwarn):
