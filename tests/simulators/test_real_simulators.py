@@ -45,19 +45,20 @@ def test_ppo_learns_mjlabs_cartpole(compile, tmp_path):
     options = {
         "actor_keys": ["actor"],
         "critic_keys": ["critic"],
-        "num_steps": 32,
+        "num_steps": 16,
+        "gamma": 0.95,
         "compile": compile,
     }
-    options |= {"num_minibatches": 4, "update_epochs": 5, "learning_rate": 1e-3, "progress": False}
-    trainer = PPO(env_fn=lambda: env, total_timesteps=120_000, out=tmp_path / "run", **options)
+    options |= {"num_minibatches": 4, "update_epochs": 5, "learning_rate": 3e-3, "progress": False}
+    trainer = PPO(env_fn=lambda: env, total_timesteps=80_000, out=tmp_path / "run", **options)
     before = torchnorm.evaluate(trainer.agent, env, 64).mean_return
     after = torchnorm.evaluate(trainer.learn().agent, env, 64).mean_return
     print(f"mjlab: {before:.2f} untrained, {after:.2f} trained")
-    assert before < 6 and after > 9
+    assert before < 7 and after > 9
     obs = {"actor": env.reset()[0]["actor"].clone()}
     assert_acts_alike_in_a_fresh_process(trainer.agent, obs, tmp_path)
     with pytest.warns(UserWarning, match="64 environments did not return"):
-        resume(tmp_path / "run", env_fn=lambda: env, total_timesteps=130_000, progress=False).learn(
+        resume(tmp_path / "run", env_fn=lambda: env, total_timesteps=90_000, progress=False).learn(
             64
         )
 

@@ -12,9 +12,17 @@ from tests.support.envs import Camera
 from tests.support.runs import TRAINERS, Recorder, saved_state, short_run
 from tests.support.truth import assert_close, assert_same
 from torchnorm.training import resume
+from torchnorm.training.algorithms import base
 
 pytestmark = pytest.mark.filterwarnings("error:.*not exact")
 QUIET = {"progress": False, "device": "cpu"}
+
+
+@pytest.fixture
+def compiling(monkeypatch):
+    """Acting is compiled too, as on a GPU."""
+    torch.compiler.reset()
+    monkeypatch.setattr(base, "LEAST_ENVS_TO_COMPILE", 0)
 
 
 def with_dropout(kind):
@@ -44,8 +52,7 @@ def test_a_simulator_with_a_state_resumes_exactly_with_dropout(kind, tmp_path):
 @pytest.mark.parametrize(
     "kind", ["ppo", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("sac", "tqc", "td3"))]
 )
-def test_a_compiled_run_resumes_exactly_with_dropout(kind, tmp_path):
-    torch.compiler.reset()
+def test_a_compiled_run_resumes_exactly_with_dropout(kind, tmp_path, compiling):
     counters = torch._dynamo.utils.counters
     counters.clear()
     assert_halves_equal_the_whole(
@@ -60,9 +67,8 @@ def test_a_compiled_run_resumes_exactly_with_dropout(kind, tmp_path):
 
 
 @pytest.mark.parametrize("kind", TRAINERS)
-def test_compiled_and_eager_runs_agree(kind, monkeypatch):
+def test_compiled_and_eager_runs_agree(kind, monkeypatch, compiling):
     """Traced, with the backward graph, but without the slow step of generating code."""
-    torch.compiler.reset()
     real = torch.compile
     monkeypatch.setattr(
         torch, "compile", lambda f, **_: real(f, backend="aot_eager", fullgraph=True)

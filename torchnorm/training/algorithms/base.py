@@ -18,6 +18,9 @@ from torchnorm.training._rewards import RewardScaler
 from torchnorm.training._storage import Storage
 
 
+LEAST_ENVS_TO_COMPILE = 256  # on a CPU; with fewer, entering compiled code costs more than acting
+
+
 class Algorithm(abc.ABC):
     """It knows no environment, file, signal or progress bar, and never waits for its device."""
 
@@ -34,6 +37,8 @@ class Algorithm(abc.ABC):
         self.rewards = RewardScaler(agent.reward_norm, config.num_envs, self.device)
         self.learning_rate = learning_rate_on(self.device, config.learning_rate)
         self._has_modes = False
+        is_small = self.device.type == "cpu" and config.num_envs < LEAST_ENVS_TO_COMPILE
+        self._compiles_acting = config.compile and not is_small
 
     @abc.abstractmethod
     def act(self, obs: Any) -> Tensor:
@@ -96,7 +101,10 @@ class Algorithm(abc.ABC):
 
     def _acting(self) -> contextlib.AbstractContextManager[Any]:
         # Inference mode is faster, but CUDA graphs cannot share its tensors with training's.
-        return torch.no_grad() if self.config.compile else torch.inference_mode()
+        return torch.no_grad() if self._compiles_acting else torch.inference_mode()
+
+    def _for_acting(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return compiled(function, self.device) if self._compiles_acting else function
 
     def _compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return compiled(function, self.device) if self.config.compile else function

@@ -92,7 +92,7 @@ class OffPolicy(Algorithm):
         self.counts = dict.fromkeys(self._COUNTERS, 0)
         self.counts["random_steps"] = config.learning_starts
         self.counts["waiting_steps"] = min(config.learning_starts, config.buffer_size)
-        self._policy = self._compiled(self._explore)
+        self._policy = self._for_acting(self._explore)
         self._gradients_of = {
             "policy": self._compiled(self._policy_gradients),
             "critic": self._compiled(self._critic_gradients),

@@ -30,7 +30,7 @@ class PPOAlgorithm(Algorithm):
         self.optimizer = Adam(self.agent.parameters(), self.learning_rate, eps=1e-5)
         self._noise = self.optimizer.parameters[0].new_zeros(envs, head.size)
         self.storage = Rollout(self.agent.obs_spec, head.mode(self._noise)[0], envs)
-        self._policy = self._compiled(self._explore)
+        self._policy = self._for_acting(self._explore)
         self._gradient_of = self._compiled(self._compute_gradient)
 
     def _explore(self, obs: Any, noise: Tensor) -> tuple[Tensor, Tensor]:
