@@ -5,6 +5,7 @@ import pickle
 import signal
 import zipfile
 
+import gymnasium as gym
 import pytest
 import safetensors.torch
 import torch
@@ -81,6 +82,14 @@ def test_agents_go_through_safetensors_and_back(kind, tmp_path):
         lively_agent(kind, activation="elu").load(path)
 
 
+def test_a_safetensors_file_carries_its_probe(tmp_path):
+    agent = lively_agent(env=gym.make("CartPole-v1"))
+    torchnorm.save(agent, tmp_path / "a.safetensors", env="CartPole-v1")
+    report = torchnorm.verify(tmp_path / "a.safetensors")
+    assert report.ok
+    assert not report.unchecked
+
+
 def test_a_bare_safetensors_file_loads_into_an_agent(tmp_path):
     agent = lively_agent()
     safetensors.torch.save_file(agent.state_dict(), tmp_path / "file")
@@ -114,6 +123,14 @@ def test_an_agent_loads_what_a_parallel_wrapper_saved(tmp_path):
         assert_same(loaded.state_dict(), agent.state_dict())
     with pytest.raises(torchnorm.CheckpointError, match="activation"):
         lively_agent(activation="elu").load(tmp_path / "file")
+    torch.save(dict(torch.nn.DataParallel(agent).state_dict()), tmp_path / "bare")
+    assert_same(lively_agent().load(tmp_path / "bare").state_dict(), agent.state_dict())
+
+
+def test_a_parallel_module_of_the_users_keeps_its_prefix(tmp_path):
+    saved, loaded = (torch.nn.DataParallel(torch.nn.Linear(2, 2)) for _ in range(2))
+    torch.save(saved.state_dict(), tmp_path / "file")
+    assert_same(torchnorm.load(tmp_path / "file", into=loaded).state_dict(), saved.state_dict())
 
 
 @pytest.mark.parametrize("ending", ["full disk", "kill"])

@@ -99,6 +99,14 @@ def test_a_tuple_of_state_dicts_opens(extra, capsys):
     assert list(summary_of(capsys)["normalizers"]) == ["0.0"]
 
 
+def test_a_users_module_is_shown_with_its_environment_and_probe(capsys):
+    torchnorm.save(torch.nn.Linear(3, 1), "file.zip", env="Pendulum-v1")
+    summary = summary_of(capsys)
+    assert (summary["contents"], summary["env_id"]) == ("module", "Pendulum-v1")
+    assert summary["probe"]["observations"] > 60
+    assert summary["probe"]["recent_return"] < 0
+
+
 def test_an_edited_file_of_ours_is_not_passed_off_as_a_foreign_one():
     torchnorm.save(lively_agent(), "file.zip")
     torch.save({**torch.load("file.zip"), "system": {}}, "file.zip")

@@ -86,7 +86,7 @@ class Agent(Policy):
         if description is not None:
             self._require_same_design(description)
         names = {plain_key(key): key for key in self.state_dict()}
-        state = {names.get(key, key): value for key, value in state.items()}
+        state = {names.get(key, key): value for key, value in _without_root(state).items()}
         copy.deepcopy(self).load_state_dict(state)  # torch would stop half way
         self.load_state_dict(state)
         self._take_notes(description or {})
@@ -220,12 +220,20 @@ def unpack(content: Any) -> tuple[Description | None, Mapping[str, Tensor]]:
             "it is neither a torchnorm agent nor a bare state_dict. If one is inside, take it out."
         )
     state = {plain_key(key): value for key, value in content.items()}
-    root = _PARALLEL if all(key.startswith(_PARALLEL) for key in state) else ""
-    description = None
+    root, description = _root_of(state), None
     for path, notes in getattr(content, "_metadata", {}).items():
         if plain_key(f"{path}.").lstrip(".") == root:
             description = notes.get(_METADATA_KEY, description)
-    return description, {key.removeprefix(root): value for key, value in state.items()}
+    return description, state if description is None else _without_root(state)
+
+
+def _root_of(state: Mapping[str, Tensor]) -> str:
+    return _PARALLEL if all(key.startswith(_PARALLEL) for key in state) else ""
+
+
+def _without_root(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    root = _root_of(state)
+    return {key.removeprefix(root): value for key, value in state.items()}
 
 
 torch.serialization.add_safe_globals([rebuild_agent])

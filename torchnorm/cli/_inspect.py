@@ -98,15 +98,18 @@ def _summarize(content: Any) -> dict[str, Any]:
         if not state:
             raise
     summary: dict[str, Any] = {"contents": "agent" if isinstance(content, Agent) else "state_dict"}
+    sections = content if archive.is_ours(content) else {}
     if description:
         summary |= {"algorithm": description["kind"], "options": description["options"]}
-        for name in ("observation_space", "action_space"):
-            summary[name] = str(Spec.from_plain(description[name]))
-        record = description["environment"]
-        summary["env_id"] = record and record["id"]
-        summary["environment"] = record and record_text(record)
-    if archive.is_ours(content):
-        summary |= {"contents": "agent", "format_version": content[archive.MARKER]}
+        summary |= _environment(description, description["environment"])
+    elif played := sections.get("environment"):  # all that a file knows about a user's module
+        summary |= _environment(played, played["record"])
+    if sections:
+        summary["contents"] = "agent" if description else "module"
+        summary["format_version"] = content[archive.MARKER]
+        if probe := content.get("probe"):
+            steps = len(probe["trace"]["seeds"])
+            summary["probe"] = {"observations": steps, "recent_return": probe["recent_return"]}
         if run := content.get("trainer"):
             summary |= {
                 "contents": "trainer",
@@ -122,6 +125,15 @@ def _summarize(content: Any) -> dict[str, Any]:
             if value != here.get(name)
         }
     return {**summary, "normalizers": _normalizers(state)}
+
+
+def _environment(spaces: dict[str, Any], record: Any) -> dict[str, Any]:
+    names = "observation_space", "action_space"
+    return {
+        **{name: str(Spec.from_plain(spaces[name])) for name in names},
+        "env_id": record and record["id"],
+        "environment": record and record_text(record),
+    }
 
 
 def _normalizers(state: Any) -> dict[str, dict[str, Any]]:
