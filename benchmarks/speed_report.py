@@ -62,7 +62,6 @@ def cpu_targets(results: Results) -> Iterator[tuple[str, float, str, float]]:
         (f"{small}, with a mask", small, OURS, 1.5),
         (f"{small}, strided", small, OURS, 1.8),
         ("reward step 64", None, FROM_ARRAY, 1.5),
-        ("normalize 4096 x 48, with a gradient", None, "plain torch", 1.2),
         ("observe 4096 x 235, into out", None, COPY, 2.2),
         ("observe 65536 x 128, into out", None, COPY, 2.2),
     ]
@@ -70,6 +69,9 @@ def cpu_targets(results: Results) -> Iterator[tuple[str, float, str, float]]:
         if case in results:
             ratio = microseconds(results[case]) / microseconds(results[other_case or case], other)
             yield f"{case}: over {other_case or other}", ratio, "at most", target
+    if (case := "normalize 4096 x 48, with a gradient") in results:
+        ratio = microseconds(results[case]) / fastest_other(results[case])
+        yield f"{case}: over the fastest forward in plain torch", ratio, "at most", 1.2
 
 
 def gpu_targets(results: Results) -> Iterator[tuple[str, float, str, float]]:

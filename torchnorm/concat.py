@@ -104,7 +104,8 @@ class ConcatObs(nn.Module):
 
 
 def _ranks_of(order: Iterable[Hashable], paths: list[Path]) -> list[int]:
-    ranks, known = [], ", ".join(map(path_text, paths))
+    ranks: list[int] = []
+    known = ", ".join(map(path_text, paths))
     for key in [order] if isinstance(order, str) else order:
         if not (matches := paths_under(key, paths)):
             raise KeyError(f"order= names {key!r}, which is no entry. These are: {known}.")
