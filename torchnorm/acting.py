@@ -58,7 +58,9 @@ class Actor:
     @contextlib.contextmanager
     def at_rest(self) -> Iterator[None]:
         """Nothing learns, even if a wrapper of the environment holds one of the normalizers."""
-        with in_eval_mode(self.module), frozen(self.module):
+        with frozen(self.module), contextlib.ExitStack() as stack:
+            with contextlib.suppress(NotImplementedError):  # torch.export's modules have no modes
+                stack.enter_context(in_eval_mode(self.module))
             yield
 
     def act(self, obs: Any, deterministic: bool) -> Any:
@@ -158,7 +160,7 @@ def actor_for(
         if policy is None:
             return AgentActor(module)
         return Actor(module, policy, module.actor_spec, module.action_spec)
-    if policy is None and type(module).forward is nn.Module.forward:
+    if policy is None and getattr(module.forward, "__func__", None) is nn.Module.forward:
         raise TypeError(
             f"{type(module).__name__} has no forward. Name the part that acts, as in "
             "policy=agent.actor_mean."
@@ -172,7 +174,8 @@ def actor_for(
 def actor_in(env: Any, agent: Any, policy: Act | None) -> Actor:
     """For an agent, a module, a module's method or a function, if it can act in `env`."""
     if policy is None and isinstance(owner := getattr(agent, "__self__", None), nn.Module):
-        agent, policy = owner, None if isinstance(owner, Agent) else agent
+        is_agents_own = isinstance(owner, Agent) and agent == owner.act
+        agent, policy = owner, None if is_agents_own else agent
     protocols.require_known(env)
     if isinstance(agent, nn.Module):
         actor = actor_for(agent, policy, lambda: protocols.spaces_of(env))
@@ -197,6 +200,15 @@ def opened(env: Any) -> Iterator[Any]:
     made = making.make_registered(env) if isinstance(env, str) else env()
     with contextlib.closing(made) if hasattr(made, "close") else contextlib.nullcontext():
         yield made
+
+
+@contextlib.contextmanager
+def another(recipe: Any, env: Any) -> Iterator[Any]:
+    """A new environment from `recipe`, or else `env` again: there may be only one robot."""
+    with contextlib.ExitStack() as cleanup:
+        with contextlib.suppress(Exception):
+            env = cleanup.enter_context(opened(env if recipe is None else recipe))
+        yield env
 
 
 def is_recipe(env: Any) -> bool:
@@ -258,4 +270,4 @@ def _shaped(actions: Tensor, rows: int, spec: Spec) -> Tensor:
         )
     if spec.kind != "Box" and actions.is_floating_point() and (actions != actions.round()).any():
         raise ValueError(f"Actions in {spec} are integers, but the policy gave other numbers.")
-    return actions.reshape(expected)
+    return actions.detach().reshape(expected)

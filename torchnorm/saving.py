@@ -144,7 +144,9 @@ def _module_in(content: Any, path: files.FilePath, into: Any) -> Any:
 
 def _fill(module: nn.Module, state: Mapping[str, Any]) -> None:
     before = copy.deepcopy(module.state_dict())
-    names = {plain_key(key): key for key in before}
+    # A wrapper such as DDP puts "module." before every key.
+    names = {plain_key(key).removeprefix("module."): key for key in before}
+    names |= {plain_key(key): key for key in before}
     try:
         module.load_state_dict({names.get(key, key): value for key, value in state.items()})
     except BaseException:  # torch copies all that fits before it complains

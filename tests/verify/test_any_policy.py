@@ -45,6 +45,8 @@ def test_the_cleanrl_agent_is_saved_verified_evaluated_and_exported(tmp_path):
     torchnorm.export(part, tmp_path / "a.jit", 3)
     obs = torch.randn(5, 3)
     torch.testing.assert_close(torch.jit.load(tmp_path / "a.jit")(obs), agent.actor_mean(obs))
+    deployed = torchnorm.evaluate(torch.jit.load(tmp_path / "a.jit"), cleanrl.make_env, 1, 4)
+    assert deployed.returns == pytest.approx([expected], rel=1e-3)
 
 
 def test_a_function_gets_observations_as_the_environment_gives_them():

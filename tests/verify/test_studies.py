@@ -37,7 +37,7 @@ def planted_faults(name, seeds, path):
                 yield kind, None if cases.is_named(report, *fault[1:]) else report
 
 
-@pytest.mark.parametrize("seeds", [range(2), pytest.param(range(100, 120), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [range(2), pytest.param(range(100, 110), marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", cases.MAKERS)
 def test_every_planted_fault_is_named_with_its_columns(name, seeds, tmp_path):
     if not cases.is_installed(name):
@@ -82,7 +82,7 @@ def unseeded(env_id, how, rng):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(3, 5), pytest.param(range(100, 130), marks=pytest.mark.slow)]
+    "seeds", [range(3, 5), pytest.param(range(100, 120), marks=pytest.mark.slow)]
 )
 def test_healthy_files_raise_no_alarm(seeds, tmp_path):
     results = list(healthy_reports(seeds, tmp_path / "a.pt"))

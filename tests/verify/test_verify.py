@@ -75,6 +75,11 @@ def test_a_late_difference_is_named_with_its_step(trained):
     assert (finding.cause, finding.step) == ("different_dynamics", 41)
 
 
+def test_an_environment_that_cannot_be_made_twice_is_played_twice(trained):
+    robots = [cases.Skip(pendulum(), 2)]
+    assert causes(torchnorm.verify(trained, robots.pop)) == ["different_dynamics"]
+
+
 def test_a_swap_of_image_channels_stays_one_short_finding(path):
     net = cases.module_file(Ball, path, 0)
     env = Changed(Ball(), lambda x: x.reshape(3, -1)[::-1], "image")

@@ -11,7 +11,7 @@ import tyro
 from torch import nn
 
 import torchnorm
-from torchnorm.acting import Act, Actor, opened
+from torchnorm.acting import Act, Actor, another, opened
 from torchnorm.cli._named_code import MakeEnv, named_env, named_policy
 from torchnorm.cli._terminal import File, printable, say
 from torchnorm.envs import making, protocols
@@ -22,10 +22,10 @@ from torchnorm.verify import (
     actor_of,
     ask_the_environment,
     ask_the_policy,
+    diagnosis,
     require_recorded,
     verify_saved,
 )
-from torchnorm.verify._statistics import diagnosis
 
 FOUND_A_FAULT, LEFT_UNCHECKED = 3, 4  # exit statuses; 1 is an error, and 2 a wrong command line
 _GUESSES = ("permuted", "changed_units", "already_normalized")  # which a replay settles
@@ -110,7 +110,7 @@ def _say_what_the_probe_finds(saved: Saved, actor: Actor, env: Any, make: MakeEn
         report = ask_the_policy(saved, actor)
         # A batch is costly to make, and is not replayed. A single one may remember its episodes.
         is_replayed = saved.probe.trace.can_be_replayed and not protocols.is_batched(env)
-        with opened(make if is_replayed else env) as fresh:
+        with another(make if is_replayed else None, env) as fresh:
             answer = ask_the_environment(saved, actor, fresh, make)
     except Exception as error:  # the evaluation stands, and so does its exit status
         say(f"verify: not checked: {error}")
@@ -158,7 +158,14 @@ def verify(
 
 
 def export(
-    file: File, out: Annotated[Path, tyro.conf.arg(metavar="OUT")], /, *, policy: str | None = None
+    file: File,
+    out: Annotated[Path, tyro.conf.arg(metavar="OUT")],
+    /,
+    *,
+    policy: str | None = None,
+    batch_size: int | None = None,
+    flat_inputs: bool = False,
+    opset: int | None = None,
 ) -> None:
     """Write an ONNX, torch.export or TorchScript file that takes raw observations.
 
@@ -168,17 +175,27 @@ def export(
         file: Any file that holds an agent, or a module with --policy.
         out: Ends in .onnx, .pt2, or .pt for TorchScript.
         policy: module:function that returns your module, or it and the part that acts.
+        batch_size: A fixed size for the batch, which is otherwise dynamic.
+        flat_inputs: Take one tensor per entry in place of a dict, as ONNX always does.
+        opset: The version of ONNX's operators.
     """
     into, part = named_policy(policy)
     saved = read_saved(file, into)
     obs_spec = saved.specs[0] if saved.specs else _normalized_shape(saved.module)
-    if (
-        saved.probe is not None
-        and not (report := ask_the_policy(saved, actor_of(saved, None, part))).ok
-    ):
-        raise ValueError(f"{report.findings[0].message} Nothing was exported.")
-    observations = None if saved.probe is None else saved.probe.trace.batch(obs_spec)
-    torchnorm.export(_acting_module(saved.module, part), out, obs_spec, observations=observations)
+    observations = None
+    if saved.probe is not None:
+        for finding in ask_the_policy(saved, actor_of(saved, None, part)).findings:
+            raise ValueError(f"{finding.message} Nothing was exported.")
+        observations = saved.probe.trace.batch(obs_spec)
+    torchnorm.export(
+        _acting_module(saved.module, part),
+        out,
+        obs_spec,
+        observations=observations,
+        batch_size=batch_size,
+        flat_inputs=flat_inputs,
+        opset=opset,
+    )
     say(f"Wrote {out}, after checking it against the agent.")
 
 

@@ -20,7 +20,7 @@ from torchnorm.training._callbacks import Callback
 from torchnorm.training._loop import Trainer
 from torchnorm.training._trainers import TRAINERS
 from torchnorm.training.algorithms.off_policy import OffPolicy
-from torchnorm.verify._environment import check_environment
+from torchnorm.verify import check_environment
 
 
 def resume(
@@ -204,9 +204,13 @@ def _what_has_changed(trainer: Trainer, trace: Trace | None, env: Any) -> str | 
     source = trainer.parts.source
     if trace is None or not trace.can_be_replayed or not isinstance(source, SerialSource):
         return None
-    with trainer.parts.randomness.forked():
-        report = check_environment(trace, AgentActor(trainer.agent), env, recipe=None)
-    source.restart(trainer.steps)
+    try:
+        with trainer.parts.randomness.forked():
+            report = check_environment(trace, AgentActor(trainer.agent), env, recipe=None)
+    except RuntimeError as error:  # an old action may be illegal now, and the run can still go on
+        return str(error)
+    finally:
+        source.restart(trainer.steps)
     if report is None:
         return f"It does not repeat itself from a seed. {source.why_not_restored()}"
     if not report.ok:  # the run goes on in this environment, so that is the one to record

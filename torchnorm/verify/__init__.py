@@ -15,7 +15,9 @@ from torchnorm.verify._actions import check_actions
 from torchnorm.verify._columns import already_normalized
 from torchnorm.verify._environment import check_environment
 from torchnorm.verify._report import Finding, Report
-from torchnorm.verify._statistics import check_statistics
+from torchnorm.verify._statistics import check_statistics, diagnosis
+
+__all__ = ["check_environment", "diagnosis", "verify"]
 
 _NO_PROBE = "the file has no probe. torchnorm.save(agent, path, env=env) makes one"
 

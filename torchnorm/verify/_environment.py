@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchnorm.acting import Actor, opened
+from torchnorm.acting import Actor, another
 from torchnorm.nested import pick
 from torchnorm.probe import Trace
 from torchnorm.verify import _columns
@@ -33,29 +33,26 @@ def check_environment(
         return report
     if finding := comparison.normalization(first):  # a running normalizer never repeats itself
         return Report((finding,))
-    with opened(recipe or env) as another:
-        plays = [first, play(another)]
-        repeats = agree(*plays)
-        if repeats and not comparison.explain(first):
-            plays += [play(another) for _ in range(FURTHER_PLAYS)]
-    if not _start_alike(*plays[:2]):
-        return None
+    with another(recipe, env) as second_env:
+        plays = [first, second := play(second_env)]
+        repeats = agree(first, second)
+        if _start_alike(plays) and not comparison.explain(first):
+            plays += [play(second_env) for _ in range(FURTHER_PLAYS)]
+    if not _start_alike(plays):
+        return None  # not even its reset follows from the seed
+    rewards_repeat = errors(first.rewards, second.rewards).max() <= TOLERANCE
     for one in plays:
-        if (report := comparison.match(one)) is not None:
-            if report.ok or all(map(_reward_alike(first), plays)):
-                return report
-            return comparison.match(dataclasses.replace(one, rewards=comparison.recorded.rewards))
-    if findings := next(filter(None, map(comparison.explain, plays)), None):
-        return Report(findings)
-    return comparison.dynamics(plays) if repeats else None
+        if report := comparison.match(one, with_rewards=rewards_repeat):
+            return report
+    for one in plays:  # a few steps of a random environment could fit by chance
+        if findings := comparison.explain(one, HORIZONS if repeats else HORIZONS[:1]):
+            return Report(findings)
+    return comparison.dynamics(plays)
 
 
-def _start_alike(one: Play, other: Play) -> bool:
-    return bool(errors(one.observations, other.observations)[0].max() <= TOLERANCE)
-
-
-def _reward_alike(first: Play) -> Callable[[Play], bool]:
-    return lambda other: bool(errors(first.rewards, other.rewards).max() <= TOLERANCE)
+def _start_alike(plays: list[Play]) -> bool:
+    starts = (errors(plays[0].observations, play.observations)[0] for play in plays)
+    return all(start.max() <= TOLERANCE for start in starts)
 
 
 class _Comparison:
@@ -65,15 +62,15 @@ class _Comparison:
         self.recorded, self._trace, self._actor = Play.of(trace), trace, actor
         self._columns = _columns.Columns(actor.obs_spec)
 
-    def match(self, play: Play) -> Report | None:
+    def match(self, play: Play, with_rewards: bool = True) -> Report | None:
         """None if the observations differ."""
         episodes = agreements(self.recorded, play)
         if any(episode.difference is not None for episode in episodes):
             return None
         rows = np.concatenate([episode.rows for episode in episodes])
-        if len(rows) < len(play.steps) and (findings := self.explain(play)):
+        if len(rows) < len(play.steps) and (findings := self.explain(play, HORIZONS[:1])):
             return Report(findings)  # a feature that starts near 0 looks like rounding at first
-        if (row := self._first_other_reward(play, rows)) is not None:
+        if with_rewards and (row := self._first_other_reward(play, rows)) is not None:
             then, now, step = self.recorded.rewards[row], play.rewards[row], int(play.steps[row])
             message = (
                 f"The observations are as recorded, but step {step} gives the reward {now:.6g}, "
@@ -116,10 +113,10 @@ class _Comparison:
             entries.append(values.reshape(len(values), -1))
         return torch.cat(entries, 1).numpy() if norms else None
 
-    def explain(self, play: Play) -> tuple[Finding, ...]:
+    def explain(self, play: Play, horizons: tuple[int, ...] = HORIZONS) -> tuple[Finding, ...]:
         differs = errors(self.recorded.observations, play.observations).max(1) > TOLERANCE
         differs_from_the_start = differs[play.steps <= 1].any()
-        for horizon in HORIZONS if differs_from_the_start else HORIZONS[:1]:
+        for horizon in horizons if differs_from_the_start else horizons[:1]:
             rows = np.flatnonzero(play.steps <= horizon)
             # Under another gravity, a falling body's height is the recorded one in other units.
             if not differs[play.steps == 0].any() and self._first_other_reward(play, rows):
@@ -134,8 +131,11 @@ class _Comparison:
         tries = zip(*(agreements(self.recorded, play) for play in plays), strict=True)
         rows = [row for row in map(_latest_difference, tries) if row is not None]
         row = min(rows, key=lambda row: self.recorded.steps[row], default=None)
-        is_steady = all(agree(plays[0], play) for play in plays)
-        if row is None or (self.recorded.steps[row] > 1 and not is_steady):
+        if row is None:
+            return None
+        # The less the plays agree with each other, the sooner a difference must show.
+        agreeing = [agree(plays[0], play) for play in plays[1:]]
+        if not (all(agreeing) or (agreeing[0] and self.recorded.steps[row] <= 1) or row == 0):
             return None
         step, play = int(self.recorded.steps[row]), plays[0]
         worst = errors(self.recorded.observations, play.observations)[row]

@@ -27,8 +27,9 @@ def diagnosis(actor: Actor, observations: list[Any]) -> Report:
         found = diagnose(norm, [pick(obs, path) for obs in observations])
         place = f"observation{path_text(path)}: " if path else ""
         findings = tuple(replace(f, message=place + f.message, key=path) for f in found.findings)
-        passed = () if findings else (f"{place}{found.samples} observations fit the statistics.",)
-        report += Report(findings, passed)
+        passed = f"{place}Statistics show no fault in {found.samples} observations, but miss many."
+        unchecked = tuple(place + text.removeprefix("Not checked: ") for text in found.unchecked)
+        report += Report(findings, () if findings else (passed,), unchecked)
     return report
 
 
