@@ -178,6 +178,21 @@ def test_images_may_come_either_way_round_and_training_takes_the_declared_one(im
     assert not np.allclose(agent.act(obs), model.predict(obs, deterministic=True)[0])
 
 
+def test_an_imported_camera_agent_is_verified_diagnosed_and_exported(imported, tmp_path):
+    space, path = mixed(36, 44, 3), tmp_path / "played.pt"
+    stats = VecNormalize(vec_env(space), norm_obs_keys=["v"])
+    play(stats, 200)
+    agent = imported(trained(TQC, "MultiInputPolicy", stats), stats)
+    torchnorm.save(agent, path, env=Playback(space))
+    assert torchnorm.verify(path, lambda: Playback(space)).ok
+    assert not torchnorm.diagnose(agent, play(vec_env(space), 100)).findings
+    torchnorm.export(agent, tmp_path / "policy.pt")
+    obs = play(vec_env(space))
+    inputs = {key: torch.from_numpy(value) for key, value in obs.items()}
+    inputs["camera"] = inputs["camera"].float()
+    assert_close(torch.jit.load(tmp_path / "policy.pt")(inputs), agent.act(obs))
+
+
 def test_a_goal_conditioned_model_imports(imported):
     stats = VecNormalize(vec_env(GOALS))
     play(stats)
