@@ -99,7 +99,7 @@ def _played_sections(module: nn.Module, env: Any, policy: Act | None) -> dict[st
             "action_space": actor.action_spec.to_plain(),
         }
     }
-    source, returns = source_for(actor, env), []
+    source, returns = source_for(actor, env), list[float]()
     recorder = Recorder(source, (_SEED,), actor.obs_spec, actor.action_spec)
     with actor.at_rest(), own_randomness(actor.device):
         for _ in range(MAX_STEPS_FOR_A_RETURN):

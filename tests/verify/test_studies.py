@@ -1,4 +1,4 @@
-"""Planted faults and healthy files, by the hundred. `-m slow -s` prints docs/verify.md's tables."""
+"""Planted faults and healthy files, by the hundred. `-m slow -s` prints docs/verify.md's counts."""
 
 import collections
 import functools
@@ -82,7 +82,7 @@ def unseeded(env_id, how, rng):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(3, 5), pytest.param(range(100, 120), marks=pytest.mark.slow)]
+    "seeds", [range(102, 103), pytest.param(range(100, 123), marks=pytest.mark.slow)]
 )
 def test_healthy_files_raise_no_alarm(seeds, tmp_path):
     results = list(healthy_reports(seeds, tmp_path / "a.pt"))

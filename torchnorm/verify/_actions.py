@@ -23,7 +23,7 @@ def check_actions(probe: Probe, actor: Actor) -> Report:
     scores_differ, allowed = False, 0.0
     then, now = probe.policy_scores, decision.scores
     if then is not None and now is not None and then.shape == now.shape:
-        scores_differ, allowed = _differing(_rows(then), _rows(now), tolerance).any(), TIES
+        scores_differ, allowed = any(_differing(_rows(then), _rows(now), tolerance)), TIES
     if actor.action_spec.kind == "Box":
         differs, allowed = _differing(recorded, actions, tolerance), 0.0
     else:

@@ -102,17 +102,26 @@ class Agreement:
 def agreements(expected: Play, found: Play) -> list[Agreement]:
     worst = errors(expected.observations, found.observations).max(1)
     worst[expected.ended != found.ended] = np.inf
-    return [_agreement(rows, worst[rows]) for rows in expected.episodes()]
-
-
-def _agreement(rows: np.ndarray, worst: np.ndarray) -> Agreement:
-    if (worst <= TOLERANCE).all():
-        return Agreement(rows, None)
-    step = int(np.argmax(worst > TOLERANCE))
-    is_rounded = (worst[:step] > LEAST_ROUNDING) & (worst[:step] <= MOST_ROUNDING)
-    has_jumped = step > 1 and is_rounded[-1] and worst[step] > JUMP * worst[step - 1]
-    is_excused = has_jumped or is_rounded.sum() >= STEPS_OF_ROUNDING
-    return Agreement(rows[:step], None if is_excused else int(rows[step]))
+    is_rounded = (worst > LEAST_ROUNDING) & (worst <= MOST_ROUNDING)
+    episodes: list[Agreement] = []
+    for rows in expected.episodes():
+        if not (differing := rows[worst[rows] > TOLERANCE]).size:
+            episodes.append(Agreement(rows, None))
+            continue
+        row = int(differing[0])
+        before = rows[rows < row]
+        has_lingered = is_rounded[before].sum() >= STEPS_OF_ROUNDING
+        has_jumped = len(before) > 1 and is_rounded[row - 1] and worst[row] > JUMP * worst[row - 1]
+        # Rounding in one episode can change the order of Box2D's contacts in the next.
+        is_inherited = (
+            is_rounded[: rows[0]].sum() >= STEPS_OF_ROUNDING
+            and len(before) > 0
+            and worst[row] > JUMP * MOST_ROUNDING
+        )
+        episodes.append(
+            Agreement(before, None if has_lingered or has_jumped or is_inherited else row)
+        )
+    return episodes
 
 
 def agree(expected: Play, found: Play) -> bool:
