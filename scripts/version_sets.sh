@@ -35,7 +35,7 @@ make_oldest() {  # CleanRL's own pins. Installing torchnorm must not move them.
 oldest() {
     once .venv-oldest make_oldest
     .venv-oldest/bin/python -m pytest -q "${MODULES[@]}" "${RESUME[@]}" \
-        tests/kernels/test_{backends,properties,compilation}.py tests/stories/test_old_versions.py \
+        tests/kernels/test_{backends,properties,compilation,launch}.py tests/stories/test_old_versions.py \
         -k 'not (sm_100 or gfx942)'  # targets that this Triton cannot build
 }
 

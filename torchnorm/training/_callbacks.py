@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torchnorm import files, options
-from torchnorm.agents._files import agent_content
 from torchnorm.envs.source import Episode, Transition
 from torchnorm.files import archive
 
@@ -54,9 +53,9 @@ class SaveBest(Callback):
     def on_start(self, trainer: Any) -> None:
         if self.best_return > -math.inf or not self._path.exists():
             return
-        content = archive.read(self._path) if trainer.steps else None
-        if archive.is_ours(content) and "best_return" in content:  # type: ignore[operator]
-            self.best_return = content["best_return"]  # type: ignore[index]
+        content: Any = archive.read(self._path) if trainer.steps else None
+        if archive.is_ours(content) and "best_return" in content:
+            self.best_return = content["best_return"]
         elif not self._overwrite:
             raise FileExistsError(f"{self._path} exists. Choose another, or pass overwrite=True.")
 
@@ -66,8 +65,7 @@ class SaveBest(Callback):
 
     def on_evaluation(self, trainer: Any, mean_return: float) -> None:
         if mean_return > self.best_return and trainer.rank == 0:
-            sections = {"agent": agent_content(trainer.agent), "best_return": mean_return}
-            archive.write(self._path, sections)
+            archive.write(self._path, {**trainer.agent_sections(), "best_return": mean_return})
             self.best_return = mean_return
 
 
