@@ -45,7 +45,8 @@ def test_the_readme_and_the_command_work_after_an_install(kind, tmp_path):
 
     example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
     example += "import torchnorm.kernels.slots as slots; print(slots.__file__)"
-    assert run(programs / "python", "-c", example, cwd=tmp_path).startswith(str(site))
+    *_, same_actions, place = run(programs / "python", "-c", example, cwd=tmp_path).splitlines()
+    assert same_actions.endswith("True") and place.startswith(str(site))
     assert (site / "torchnorm" / "py.typed").exists() and not (site / "kernels").exists()
     train = "train ppo --env-id CartPole-v1 --total-timesteps 128 --num-steps 64 --out run.pt"
     run(programs / "torchnorm", *train.split(), cwd=tmp_path)
