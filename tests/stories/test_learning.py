@@ -18,10 +18,10 @@ def test_ppo_solves(env_id, target):
     assert result >= target
 
 
-@pytest.mark.parametrize("kind", [TQC, TD3, SAC])
 @pytest.mark.parametrize("seed", [1, 2, 3])
+@pytest.mark.parametrize("kind", [TD3, TQC, SAC])
 def test_off_policy_algorithms_solve_pendulum(kind, seed):
-    options = {"learning_rate": 1e-3, "hidden_sizes": (64, 64), "batch_size": 128, "seed": seed}
+    options = {"learning_rate": 1e-3, "hidden_sizes": (64, 64), "batch_size": 64, "seed": seed}
     trainer = kind("Pendulum-v1", total_timesteps=20_000, progress=False, **options).learn()
     print(
         kind.__name__,

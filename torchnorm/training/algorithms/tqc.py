@@ -4,7 +4,6 @@ import dataclasses
 
 import torch
 from torch import Tensor
-from torch.nn.functional import huber_loss
 
 from torchnorm.agents import TQCAgent
 from torchnorm.training.algorithms.sac import SACAlgorithm, SACConfig
@@ -35,12 +34,19 @@ class TQCAlgorithm(SACAlgorithm):
         return values.sort(-1).values[:, :kept]
 
     def _regression_loss(self, values: Tensor, wanted: Tensor) -> Tensor:
-        """The quantile Huber loss, of every quantile against every sample of the target."""
+        """The quantile Huber loss, of every quantile against every sample of the target.
+
+        Its slope is written out, since autograd would walk the table of errors many more times.
+        """
         quantiles = self.config.num_quantiles
         levels = (torch.arange(values.shape[1], device=values.device) % quantiles + 0.5) / quantiles
-        values, wanted = torch.broadcast_tensors(values[:, :, None], wanted[:, None, :])
-        weights = torch.where(wanted < values, 1 - levels[:, None], levels[:, None])
-        return (weights * huber_loss(values, wanted, reduction="none")).mean()
+        with torch.no_grad():
+            errors = wanted[:, None, :] - values[:, :, None]
+            limited = errors.clamp(-1, 1)
+            # A positive error weighs `level`, and a negative one `1 - level`.
+            slopes = limited.abs().mul_(levels[:, None] - 0.5).add_(limited, alpha=0.5)
+            loss = errors.sub_(limited, alpha=0.5).mul_(slopes).mean()
+        return loss - ((values - values.detach()) * slopes.mean(-1)).mean()
 
     def _worth(self, values: Tensor) -> Tensor:
         return values.mean(-1)
