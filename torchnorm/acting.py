@@ -13,7 +13,7 @@ from torchnorm.agents._base import Agent
 from torchnorm.agents._compiled import uncompiled
 from torchnorm.agents._networks import in_eval_mode
 from torchnorm.envs import making, protocols
-from torchnorm.envs.source import action_array
+from torchnorm.envs.source import action_array, take_over
 from torchnorm.inputs import as_tensor
 from torchnorm.nested import pick
 from torchnorm.normalizer import frozen, normalizers_in
@@ -188,6 +188,7 @@ def actor_in(env: Any, agent: Any, policy: Act | None) -> Actor:
     if isinstance(actor.module, Agent) or actor.observers():
         making.require_raw(env)
     actor.require_fit(*protocols.spaces_of(env))
+    take_over(env)
     return actor
 
 

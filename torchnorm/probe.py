@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torchnorm.acting import Actor, own_randomness
 from torchnorm.envs.serial import SerialSource
-from torchnorm.envs.source import Source, Transition, action_array, seed_for
+from torchnorm.envs.source import Source, Transition, action_array
 from torchnorm.nested import pick
 from torchnorm.spaces import Spec, assemble
 
@@ -138,10 +138,8 @@ class Recorder:
     It reads no value of a batch, so a tensor simulator never makes the host wait for it.
     """
 
-    def __init__(
-        self, source: Source, key: tuple[int, ...], obs_spec: Spec, action_spec: Spec
-    ) -> None:
-        self._source, self._key = source, key
+    def __init__(self, source: Source, obs_spec: Spec, action_spec: Spec) -> None:
+        self._source = source
         self._paths, self._action_spec = [path for path, _ in obs_spec.leaves()], action_spec
         self._capacity = _rows_that_fit(obs_spec, action_spec)
         self._rows: list[_Row] = []
@@ -169,8 +167,8 @@ class Recorder:
         self.phase = "done" if self._rows or not self._capacity else "wait"
 
     def _seed_of_episode(self, step: Transition) -> int:
-        state: Any = self._source.state_dict()
-        return seed_for(*self._key, 0, state["next_episodes"][0] - 1 - int(step.ended[0]))
+        assert isinstance(self._source, SerialSource)
+        return self._source.first_seed(episodes_ago=int(step.ended[0]))
 
     def _add(self, seed: int, obs: Any, step: Transition) -> None:
         outcome = [step.action[0], step.reward[0], step.ended[0]]

@@ -116,6 +116,22 @@ def test_a_save_removes_what_killed_saves_left_but_not_a_running_ones(tmp_path):
     assert os.listdir(tmp_path) == ["file"] and (tmp_path / "file").read_bytes() == b"slow"
 
 
+def test_an_interrupt_of_the_whole_process_group_saves_a_run_with_workers(tmp_path):
+    code = """
+import os, signal, sys
+from tests.training.test_lost_work import At, run
+os.setpgrp()
+interrupt = At(40, lambda: os.killpg(0, signal.SIGINT))
+trainer = run(sys.argv[1], num_envs=2, vectorize="async", callbacks=[interrupt])
+try:
+    trainer.learn()
+except KeyboardInterrupt:
+    trainer.learn(10)  # the workers are still there
+"""
+    python("-c", code, tmp_path / "run")
+    assert steps_in(tmp_path / "run") == 50
+
+
 def interrupting_env():
     class Impatient(gym.Wrapper):
         steps = 0
@@ -130,10 +146,9 @@ def interrupting_env():
 
 
 def test_after_two_interrupts_the_message_names_the_step_in_the_file(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(
-        sys.modules["torchnorm.cli._runs"], "import_env_fn", lambda name: name and interrupting_env
-    )
-    arguments = "train ppo --env-fn a:b --checkpoint-every 3e1 --total-timesteps=1e6 --no-progress"
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    arguments = "train ppo --env-fn tests.training.test_lost_work:interrupting_env"
+    arguments += " --checkpoint-every 3e1 --total-timesteps=1e6 --no-progress"
     with pytest.raises(SystemExit):
         main([*arguments.split(), "--out", str(tmp_path / "run")])
     assert "The file is at step 60." in capsys.readouterr().err
@@ -155,6 +170,12 @@ class ManyKeys(Camera):
     def __init__(self):
         self.observation_space = gym.spaces.Dict({f"k{i}": gym.spaces.Box(0, 1) for i in range(23)})
         self.action_space = gym.spaces.Discrete(2)
+
+    def state_dict(self):
+        return self.look()
+
+    def load_state_dict(self, state):
+        assert len(state) == 23
 
     def look(self):
         return dict.fromkeys(self.observation_space, np.float32([self.np_random.random()]))
@@ -223,7 +244,9 @@ def test_an_environment_without_its_time_limit_is_made_again_without_it(tmp_path
 def test_a_damaged_buffer_stops_a_resume_but_not_a_load(tmp_path):
     trainer = short_run("sac", "Pendulum-v1", out=tmp_path / "run").learn(100)
     content = bytearray((tmp_path / "run").read_bytes())
-    content[content.index(trainer.parts.algorithm.storage.data["obs_0"][50].numpy().tobytes())] ^= 1
+    content[
+        content.rindex(trainer.parts.algorithm.storage.data["obs_0"][90].numpy().tobytes())
+    ] ^= 1
     (tmp_path / "run").write_bytes(content)
     assert_same(torchnorm.load(tmp_path / "run").state_dict(), trainer.agent.state_dict())
     with pytest.raises(torchnorm.CheckpointError, match="obs_0"):

@@ -11,6 +11,7 @@ from tests.support import simulators as sims
 from tests.support.envs import Camera
 from tests.support.runs import TRAINERS, Recorder, saved_state, short_run
 from tests.support.truth import assert_close, assert_same
+from torchnorm.agents import PPOAgent
 from torchnorm.training import resume
 from torchnorm.training.algorithms import base
 
@@ -108,6 +109,42 @@ class Curriculum(Camera):
 
 def test_a_single_environment_comes_back_through_its_own_state(tmp_path):
     assert_halves_equal_the_whole("ppo", Curriculum, tmp_path / "run")
+
+
+class SeedsTorch(Camera):
+    def reset(self, *, seed=None, options=None):
+        torch.manual_seed(seed)
+        return super().reset(seed=seed)
+
+    def look(self):
+        return {**super().look(), "velocity": torch.randn(2).numpy()}
+
+
+@pytest.mark.parametrize("dropout", [False, True])
+def test_an_environment_that_seeds_torch_itself_resumes_exactly(dropout, tmp_path):
+    def agent_fn():
+        torch.manual_seed(0)
+        spaces = Camera().observation_space, Camera().action_space
+        agent = PPOAgent(*spaces, hidden_sizes=(16, 16), normalize_value=True)
+        agent.actor.layers.insert(1, nn.Dropout(0.2))
+        return agent
+
+    assert_halves_equal_the_whole(
+        "ppo", SeedsTorch, tmp_path / "run", agent_fn if dropout else lambda: None
+    )
+
+
+def test_a_simulator_that_is_a_module_is_not_taken_to_have_a_state(tmp_path):
+    class Learned(sims.Pendulums, nn.Module):
+        def __init__(self):
+            nn.Module.__init__(self)
+            super().__init__(4)
+
+    short_run("ppo", env_fn=Learned, out=tmp_path / "run").learn(20)
+    with pytest.warns(UserWarning, match="did not return"):
+        first = resume(tmp_path / "run", env_fn=Learned, out=tmp_path / "again", **QUIET).learn(0)
+    second = resume(tmp_path / "again", env_fn=Learned, **QUIET)
+    assert_same(second.learn(200).agent.state_dict(), first.learn(200).agent.state_dict())
 
 
 def test_a_state_that_no_file_can_hold_is_left_out_with_a_warning(tmp_path):

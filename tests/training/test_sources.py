@@ -165,6 +165,68 @@ def test_a_batch_that_never_resets_itself_is_noticed():
     assert recorded("ppo", stuck)[1].episodes[-1].length >= 3
 
 
+def test_time_outs_in_a_row_are_no_fault_by_themselves():
+    rng = np.random.default_rng(0)
+
+    def env_fn():
+        return altered(Camera(), 3, lambda _: rng.random() < 0.3)
+
+    batch = gym.vector.SyncVectorEnv([env_fn] * 2, autoreset_mode="SameStep")
+    short_run("ppo", env_fn=lambda: batch, callbacks=[seen := Recorder()]).learn(94)
+    assert sum(episode.length == 1 for episode in seen.episodes) > 3
+
+
+@pytest.mark.parametrize(
+    "env_fn", [lambda: sims.Counter(3), sims.IsaacCounters, sims.RslRlCounters]
+)
+def test_evaluating_on_the_training_environment_leaves_no_false_transition(env_fn):
+    env = env_fn()
+    trainer, recorder = recorded("ppo", lambda: env, steps=8)
+    torchnorm.evaluate(trainer.agent, env, 3)
+    with pytest.warns(UserWarning, match="Something else has played"):
+        trainer.learn(40)
+    rows = rows_of(recorder)
+    assert_close(rows["reward"], rows["obs"][:, 2] + 1, 0)
+    assert {episode.length - episode.env for episode in recorder.episodes} in ({3}, {6})
+
+
+def test_a_simulator_needs_only_what_the_manual_lists():
+    class Minimal:
+        num_envs, metadata = 4, {"autoreset_mode": "Disabled"}
+        single_observation_space = sims.IsaacCounters.single_observation_space
+        single_action_space = sims.ACTIONS
+
+        def __init__(self):
+            inner = sims.RawManiSkill()
+            self.step, self.reset = inner.step, inner.reset
+
+    assert recorded("ppo", Minimal)[1].episodes[0].length == 3
+    env = wrappers.NormalizeReward(wrappers.NormalizeObservation(Minimal()))
+    env.reset()
+    assert env.step(torch.zeros(4, 1))[1].shape == (4,)
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_a_depth_cameras_unsigned_values_are_stored(batched):
+    env = sims.IsaacCountersWithFinalObs() if batched else sims.Counter(0)
+    space = gym.spaces.Dict({"policy": Box(0, 1000, (3,), np.uint16)})
+    setattr(env, "single_observation_space" if batched else "observation_space", space)
+    trainer, _ = recorded("sac", lambda: env, steps=100)
+    assert trainer.parts.algorithm.storage.data["next_0"][0].tolist() == [0, 0, 1]
+
+
+def test_a_loosely_typed_single_environment_trains():
+    env = altered(sims.Counter(0), 3, lambda truncated: None)
+    env.num_envs = 4
+    altered(
+        env,
+        0,
+        lambda obs: {"policy": obs["policy"].astype(object) * (np.nan if env.state[1] == 2 else 1)},
+    )
+    with pytest.warns(RuntimeWarning, match="gave NaN"):
+        assert recorded("ppo", lambda: env)[0].skipped_steps == 1
+
+
 def altered(env, place, change):
     """`env`, with `change` applied to one of the five results of its step."""
     step = env.step

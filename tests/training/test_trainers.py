@@ -1,8 +1,11 @@
+import dataclasses
+
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.utils.checkpoint import checkpoint
 
 import torchnorm
 from tests.support.envs import Glitch
@@ -83,6 +86,29 @@ def test_options_are_read_as_they_were_meant():
     meant = [(8, 4), False, False, 3, 10_000, True]
     assert [repr(getattr(config, name)) for name in options] == list(map(repr, meant))
     assert PPOAgent(3, 1, normalize_obs="False", normalize_value="false").value_norm is None
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_learning_is_the_same_where_the_caller_has_turned_gradients_off(mode):
+    trainer, expected = short_run("ppo", "CartPole-v1"), short_run("ppo", "CartPole-v1").learn(48)
+    with mode():
+        trainer.learn(48)
+    assert_same(snapshot(trainer.agent), snapshot(expected.agent))
+
+
+def test_a_replaced_config_reaches_the_algorithm():
+    trainer = short_run("ppo", "CartPole-v1", callbacks=[seen := Recorder()])
+    trainer.config = dataclasses.replace(trainer.config, learning_rate=0.5)
+    trainer.learn(48)
+    assert seen.metrics[0]["charts/learning_rate"] == 0.5
+
+
+def test_a_layer_with_reentrant_checkpointing_learns():
+    agent = PPOAgent(4, gym.spaces.Discrete(2), hidden_sizes=(16, 16), normalize_value=True)
+    layer, before = agent.actor.layers[2], agent.actor.layers[2].weight.clone()
+    layer.forward = lambda x, forward=layer.forward: checkpoint(forward, x, use_reentrant=True)
+    short_run("ppo", "CartPole-v1", agent=agent).learn(48)
+    assert not torch.equal(layer.weight, before)
 
 
 def test_learning_past_the_schedule_is_refused():

@@ -248,3 +248,4 @@ def test_an_imported_agent_brings_its_training_and_plays_before_it_learns(kind):
     assert_same(snapshot(agent.actor), before)
     assert algorithm.counts["random_steps"] == 0 and agent.inheritance is None
     assert trainer.learn(8).parts.algorithm.counts["updates"] == 2
+    assert algorithm.learning_rate < config.learning_rate / 80

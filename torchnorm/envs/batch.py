@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torchnorm.envs import protocols, source
 from torchnorm.envs.episode_log import EpisodeLog, Outcome
-from torchnorm.envs.own_state import OwnState
+from torchnorm.envs.own_state import OwnState, heap_tensor
 from torchnorm.envs.protocols import Autoreset
 from torchnorm.envs.source import MAX_ABS, Episode, Transition
 from torchnorm.inputs import as_tensor
@@ -62,6 +62,7 @@ class BatchSource:
         self._log.lacks_final_obs = bootstraps and self._autoreset is Autoreset.SAME_STEP
         self._rows: _Rows | None = None
         self._actions: list[Tensor] = []
+        self.is_disturbed = self._is_stepping = False
 
     @property
     def skipped_steps(self) -> int:
@@ -100,7 +101,7 @@ class BatchSource:
         entries = []
         for values, (_, leaf) in zip(raw, self._leaves, strict=True):
             values = torch.where(_per_row(good, values), values, 0)
-            entries.append(entry := values.to(getattr(torch, leaf.dtype)))
+            entries.append(entry := values.to(source.tensor_dtype(leaf)))
             if entry.dtype != values.dtype and not entry.is_floating_point():
                 self._log.note_cast((entry != values).any())
         return _Rows(entries, good)
@@ -129,7 +130,9 @@ class BatchSource:
             given = source.action_array(action, self._action_spec).copy()
             if not np.isfinite(given).all():
                 raise RuntimeError(f"The policy gives NaN actions. {source.DIVERGED}")
+        self._is_stepping = True
         result = self.env.step(given)
+        self._is_stepping = False
         if len(result) != (4 if self._is_rsl_rl else 5):
             flags = "dones" if self._is_rsl_rl else "terminated, truncated"
             raise TypeError(f"env.step must return (obs, reward, {flags}, info).")
@@ -158,7 +161,8 @@ class BatchSource:
         elif self._autoreset is Autoreset.DISABLED:
             if ended.any():
                 reward = reward.clone()  # a reset may clear it
-                self._rows = self._read(protocols.reset_some(self.env, ended)).where(ended, last)
+                mask = ended.clone() if self._gives_tensors else ended.numpy().copy()
+                self._rows = self._read(protocols.reset_some(self.env, mask)).where(ended, last)
         elif (final := self._final_rows(info, last)) is not None:
             last = final.where(ended, last)
         else:
@@ -193,15 +197,16 @@ class BatchSource:
         return self._log.read()
 
     def restart(self, steps: int) -> None:
-        if self._rows is not None and self._is_rsl_rl and not hasattr(self.env, "reset"):
+        if self._is_stepping and self._is_rsl_rl and not hasattr(self.env, "reset"):
             raise RuntimeError(
                 "The environment failed in a step and has no reset(). Make a new one, and resume."
             )
         self._rows, self._seed = None, source.seed_for(self._seed, steps)
 
-    def state_dict(self) -> dict[str, Any] | None:
+    def state_dict(self) -> dict[str, Any]:
         if self._rows is None:
-            return None
+            return {"kind": "batch", "seed": self._seed}
+        heap = bytearray()
         return {
             "kind": "batch",
             "seed": self._seed,
@@ -210,7 +215,8 @@ class BatchSource:
             "good": self._rows.good.cpu(),
             "is_filler": self._is_filler.cpu(),
             "episodes": self._log.state_dict(),
-            "own_state": self._own_state.save(),
+            "own_state": self._own_state.save(heap),
+            "heap": heap_tensor(heap),
             "actions": torch.stack(self._actions).cpu() if self._actions else None,
         }
 
@@ -223,6 +229,9 @@ class BatchSource:
         return list(range(self.num_envs))
 
     def _restore(self, state: dict[str, Any]) -> bool:
+        if "obs" not in state:  # no episode had begun
+            self._seed = state["seed"]
+            return True
         has_own_state = state["own_state"] is not None and self._own_state.is_complete
         if not has_own_state and state["actions"] is None:
             return False
@@ -230,7 +239,8 @@ class BatchSource:
         self._reset()
         saved = [entry.to(self._env_device) for entry in state["obs"]]
         actions = [] if state["actions"] is None else list(state["actions"].to(self._device))
-        if not (has_own_state and self._own_state.load(state["own_state"])):
+        own_state = state["own_state"], state["heap"], self._env_device
+        if not (has_own_state and self._own_state.load(*own_state)):
             for action in actions:
                 self.step(action)
             assert self._rows is not None

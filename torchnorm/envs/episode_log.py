@@ -10,6 +10,8 @@ from torch import Tensor
 from torchnorm.envs import source
 from torchnorm.envs.source import Episode
 
+STUCK_AFTER = 30  # time-outs in a row; chance would not give as many
+
 
 class Outcome(NamedTuple):
     """What happened in one step, with a value for each environment."""
@@ -36,7 +38,7 @@ class EpisodeLog:
         self._totals = np.zeros(self._num_envs)
         self._lengths = np.zeros(self._num_envs, np.int64)
         self._is_partial = np.zeros(self._num_envs, bool) | in_mid_episode
-        self._just_timed_out = np.zeros(self._num_envs, bool)
+        self._timeouts = np.zeros(self._num_envs, np.int64)  # in a row
         self._steps.clear()
 
     def add(self, outcome: Outcome) -> None:
@@ -66,13 +68,14 @@ class EpisodeLog:
             if not self.skipped_steps:
                 source.warn_about_bad_values()
             self.skipped_steps += skipped
-        if (step.timed_out & self._just_timed_out).any():
+        is_counting = (self._lengths > 1) | (self._timeouts > 0)  # episodes of one step are fine
+        self._timeouts[:] = (self._timeouts + 1) * (step.timed_out & is_counting)
+        if self._timeouts.max() >= STUCK_AFTER:
             raise RuntimeError(
-                "An episode timed out in two steps in a row, so the environment does not reset "
+                "Every step after a time-out times out too, so the environment does not reset "
                 'itself. Say so with metadata = {"autoreset_mode": "Disabled"}, and give it '
                 'reset(options={"reset_mask": mask}).'
             )
-        self._just_timed_out = step.timed_out & (self._lengths > 1)
         if not step.ended.any():
             return []
         if self.lacks_final_obs and step.timed_out.any() and self._is_first("final"):
@@ -97,7 +100,7 @@ class EpisodeLog:
             "totals": self._totals,
             "lengths": self._lengths,
             "is_partial": self._is_partial,
-            "just_timed_out": self._just_timed_out,
+            "timeouts": self._timeouts,
         }
 
     def state_dict(self) -> dict[str, Tensor]:

@@ -1,6 +1,8 @@
 """Makes environments: from an id, a function, or the record in a file."""
 
 import functools
+import os
+import signal
 from collections.abc import Callable
 from typing import Any
 
@@ -61,8 +63,9 @@ def vectorized(env: Any, env_fn: Callable[[], Any], num_envs: int, how: str) -> 
     if not hasattr(gym.vector, "AutoresetMode"):
         raise ImportError(f"vectorize={how!r} needs gymnasium 1.1, found {gym.__version__}.")
     if how == "async":
+        make = functools.partial(_make_in_worker, env_fn, os.getpid())
         same_step = gym.vector.AutoresetMode.SAME_STEP  # which spends no step on a reset
-        return gym.vector.AsyncVectorEnv([env_fn] * num_envs, autoreset_mode=same_step)
+        return gym.vector.AsyncVectorEnv([make] * num_envs, autoreset_mode=same_step)
     record, spec = record_of(env), env.unwrapped.spec
     if record["wrappers"] or getattr(spec, "vector_entry_point", None) is None:
         raise ValueError(
@@ -71,6 +74,15 @@ def vectorized(env: Any, env_fn: Callable[[], Any], num_envs: int, how: str) -> 
         )
     kwargs = {**spec.kwargs, "max_episode_steps": record["max_episode_steps"]}
     return gym.make_vec(spec.id, num_envs, "vector_entry_point", **kwargs)
+
+
+def _make_in_worker(env_fn: Callable[[], Any], trainer_pid: int) -> Any:
+    """Ctrl-C goes to the whole process group, and workers must outlive the step that is saved."""
+    if os.getpid() != trainer_pid:
+        if hasattr(os, "setpgrp"):
+            os.setpgrp()
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+    return env_fn()
 
 
 def require_raw(env: Any) -> None:

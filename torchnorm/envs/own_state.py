@@ -11,6 +11,7 @@ from torchnorm.envs.record import has_effect
 from torchnorm.envs.stack import layers
 
 _METHODS = {"state_dict": "load_state_dict", "get_state_dict": "set_state_dict"}
+_DTYPES = {str(kind): kind for kind in vars(torch).values() if isinstance(kind, torch.dtype)}
 
 
 class OwnState:
@@ -18,62 +19,82 @@ class OwnState:
 
     def __init__(self, env: Any) -> None:
         self._get = self._set = None
-        self.is_complete = False  # whether no wrapper outside that layer may hold state
+        self.is_complete = False  # whether that state is all there is
         outside: list[Any] = []
         for layer in layers(env):
             for getter, setter in _METHODS.items():
                 # On the class, because old wrappers forward attributes that they lack.
                 if hasattr(type(layer), getter) and hasattr(type(layer), setter):
                     self._get, self._set = getattr(layer, getter), getattr(layer, setter)
-                    self.is_complete = not any(map(has_effect, outside))
+                    # nn.Module's own leaves out plain attributes, where episodes usually live.
+                    is_inherited = getattr(type(layer), getter) is torch.nn.Module.state_dict
+                    self.is_complete = not (is_inherited or any(map(has_effect, outside)))
                     self._device = getattr(layer, "device", None)
                     return
             if "envs" in vars(layer):
                 return  # what follows is one of several
             outside.append(layer)
 
-    def save(self) -> Any:
-        """None if the environment has no state that a file can hold."""
+    def save(self, heap: bytearray) -> Any:
+        """Arrays and tensors go onto `heap`, so that a file has one tensor for all of them.
+
+        None if the environment has no state that a file can hold.
+        """
         if self._get is None:
             return None
         try:
-            return _encode(self._get())
+            return _encode(self._get(), heap)
         except (TypeError, NotImplementedError) as error:
             self._get = None
             warnings.warn(f"The environment's own state is not saved: {error}", stacklevel=2)
             return None
 
-    def load(self, saved: Any) -> bool:
+    def load(self, saved: Any, heap: torch.Tensor, device: Any = None) -> bool:
+        """Tensors that were not on the CPU go to `device`, or else to the environment's."""
         if saved is None or self._set is None:
             return False
-        self._set(self._decode(saved))
+        self._set(_decode(saved, heap, device or self._device))
         return True
 
-    def _decode(self, saved: Any) -> Any:
-        kind, value = saved
-        if kind == "dict":
-            return {self._decode(key): self._decode(item) for key, item in value}
-        if kind in ("list", "tuple"):
-            return (list if kind == "list" else tuple)(map(self._decode, value))
-        if kind in ("array", "scalar"):
-            dtype, shape, content = value
-            array = content.numpy().view(dtype).reshape(shape)
-            return array if kind == "array" else array[()]
-        return value.to(self._device) if kind == "device tensor" else value
+
+def heap_tensor(heap: bytearray) -> torch.Tensor:
+    return torch.from_numpy(np.array(heap, np.uint8))
 
 
-def _encode(value: Any) -> tuple[str, Any]:
+def _encode(value: Any, heap: bytearray) -> tuple[str, Any]:
+    def placed(content: bytes) -> tuple[int, int]:
+        heap.extend(content)
+        return len(heap) - len(content), len(heap)
+
     if isinstance(value, torch.Tensor):
+        content = value.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes()
         # A generator's state must stay on the CPU, wherever the simulator runs.
-        return "tensor" if value.is_cpu else "device tensor", value.detach().to("cpu", copy=True)
+        kind = "tensor" if value.is_cpu else "device tensor"
+        return kind, (str(value.dtype), tuple(value.shape), *placed(content))
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
-        content = torch.from_numpy(np.frombuffer(value.tobytes(), np.uint8).copy())
         kind = "array" if isinstance(value, np.ndarray) else "scalar"
-        return kind, (value.dtype.str, value.shape, content)
+        return kind, (value.dtype.str, value.shape, *placed(value.tobytes()))
     if isinstance(value, Mapping):
-        return "dict", [(_encode(key), _encode(item)) for key, item in value.items()]
+        return "dict", [(_encode(key, heap), _encode(item, heap)) for key, item in value.items()]
     if type(value) in (list, tuple):
-        return type(value).__name__, [_encode(item) for item in value]
+        return type(value).__name__, [_encode(item, heap) for item in value]
     if value is None or type(value) in (bool, int, float, str):
         return "value", value
     raise TypeError(f"it holds a {type(value).__name__}. Use tensors, arrays and plain values.")
+
+
+def _decode(saved: Any, heap: torch.Tensor, device: Any) -> Any:
+    kind, value = saved
+    if kind == "value":
+        return value
+    if kind == "dict":
+        return {_decode(key, heap, device): _decode(item, heap, device) for key, item in value}
+    if kind in ("list", "tuple"):
+        return (list if kind == "list" else tuple)(_decode(item, heap, device) for item in value)
+    dtype, shape, start, stop = value
+    content = heap[start:stop].clone()
+    if kind in ("array", "scalar"):
+        array = content.numpy().view(dtype).reshape(shape)
+        return array if kind == "array" else array[()]
+    tensor = content.view(_DTYPES[dtype]).reshape(shape)
+    return tensor.to(device) if kind == "device tensor" else tensor

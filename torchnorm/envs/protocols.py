@@ -21,7 +21,8 @@ class Autoreset(enum.Enum):
 
 
 def core_of(env: Any) -> Any:
-    return getattr(env, "unwrapped", env)
+    core = getattr(env, "unwrapped", None)  # which a wrapper lacks if its simulator does
+    return layers(env)[-1] if core is None else core
 
 
 def is_rsl_rl(env: Any) -> bool:
@@ -37,7 +38,8 @@ def is_batched(env: Any) -> bool:
     if not (hasattr(core, "num_envs") and hasattr(core, "single_observation_space")):
         return False
     shown = getattr(env, "observation_space", None)
-    unbatched = env is not core and shown == core.single_observation_space != core.observation_space
+    single, batched = core.single_observation_space, getattr(core, "observation_space", None)
+    unbatched = env is not core and batched is not None and shown == single != batched
     return not unbatched  # by a wrapper, as ManiSkill has one
 
 
@@ -92,7 +94,7 @@ def require_known(env: Any) -> None:
             "or stay in SB3 with torchnorm.adapters.sb3."
         )
     if not is_batched(env):
-        if not is_a(env, "Env") or getattr(core, "num_envs", 1) != 1:
+        if not is_a(env, "Env") or _looks_batched(env):
             raise TypeError(
                 f"{name} is not a kind of environment that torchnorm knows. Pass a gymnasium.Env, "
                 "a gymnasium VectorEnv, rsl_rl's VecEnv, or a simulator with num_envs, "
@@ -106,6 +108,13 @@ def require_known(env: Any) -> None:
         raise TypeError("This envpool is asynchronous. Make it with batch_size equal to num_envs.")
     elif not is_rsl_rl(env) and attribute(env, "single_action_space") is None:
         raise TypeError(f"{name} is a batch, so it needs a single_action_space.")
+
+
+def _looks_batched(env: Any) -> bool:
+    count = getattr(core_of(env), "num_envs", 1)
+    spaces = to_spec(env.observation_space), to_spec(env.action_space)
+    sizes = {leaf.shape[:1] for spec in spaces for _, leaf in spec.leaves()}
+    return bool(count != 1 and sizes == {(count,)})
 
 
 def spaces_of(env: Any) -> tuple[Spec, Spec]:
@@ -140,14 +149,14 @@ def reset_all(env: Any, seed: int) -> Any:
     return env.reset(**{} if is_from(core_of(env), "envpool") else {"seed": seed})[0]
 
 
-def reset_some(env: Any, mask: Tensor) -> Any:
+def reset_some(env: Any, mask: Any) -> Any:
     """Where autoreset is disabled."""
     core = core_of(env)
     if _is_maniskill(core):
         return env.reset(options={"env_idx": mask.nonzero().flatten()})[0]
     if hasattr(getattr(core, "cfg", None), "auto_reset"):
         return env.reset(env_ids=mask.nonzero().flatten())[0]
-    return env.reset(options={"reset_mask": mask if device_of(env) else mask.numpy().copy()})[0]
+    return env.reset(options={"reset_mask": mask})[0]
 
 
 def reset_mask(envs: int, options: dict[str, Any] | None, env_ids: Any) -> Any:

@@ -25,7 +25,7 @@ _WITHOUT_EFFECT = (
     "RenderCollection",
     "Monitor",
 )
-_OF_A_BATCH = ("num_envs", "device", "seed", "render_mode", "vectorization_mode")
+_OF_A_BATCH = ("num_envs", "device", "seed", "render_mode", "vectorization_mode", "record_metrics")
 MAX_TEXT, MAX_DEPTH = 1 << 20, 12  # past these, an argument is recorded by its hash or its type
 OPAQUE = "<opaque "
 
@@ -42,7 +42,7 @@ def record_of(env: Any) -> Record:
         return _single_record(env)
     stack = layers(env)
     outside = stack[: stack.index(core)] if core in stack else []
-    wrappers = [_call_text(layer) for layer in reversed(outside) if has_effect(layer)]
+    wrappers = [_call_text(layer, _OF_A_BATCH) for layer in reversed(outside) if has_effect(layer)]
     if is_a(core, "SyncVectorEnv"):
         record = _single_record(core.envs[0])
     elif is_a(core, "AsyncVectorEnv"):
@@ -84,8 +84,9 @@ def _unregistered_arguments(spec: Any) -> dict[str, Any]:
     }
 
 
-def _call_text(layer: Any) -> str:
-    arguments = ", ".join(f"{k}={_plain(v)!r}" for k, v in _arguments(layer).items())
+def _call_text(layer: Any, without: tuple[str, ...] = ()) -> str:
+    given = {name: value for name, value in _arguments(layer).items() if name not in without}
+    arguments = ", ".join(f"{name}={_plain(value)!r}" for name, value in given.items())
     return f"{type(layer).__name__}({arguments})"
 
 

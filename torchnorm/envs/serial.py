@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from torchnorm.envs import source
-from torchnorm.envs.own_state import OwnState
+from torchnorm.envs.own_state import OwnState, heap_tensor
 from torchnorm.envs.source import MAX_ABS, Episode, Transition
 from torchnorm.nested import pick
 from torchnorm.spaces import Spec, assemble
@@ -47,6 +47,8 @@ class _Player:
         entries = []
         for path, leaf in self._leaves:
             raw = np.asarray(pick(obs, path))
+            if raw.dtype.hasobject:
+                raw = raw.astype(float)
             if raw.shape != leaf.shape:
                 source.require_shape(source.entry_text(path), raw.shape, leaf.shape)
             surely_fine = raw.dtype.kind != "f" or float(np.vdot(raw, raw)) <= MAX_ABS
@@ -57,8 +59,11 @@ class _Player:
                 self.has_lost_values = True
         return entries
 
+    def seed_of(self, episode: int) -> int:
+        return source.seed_for(*self._key, episode)
+
     def _reset(self, episode: int) -> Any:
-        return self.env.reset(seed=source.seed_for(*self._key, episode))[0]
+        return self.env.reset(seed=self.seed_of(episode))[0]
 
     def start_episode(self) -> None:
         for _ in range(RESET_ATTEMPTS):
@@ -83,8 +88,8 @@ class _Player:
             raise TypeError("env.step must return (obs, reward, terminated, truncated, info).")
         raw_obs, reward, terminated, truncated, _ = result
         obs, reward = self._read(raw_obs), one_number("reward", reward)
-        terminated = bool(one_number("terminated", terminated))
-        ended = bool(one_number("truncated", truncated)) or terminated
+        terminated = bool(terminated is not None and one_number("terminated", terminated))
+        ended = bool(truncated is not None and one_number("truncated", truncated)) or terminated
         if obs is None or not abs(reward) <= MAX_ABS:
             return _Step(self.obs, 0.0, False, True, False)
         self.obs, self.total = obs, self.total + reward
@@ -128,7 +133,7 @@ class SerialSource:
         key: tuple[int, ...],
         whole_history: bool,
     ) -> None:
-        self.num_envs, self.skipped_steps = len(envs), 0
+        self.num_envs, self.skipped_steps, self.is_disturbed = len(envs), 0, False
         self._players = [
             _Player(env, obs_spec, (*key, i), whole_history) for i, env in enumerate(envs)
         ]
@@ -181,6 +186,11 @@ class SerialSource:
                     source.warn_about_bad_values()
                 self.skipped_steps += 1
 
+    def first_seed(self, episodes_ago: int) -> int:
+        """What the first environment's running episode, or an earlier one, was reset with."""
+        player = self._players[0]
+        return player.seed_of(player.next_episode - 1 - episodes_ago)
+
     def is_on_host(self) -> bool:
         return True
 
@@ -197,10 +207,10 @@ class SerialSource:
             player.obs, player.lengths, player.actions = [], [], bytearray()
             player.next_episode = max(player.next_episode, steps + 1)
 
-    def state_dict(self) -> dict[str, Any] | None:
-        players = self._players
+    def state_dict(self) -> dict[str, Any]:
+        players, heap = self._players, bytearray()
         if not all(player.obs for player in players):
-            return None
+            return {"kind": "serial", "next_episodes": [player.next_episode for player in players]}
         entries = zip(*(player.obs for player in players), strict=True)
         actions = bytearray().join(player.actions for player in players)
         return {
@@ -208,14 +218,19 @@ class SerialSource:
             "next_episodes": [player.next_episode for player in players],
             "totals": [player.total for player in players],
             "lengths": [player.lengths for player in players],
-            "actions": torch.from_numpy(np.array(actions, np.uint8)),
+            "actions": heap_tensor(actions),
             "obs": [torch.from_numpy(np.array(entry)) for entry in entries],
-            "own_states": [player.own_state.save() for player in players],
+            "own_states": [player.own_state.save(heap) for player in players],
+            "heap": heap_tensor(heap),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> list[int]:
         if state["kind"] != "serial":
             return list(range(self.num_envs))
+        if "obs" not in state:  # no episode had begun
+            for player, episode in zip(self._players, state["next_episodes"], strict=True):
+                player.next_episode = episode
+            return []
         action_bytes = self._action_spec.size * np.dtype(self._action_spec.dtype).itemsize
         logs = state["actions"].split([sum(row) * action_bytes for row in state["lengths"]])
         lost, self._obs = [], None
@@ -225,7 +240,7 @@ class SerialSource:
             player.obs = [entry[i].numpy() for entry in state["obs"]]
             # Replaying comes first even so: it also restores wrappers, such as the time limit.
             replayed = player.replay(self._action_spec)
-            loaded = player.own_state.load(state["own_states"][i])
+            loaded = player.own_state.load(state["own_states"][i], state["heap"])
             if not (replayed or (loaded and player.own_state.is_complete)):
                 lost.append(i)
                 player.start_episode()

@@ -1,12 +1,14 @@
 """What a trainer needs of its environments, whatever kind they are."""
 
 import warnings
+import weakref
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from torchnorm.envs.protocols import core_of
 from torchnorm.nested import Path, path_text
 from torchnorm.spaces import Spec
 
@@ -45,6 +47,7 @@ class Source(Protocol):
 
     num_envs: int
     skipped_steps: int  # those with a bad value, as of the last `finished_episodes`
+    is_disturbed: bool  # something else has played in its environments
 
     def observation(self) -> Any: ...
 
@@ -59,8 +62,8 @@ class Source(Protocol):
     def restart(self, steps: int) -> None:
         """Abandon the running episodes, for ones that a run of `steps` has not played."""
 
-    def state_dict(self) -> dict[str, Any] | None:
-        """None before the first observation. Call `finished_episodes` first."""
+    def state_dict(self) -> dict[str, Any]:
+        """Call `finished_episodes` first."""
 
     def load_state_dict(self, state: dict[str, Any]) -> list[int]:
         """Returns the environments that did not come back to their saved state."""
@@ -68,6 +71,24 @@ class Source(Protocol):
     def why_not_restored(self) -> str: ...
 
     def close(self) -> None: ...
+
+
+_USERS: "weakref.WeakValueDictionary[int, Source]" = weakref.WeakValueDictionary()
+
+
+def take_over(env: Any, user: Source | None = None) -> None:
+    """Call before playing in `env`, so that a trainer that has episodes there gives them up."""
+    if (earlier := _USERS.get(id(core_of(env)))) is not None:
+        earlier.is_disturbed = True
+    if user is not None:
+        _USERS[id(core_of(env))] = user
+
+
+def tensor_dtype(leaf: Spec) -> torch.dtype:
+    """torch cannot index with the wider unsigned types."""
+    signed = {"uint16": "int32", "uint32": "int64", "uint64": "int64"}
+    dtype: torch.dtype = getattr(torch, signed.get(leaf.dtype, leaf.dtype))
+    return dtype
 
 
 def seed_for(*key: int) -> int:

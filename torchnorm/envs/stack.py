@@ -19,7 +19,8 @@ def layers(env: Any) -> list[Any]:
 
 
 def _is_env(candidate: Any) -> bool:
-    return hasattr(candidate, "__dict__") and hasattr(candidate, "observation_space")
+    spaces = ("observation_space", "single_observation_space")
+    return hasattr(candidate, "__dict__") and any(hasattr(candidate, name) for name in spaces)
 
 
 def is_a(layer: Any, *class_names: str) -> bool:

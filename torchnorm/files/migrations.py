@@ -43,6 +43,7 @@ def _learner(kind: str, old: Content) -> Content:
         "waiting_steps": min(config["learning_starts"], config["buffer_size"]) - stored,
         "unlearned_steps": old["untrained_steps"],
         "updates": 0,
+        "warm_up": 0,
     }
 
 
@@ -57,6 +58,7 @@ def _rank(old: Content) -> Content:
             "actions": torch.cat([env["actions"] for env in envs]),
             "obs": [torch.stack(e) for e in zip(*(env["obs"] for env in envs), strict=True)],
             "own_states": [None] * len(envs),
+            "heap": None,
         }
     rewards = {
         "returns": old["returns"],

@@ -31,7 +31,14 @@ def _laid_out_like(weight: Tensor, gradient: Tensor) -> Tensor:
 class Adam:
     """`state` is laid out as in `torch.optim.Adam`'s `state_dict`."""
 
-    def __init__(self, parameters: Iterable[Tensor], learning_rate: Tensor, eps: float) -> None:
+    def __init__(
+        self,
+        parameters: Iterable[Tensor],
+        learning_rate: Tensor,
+        eps: float,
+        uses_backward: bool = False,
+    ) -> None:
+        self._uses_backward = uses_backward
         self.parameters = list(parameters)
         self._learning_rate, self._eps = learning_rate, eps
         self._one = learning_rate.new_ones((), dtype=torch.float32)
@@ -61,7 +68,14 @@ class Adam:
         """Of the parameters that learn, and of no others. A parameter without effect gets zeros."""
         if not (self.learning and loss.requires_grad):
             return [torch.zeros_like(weight) for weight in self.learning]
-        found = torch.autograd.grad(loss, self.learning, allow_unused=True)
+        found: Sequence[Tensor | None]
+        if self._uses_backward:  # the only way through reentrant checkpointing
+            for weight in self.learning:
+                weight.grad = None
+            loss.backward()
+            found = [weight.grad for weight in self.learning]
+        else:
+            found = torch.autograd.grad(loss, self.learning, allow_unused=True)
         return [
             torch.zeros_like(weight) if gradient is None else gradient
             for weight, gradient in zip(self.learning, found, strict=True)

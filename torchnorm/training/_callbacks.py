@@ -14,7 +14,8 @@ class Callback:
     """Override any of these methods, and pass an instance in a trainer's `callbacks`.
 
     Each may call `trainer.stop()` or `torchnorm.save(trainer, path)`. With several processes,
-    every rank runs its callbacks; `trainer.rank` tells them apart.
+    every rank runs its callbacks, and `trainer.rank` tells them apart. They cannot save the run in
+    `on_episodes`, which comes at different steps, or in `on_evaluation`, which only rank 0 has.
     """
 
     def on_start(self, trainer: Any) -> None:

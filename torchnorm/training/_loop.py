@@ -31,7 +31,9 @@ class Trainer(Run):
             if (out := self.parts.out) is not None:
                 self.parts.ranks.on_first(lambda: stack.enter_context(out.locked()))
             stack.enter_context(self.parts.randomness.forked())
-            self._recover()
+            stack.enter_context(torch.inference_mode(False))  # which also enables gradients
+            if self._mid_step:
+                self._restart_episodes("The last step failed")
             self._start_callbacks(stack, goal)
             self._save_to_out()  # an unwritable file fails before any training
             self._goal = goal
@@ -54,6 +56,7 @@ class Trainer(Run):
         """Returns why it stopped early, or 0."""
         source, algorithm, ranks = self.parts.source, self.parts.algorithm, self.parts.ranks
         config, reason, metrics = self.config, 0, None
+        randomness, is_stock = self.parts.randomness, self.agent.is_stock()
         self._cycle_start = self.steps, time.perf_counter()
         while self.steps < self._goal:
             # Ranks get a signal at different steps, and can agree only where they meet anyway.
@@ -61,15 +64,20 @@ class Trainer(Run):
                 wish = max(signals, default=0) + _STOP_REQUEST * self._wants_to_stop
                 if reason := ranks.largest(wish):
                     break
+            self._notice_disturbance()
             self._mid_step, metrics = True, None
-            self.parts.randomness.seed(self.steps)
-            step = source.step(algorithm.act(source.observation()))
+            randomness.seed(self.steps)
+            obs = source.observation()
+            with randomness.for_networks(is_stock):
+                action = algorithm.act(obs)
+            step = source.step(action)
             algorithm.record(step)
             self.parts.recorder.record(step)
             self.steps += self._stride
             if algorithm.is_due(self.steps):
                 learned_steps = self.steps - algorithm.unlearned_steps()
-                metrics = algorithm.update(learned_steps / config.total_timesteps)
+                with randomness.for_networks(is_stock):
+                    metrics = algorithm.update(learned_steps / config.total_timesteps)
             self._mid_step = False
             if self.has_just_passed(config.eval_every) and ranks.rank == 0:
                 self._evaluate()
@@ -100,16 +108,6 @@ class Trainer(Run):
             )
         return goal
 
-    def _recover(self) -> None:
-        """After an exception inside a step, nothing is known about the running episodes."""
-        if self._mid_step:
-            self._collect_episodes()
-            self.parts.source.restart(self.steps)
-            self.parts.recorder.interrupt()
-            self.parts.algorithm.end_episodes(list(range(self.config.num_envs)))
-            self._mid_step = False
-            warnings.warn("The last step failed, so all episodes start anew.", stacklevel=3)
-
     def _start_callbacks(self, stack: contextlib.ExitStack, goal: int) -> None:
         self._listeners = list(self._callbacks)
         if self._log_dir is not None and self.rank == 0:
@@ -121,8 +119,12 @@ class Trainer(Run):
             stack.callback(listener.on_end, self)
 
     def _notify(self, event: str, news: Any) -> None:
-        for listener in self._listeners:
-            getattr(listener, event)(self, news)
+        self._is_alone = event in ("on_episodes", "on_evaluation") and self.parts.ranks.size > 1
+        try:
+            for listener in self._listeners:
+                getattr(listener, event)(self, news)
+        finally:
+            self._is_alone = False
 
     def _report_episodes(self) -> None:
         self._collect_episodes()

@@ -224,13 +224,12 @@ def _changed_arithmetic(trainer: Trainer, content: dict[str, Any]) -> Iterator[s
     pairs = {
         "device": (saved["device"], device),
         "compile": (saved["config"].get("compile", False), trainer.config.compile),
+        "format": (content[archive.MARKER], archive.FORMAT_VERSION),
         "torch": (system["torch"], here["torch"]),
         "platform": (system["platform"], here["platform"]),
     }
     if device == "cpu":
         pairs["threads"] = system["threads"], here["threads"]
-    if isinstance(trainer.parts.algorithm, OffPolicy):  # format 1's runs sampled in another way
-        pairs["format"] = content[archive.MARKER], archive.FORMAT_VERSION
     changes = [f"{name} {old!r} is now {new!r}" for name, (old, new) in pairs.items() if old != new]
     if changes and trainer.steps:
         yield f"Its state is whole, but rounding and noise may differ: {', '.join(changes)}."

@@ -17,9 +17,11 @@ from torchnorm.agents._files import agent_content
 from torchnorm.distributed.ranks import Ranks
 from torchnorm.envs import making
 from torchnorm.envs.batch import BatchSource
+from torchnorm.envs.protocols import core_of
 from torchnorm.envs.record import record_of
 from torchnorm.envs.serial import SerialSource
-from torchnorm.envs.source import DIVERGED, Episode, Source, seed_for
+from torchnorm.envs.source import DIVERGED, Episode, Source, seed_for, take_over
+from torchnorm.envs.stack import is_a
 from torchnorm.files import archive
 from torchnorm.probe import Recorder, make_probe
 from torchnorm.training import _setup
@@ -99,15 +101,17 @@ class Run:
         else:
             self.agent = _setup.checked_agent(agent, kind.AGENT, envs)
         config = _setup.config_for(self.agent, kind.AGENT, config, hyperparameters)
-        self.config = config = dataclasses.replace(config, num_envs=envs.num_envs)
+        config = dataclasses.replace(config, num_envs=envs.num_envs)
         config.check_sizes()
         ranks.share_weights(self.agent.to(device))
 
         key = config.seed, ranks.rank
-        randomness = Randomness(key, device)
+        randomness = Randomness(key, device, envs.is_batch)
         algorithm = kind(self.agent, config, ranks, randomness.generator)
-        source = self._make_source(device, key)
-        recorder = Recorder(source, key, self.agent.actor_spec, self.agent.action_spec)
+        source = self._make_source(config, device, key)
+        for env in envs.members:
+            take_over(env, source)
+        recorder = Recorder(source, self.agent.actor_spec, self.agent.action_spec)
         self.parts = Parts(source, algorithm, ranks, randomness, out_file, recorder)
         if self.agent.reward_norm is not None:
             self.agent.reward_norm.gamma = config.gamma
@@ -119,11 +123,12 @@ class Run:
         self._unreported: list[Episode] = []
         self._goal = 0
         self._mid_step = False
+        self._is_alone = False  # in a callback that the other ranks are not in
         self.steps = 0
         self.evaluations: list[tuple[int, float]] = []
 
-    def _make_source(self, device: torch.device, key: tuple[int, int]) -> Source:
-        members, whole_history = self._envs.members, self.config.whole_history
+    def _make_source(self, config: Any, device: torch.device, key: tuple[int, int]) -> Source:
+        members, whole_history = self._envs.members, config.whole_history
         specs = self.agent.obs_spec, self.agent.action_spec
         if not self._envs.is_batch:
             return SerialSource(members, *specs, device, key, whole_history)
@@ -131,6 +136,15 @@ class Run:
         return BatchSource(
             members[0], *specs, device, seed_for(*key), whole_history, needs_final_obs
         )
+
+    @property
+    def config(self) -> Any:
+        """The hyperparameters."""
+        return self.parts.algorithm.config
+
+    @config.setter
+    def config(self, config: Any) -> None:
+        self.parts.algorithm.config = config
 
     @property
     def mean_return(self) -> float:
@@ -162,6 +176,20 @@ class Run:
             self._recent_lengths.append(episode.length)
             self._unreported.append(episode)
 
+    def _notice_disturbance(self) -> None:
+        if self.parts.source.is_disturbed:
+            self.parts.source.is_disturbed = False
+            if self.steps:
+                self._restart_episodes("Something else has played in the training environment")
+
+    def _restart_episodes(self, reason: str) -> None:
+        self._collect_episodes()
+        self.parts.source.restart(self.steps)
+        self.parts.recorder.interrupt()
+        self.parts.algorithm.end_episodes(list(range(self.config.num_envs)))
+        self._mid_step = False
+        warnings.warn(f"{reason}, so all episodes start anew.", stacklevel=3)
+
     def _weights_are_finite(self) -> torch.Tensor:
         return torch.stack([weight.isfinite().all() for weight in self.agent.parameters()]).all()
 
@@ -172,6 +200,9 @@ class Run:
                 "The trainer was stopped inside a step, so a file would not resume exactly. "
                 "Resume the last checkpoint, or save trainer.agent alone."
             )
+        if self._is_alone:
+            raise RuntimeError("All ranks must save a run together: in on_step or on_update.")
+        self._notice_disturbance()
         if not self._weights_are_finite():
             raise RuntimeError(f"The weights hold NaN or infinity. {DIVERGED}")
         self._collect_episodes()
@@ -207,7 +238,7 @@ class Run:
 
     def _shared_state(self) -> dict[str, Any]:
         # Some environments change the attributes by which they are recognized as they run.
-        is_cheap = not self._envs.is_batch or not self._envs.can_make_more
+        is_cheap = not is_a(core_of(self._envs.members[0]), "AsyncVectorEnv")
         return {
             "algorithm": self.ALGORITHM.NAME,
             "config": vars(self.config),

@@ -29,7 +29,6 @@ class Environments:
     obs_spec: Spec
     action_spec: Spec
     record: Record
-    can_make_more: bool  # whether `env_fn` gives single ones, and so one for evaluation
 
 
 def make_envs(env_fn: Callable[[], Any], config: Any, needs_spare: bool) -> Environments:
@@ -45,11 +44,11 @@ def make_envs(env_fn: Callable[[], Any], config: Any, needs_spare: bool) -> Envi
             )
         if needs_spare:
             raise ValueError("Evaluating beside a batch needs eval_env_fn=, or --eval-env-fn.")
-        return Environments([first], True, count, *described, False)
+        return Environments([first], True, count, *described)
     if config.vectorize != "serial":
         batch = making.vectorized(first, env_fn, config.num_envs, config.vectorize)
         first.close()
-        return Environments([batch], True, config.num_envs, *described, True)
+        return Environments([batch], True, config.num_envs, *described)
     envs = [first, *(env_fn() for _ in range(config.num_envs - 1 + needs_spare))]
     for env in envs[1:]:
         making.require_raw(env)
@@ -57,7 +56,7 @@ def make_envs(env_fn: Callable[[], Any], config: Any, needs_spare: bool) -> Envi
         raise ValueError("env_fn must make a new environment each time it is called.")
     if needs_spare:
         envs.pop().close()
-    return Environments(envs, False, len(envs), *described, True)
+    return Environments(envs, False, len(envs), *described)
 
 
 def checked_callbacks(callbacks: Any) -> list[Callback]:

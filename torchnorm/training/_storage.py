@@ -9,7 +9,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from torchnorm.envs.source import Transition
+from torchnorm.envs.source import Transition, tensor_dtype
 from torchnorm.files.bulk import copy_into
 from torchnorm.nested import pick
 from torchnorm.spaces import Spec, assemble
@@ -27,7 +27,7 @@ class Storage:
         self._layout = {"action": (action.shape, action.dtype), "reward": ((), torch.float32)}
         self._layout |= dict.fromkeys(flags, ((), torch.bool))
         for (before, after, _), (_, leaf) in zip(self._entries, spec.leaves(), strict=True):
-            self._layout[before] = self._layout[after] = leaf.shape, getattr(torch, leaf.dtype)
+            self._layout[before] = self._layout[after] = leaf.shape, tensor_dtype(leaf)
 
     def _allocate(self, rows: int) -> TensorDict:
         columns = {

@@ -2,7 +2,7 @@
 
 import abc
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar
 
 import torch
@@ -11,12 +11,11 @@ from torch import Tensor
 from torchnorm.agents._networks import in_eval_mode
 from torchnorm.distributed.ranks import Ranks
 from torchnorm.envs.source import Transition
-from torchnorm.training._adam import learning_rate_on
+from torchnorm.training._adam import Adam, learning_rate_on
 from torchnorm.training._compiling import compiled, tracing_gradients
 from torchnorm.training._hyperparameters import Config
 from torchnorm.training._rewards import RewardScaler
 from torchnorm.training._storage import Storage
-
 
 LEAST_ENVS_TO_COMPILE = 256  # on a CPU; with fewer, entering compiled code costs more than acting
 
@@ -94,6 +93,10 @@ class Algorithm(abc.ABC):
         yield
         if self._has_modes:
             self.agent.eval()
+
+    def _adam(self, parameters: Iterable[Tensor], eps: float) -> Adam:
+        uses_backward = not (self.config.compile or self.agent.is_stock())
+        return Adam(parameters, self.learning_rate, eps, uses_backward)
 
     def _schedule(self, progress: float) -> None:
         share = max(1 - progress, 0.0) if self.anneals() else 1.0

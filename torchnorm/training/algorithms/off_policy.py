@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from torchnorm.envs.source import Transition
-from torchnorm.training._adam import Adam
 from torchnorm.training._hyperparameters import Config
 from torchnorm.training._storage import Replay
 from torchnorm.training.algorithms.base import Algorithm
@@ -32,7 +31,10 @@ class OffPolicyConfig(Config):
     learning_starts: int = 100
     """Random steps before the first gradient step."""
     refill_steps: int = 10_000
-    """Steps that an imported agent, or a run without its buffer, plays before it learns again."""
+    """Steps that an imported agent, or a run without its buffer, plays before it learns again.
+
+    An imported agent's learning rate then rises from 0 over as many gradient steps.
+    """
     batch_size: int = 256
     """Transitions per gradient step."""
     tau: float = 0.005
@@ -69,7 +71,7 @@ class OffPolicy(Algorithm):
 
     NEEDS_FINAL_OBS = True
     TARGETS: ClassVar[tuple[str, ...]] = ("critic",)
-    _COUNTERS = ("random_steps", "waiting_steps", "unlearned_steps", "updates")
+    _COUNTERS = ("random_steps", "waiting_steps", "unlearned_steps", "updates", "warm_up")
     storage: Replay
 
     def __init__(self, *parts: Any) -> None:
@@ -86,8 +88,8 @@ class OffPolicy(Algorithm):
         trained_buffers = [buffer for network in trained for buffer in network.buffers()]
         self._buffer_pairs = list(zip(self.targets.buffers(), trained_buffers, strict=True))
         self.optimizers = {
-            "policy": Adam(self._policy_parameters(), self.learning_rate, eps=1e-8),
-            "critic": Adam(agent.critic.parameters(), self.learning_rate, eps=1e-8),
+            "policy": self._adam(self._policy_parameters(), eps=1e-8),
+            "critic": self._adam(agent.critic.parameters(), eps=1e-8),
         }
         self.counts = dict.fromkeys(self._COUNTERS, 0)
         self.counts["random_steps"] = config.learning_starts
@@ -121,7 +123,8 @@ class OffPolicy(Algorithm):
         if "targets" in found:
             self.targets.load_state_dict(found["targets"])
         self.counts["random_steps"] = 0
-        self.refill(self.config.refill_steps)
+        # Adam starts without its averages, and on few transitions, where full steps undo a policy.
+        self.counts["warm_up"] = self.refill(self.config.refill_steps)
 
     def refill(self, steps: int) -> int:
         """A trained agent would lose much by learning from few transitions, or random ones."""
@@ -170,6 +173,8 @@ class OffPolicy(Algorithm):
 
     def update(self, progress: float) -> dict[str, Tensor]:
         self._schedule(progress)
+        if self.counts["updates"] < self.counts["warm_up"]:
+            self.learning_rate.mul_((self.counts["updates"] + 1) / self.counts["warm_up"])
         updates = self.config.gradient_steps or self.unlearned_steps()
         metrics: dict[str, Tensor] = {}
         for optimizer in self.optimizers.values():

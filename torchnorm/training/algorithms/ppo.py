@@ -10,7 +10,6 @@ from torch import Tensor
 from torchnorm.agents import PPOAgent
 from torchnorm.agents._mlp import call
 from torchnorm.envs.source import Transition
-from torchnorm.training._adam import Adam
 from torchnorm.training._large_batches import LEAST_ROWS, LargeBatches
 from torchnorm.training._storage import Rollout
 from torchnorm.training.algorithms.base import Algorithm
@@ -27,7 +26,7 @@ class PPOAlgorithm(Algorithm):
     def __init__(self, *parts: Any) -> None:
         super().__init__(*parts)
         head, envs = self.agent.actions, self.config.num_envs
-        self.optimizer = Adam(self.agent.parameters(), self.learning_rate, eps=1e-5)
+        self.optimizer = self._adam(self.agent.parameters(), eps=1e-5)
         self._noise = self.optimizer.parameters[0].new_zeros(envs, head.size)
         self.storage = Rollout(self.agent.obs_spec, head.mode(self._noise)[0], envs)
         self._policy = self._for_acting(self._explore)
