@@ -100,7 +100,7 @@ def _played_sections(module: nn.Module, env: Any, policy: Act | None) -> dict[st
         }
     }
     source, returns = source_for(actor, env), list[float]()
-    recorder = Recorder(source, (_SEED,), actor.obs_spec, actor.action_spec)
+    recorder = Recorder(source, actor.obs_spec, actor.action_spec)
     with actor.at_rest(), own_randomness(actor.device):
         for _ in range(MAX_STEPS_FOR_A_RETURN):
             if recorder.phase == "done" and returns:
