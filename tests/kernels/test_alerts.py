@@ -43,11 +43,12 @@ def test_every_kind_notices_on_every_back_end(device, few_uses, kind):
         call(kind().to(device), 5)
 
 
-def test_statistics_that_were_set_by_hand_or_frozen_count_as_meant(few_uses):
+def test_statistics_that_were_set_by_hand_or_frozen_count_as_meant(few_uses, recwarn):
     fixed = ObsNorm(3)
     fixed.running_var.fill_(4)
     call(fixed, 9)
     call(ObsNorm(3).freeze(), 9)
+    assert not recwarn
 
 
 def wiped(norm):
