@@ -53,6 +53,14 @@ class Stored:
         self.shape = torch.Size(description["shape"])
 
     def read_into(self, target: Tensor) -> None:
+        try:
+            is_sound = self._read(target) == self._checksum
+        except zipfile.BadZipFile:
+            is_sound = False
+        if not is_sound:
+            raise ValueError(f"the checksum of its {self._name} is wrong, so it was damaged.")
+
+    def _read(self, target: Tensor) -> str:
         with open_for_reading(self._path) as file, zipfile.ZipFile(file) as archive:
             member = archive.getinfo(_member_name(archive, self._name))
             size = math.prod(self.shape) * target.element_size()
@@ -64,8 +72,7 @@ class Stored:
                     content = bytearray(source.read(len(piece)))
                     checksum.update(content)
                     piece.copy_(torch.frombuffer(content, dtype=torch.uint8))
-        if checksum.hexdigest() != self._checksum:
-            raise ValueError(f"the checksum of its {self._name} is wrong, so it was damaged.")
+        return checksum.hexdigest()
 
 
 def copy_into(target: Tensor, source: Tensor | Stored) -> None:

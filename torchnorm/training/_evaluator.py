@@ -1,6 +1,7 @@
 """Evaluation during training."""
 
 import contextlib
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -22,7 +23,9 @@ class Evaluator:
         if any(core_of(env) is core_of(other) for other in self._in_training):
             raise ValueError("eval_env_fn must give another environment than the one in training.")
         self._batch = env if is_batched(env) else None
-        with contextlib.closing(env) if self._batch is None else contextlib.nullcontext():
+        closing = contextlib.closing(env) if self._batch is None else contextlib.nullcontext()
+        with closing, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*have seen no data")  # before PPO's first update
             return evaluate(agent, env, episodes, EVALUATION_SEED).mean_return
 
     def close(self) -> None:
