@@ -244,11 +244,11 @@ def test_an_environment_without_its_time_limit_is_made_again_without_it(tmp_path
 def test_a_damaged_buffer_stops_a_resume_but_not_a_load(tmp_path):
     trainer = short_run("sac", "Pendulum-v1", out=tmp_path / "run").learn(100)
     content = bytearray((tmp_path / "run").read_bytes())
-    row = trainer.parts.algorithm.storage.data["obs_0"][90]
+    row = trainer.parts.algorithm.storage.data["next_0"][90]
     content[content.rindex(row.numpy().tobytes())] ^= 1
     (tmp_path / "run").write_bytes(content)
     assert_same(torchnorm.load(tmp_path / "run").state_dict(), trainer.agent.state_dict())
-    with pytest.raises(torchnorm.CheckpointError, match="obs_0"):
+    with pytest.raises(torchnorm.CheckpointError, match="checksum of its 0/next_0"):
         resume(tmp_path / "run")
 
 
