@@ -42,7 +42,7 @@ def mlp(inputs: int, hidden: Sequence[int], outputs: int, activation: str) -> nn
 
 
 def call(module: Any, x: Any) -> Any:
-    """`module(x)`. For a stock layer that nothing watches, without torch's layers of calls."""
+    """`module(x)`. For a stock layer that has no hooks, without torch's overhead."""
     if is_compiling():
         return module(x)
     own, kind = module.__dict__, type(module)
@@ -71,7 +71,11 @@ def call(module: Any, x: Any) -> Any:
 
 def like_weights(x: Tensor, layers: Any) -> Tensor:
     """`x` on the device, and in the dtype, of the first layer."""
-    first = next(iter(layers._modules.values()))
-    weight = getattr(first, "weight", None) if is_compiling() else first._parameters.get("weight")
-    weight = next(layers.parameters()) if weight is None else weight  # which is slow
-    return x if x.dtype is weight.dtype and x.is_cpu and weight.is_cpu else x.to(weight)
+    first, compiling = next(iter(layers._modules.values())), is_compiling()
+    weight = getattr(first, "weight", None) if compiling else first._parameters.get("weight")
+    if weight is None:
+        weight = next(layers.parameters())  # the slow way, which works for any layer
+    # Compiled, `is_cpu` puts the weight into the graph a second time, which fails on torch 2.4.
+    if not compiling and x.dtype is weight.dtype and x.is_cpu and weight.is_cpu:
+        return x
+    return x.to(weight.device, weight.dtype)

@@ -51,14 +51,26 @@ def resume(
     stays as the file has it.
 
     Args:
+        path: A file that a trainer wrote to `out`, or that `torchnorm.save(trainer, path)` wrote.
         env_id: By default the file's environment is made again. One that has wrappers or is not
             registered must be given, by id or as `env_fn`.
+        env_fn: A function that makes the environment, in place of `env_id`.
         allow_other_env: Go on in an environment that differs from the file's.
         total_timesteps: A new length for the run, which also stretches its schedules.
         learning_rate: A new rate. With annealing it is the rate at step 0, as before.
-        num_envs: With a new number all episodes start anew. A batch brings its own.
+        eval_every: A new number of steps between evaluations.
+        checkpoint_every: A new number of steps between saves to `out`.
+        num_envs: With a new number all episodes start anew. A batched simulator sets it itself.
+        compile: Whether to use `torch.compile` from here on.
+        eval_env_fn: A function that makes the environment for evaluations.
+        agent: A subclassed or modified agent to load into.
+        callbacks: They are not stored in the file, so give them again.
+        device: Where to train. It may differ from the device that saved the file.
         out: Where `learn` saves, which may be `path` itself. By default it saves nothing.
-        agent: A subclassed or modified agent to load into. The rest is as for the trainers.
+        overwrite: Let `out` replace a file other than `path`.
+        log_dir: A folder for TensorBoard's logs. By default nothing is logged.
+        progress: Show a progress bar.
+        distributed: Train together with the other processes of `torchrun`.
     """
     content = archive.read(path)
     with files.blaming(path):
@@ -157,46 +169,63 @@ def _is_the_same_environment(
 def _restore(
     trainer: Trainer, content: dict[str, Any], trace: Trace | None, env: Any
 ) -> Iterator[str]:
-    """Yields what could not be restored."""
-    saved, source, algorithm = content["trainer"], trainer.parts.source, trainer.parts.algorithm
+    """Yields what could not be restored, as the two functions below do."""
+    saved, parts = content["trainer"], trainer.parts
     then = len(saved["ranks"]), saved["config"]["num_envs"]
-    now = trainer.parts.ranks.size, trainer.config.num_envs
-    rank = trainer.rank % then[0]
+    now = parts.ranks.size, trainer.config.num_envs
+    rank = trainer.rank % len(saved["ranks"])
     own, prefix = saved["ranks"][rank], f"{rank}/"
     trainer.restore_counters(saved, own)
-    recorder = trainer.parts.recorder
-    recorder.restore(trace, saved.get("recorder"))
-    algorithm.load_state_dict(saved["learner"])
-    columns = {
-        k.removeprefix(prefix): v for k, v in content["bulk"].items() if k.startswith(prefix)
-    }
-    has_replay = isinstance(algorithm, OffPolicy)
-    if columns and (has_replay or then == now):
+    parts.recorder.restore(trace, saved.get("recorder"))
+    parts.algorithm.load_state_dict(saved["learner"])
+    has_replay = isinstance(parts.algorithm, OffPolicy)
+    if has_replay or then == now:
+        columns = {
+            name.removeprefix(prefix): column
+            for name, column in content["bulk"].items()
+            if name.startswith(prefix)
+        }
+        yield from _restore_transitions(trainer, columns, own)
+    if then == now:
+        yield from _restore_episodes(trainer, own, trace, env)
+        return
+    parts.source.restart(trainer.steps)
+    parts.recorder.interrupt()
+    yield (
+        f"It had {then[0]} process(es) with {then[1]} environment(s) each, and now has "
+        f"{now[0]} with {now[1]}, so new episodes start."
+    ) + ("" if has_replay else " The unfinished rollout is dropped.")
+
+
+def _restore_transitions(
+    trainer: Trainer, columns: dict[str, Any], own: dict[str, Any]
+) -> Iterator[str]:
+    algorithm = trainer.parts.algorithm
+    if columns:
         algorithm.storage.restore(columns, own["position"])
     elif isinstance(algorithm, OffPolicy) and trainer.steps:
         steps = algorithm.refill(min(trainer.steps, trainer.config.refill_steps))
         yield f"The file has no replay buffer, so learning waits for {steps} new steps."
-    if then != now:
-        source.restart(trainer.steps)
-        recorder.interrupt()
-        yield (
-            f"It had {then[0]} process(es) with {then[1]} environment(s) each, and now has "
-            f"{now[0]} with {now[1]}, so new episodes start."
-        ) + ("" if has_replay else " The unfinished rollout is dropped.")
-        return
+
+
+def _restore_episodes(
+    trainer: Trainer, own: dict[str, Any], trace: Trace | None, env: Any
+) -> Iterator[str]:
+    source, algorithm = trainer.parts.source, trainer.parts.algorithm
     algorithm.rewards.load_state_dict(own["rewards"])
     with trainer.parts.randomness.forked():
         lost = source.load_state_dict(own["source"]) if own["source"] else []
-    if lost:
-        algorithm.end_episodes(lost)
-        if 0 in lost:
-            recorder.interrupt()
-        cause = _what_has_changed(trainer, trace, env) if len(lost) == source.num_envs else None
-        which = f"Environment(s) {lost}" if len(lost) <= 8 else f"{len(lost)} environments"
-        yield (
-            f"{which} did not return to the saved state, so new episodes start there. "
-            + (cause or source.why_not_restored())
-        )
+    if not lost:
+        return
+    algorithm.end_episodes(lost)
+    if 0 in lost:
+        trainer.parts.recorder.interrupt()
+    cause = _what_has_changed(trainer, trace, env) if len(lost) == source.num_envs else None
+    which = f"Environment(s) {lost}" if len(lost) <= 8 else f"{len(lost)} environments"
+    yield (
+        f"{which} did not return to the saved state, so new episodes start there. "
+        + (cause or source.why_not_restored())
+    )
 
 
 def _what_has_changed(trainer: Trainer, trace: Trace | None, env: Any) -> str | None:
