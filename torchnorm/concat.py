@@ -15,14 +15,19 @@ _ONE_HOT = ("Discrete", "MultiDiscrete")
 
 
 class ConcatObs(nn.Module):
-    """Flattens and concatenates an observation's entries, in float32, for an MLP.
+    """Flattens the entries of an observation and joins them into one float32 vector, for an MLP.
 
-    Entries are ordered by key, never by insertion or hash. Discrete ones become one-hot. Entries
-    that the space doesn't have are ignored. `out_features` is the width of the result.
+    Entries are sorted by key, so the order in which a dict was filled does not matter. Discrete
+    entries become one-hot. Entries that the space does not have are ignored.
 
     Args:
-        order: All keys, in the order to use instead. A tuple is a nested key. It is saved in
-            `state_dict`, and loading brings it back.
+        shape_or_space: Describes one observation: an int, a shape, a space, or a dict or tuple of
+            these.
+        order: All keys, in the order to use instead of the sorted one. A tuple is a nested key.
+            `state_dict` keeps this order.
+
+    Attributes:
+        out_features (int): The length of the vector.
     """
 
     _ranks: list[int] | None = None  # with `order`, each part's place among the sorted ones
@@ -42,6 +47,7 @@ class ConcatObs(nn.Module):
             self._arrange(_ranks_of(order, [path for path, *_ in self._parts]))
 
     def forward(self, observation: Any) -> Tensor:
+        """Join `observation`, one or a batch, into a tensor of shape (..., out_features)."""
         is_tensor = self._is_one_vector and type(observation) is Tensor
         if is_tensor and observation.shape[-1:] == (self.out_features,):
             return observation.float()
@@ -71,7 +77,7 @@ class ConcatObs(nn.Module):
         self._parts, self._ranks = [by_rank[rank] for rank in ranks], ranks
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        """No buffer holds the order, so no cast or `to_empty` can spoil it."""
+        """The order is not a buffer, so that no cast or `to_empty` can spoil it."""
         if self._ranks is not None:
             with torch.inference_mode(False):
                 order = torch.tensor(self._ranks, dtype=torch.float64, device="cpu")

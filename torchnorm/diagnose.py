@@ -34,27 +34,35 @@ _ALTERNATIVES = {
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
-    """`cause` is never_updated, already_normalized, permuted, changed_units, constant_now_moves,
-    heavy_clipping or skipped_values. `key` is the entry of a dict, and `features` are flat indices.
-    """
+    """One likely fault."""
 
     cause: str
+    """Its kind. `diagnose` gives `never_updated`, `already_normalized`, `permuted`,
+    `changed_units`, `constant_now_moves`, `heavy_clipping` or `skipped_values`. `verify` may also
+    give `different_actions`, `different_spaces`, `different_dynamics` or `different_rewards`.
+    """
     message: str
+    """What was seen and what to do about it, in words."""
     features: tuple[int, ...] = ()
+    """The features concerned, as indices into the flattened observation or entry."""
     key: Path = ()
+    """For a dict or tuple observation, the keys that lead to the entry concerned."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Report:
-    """`unchecked` names the questions that these observations could not answer."""
+    """What `diagnose` found. Print it to read it."""
 
     findings: tuple[Finding, ...]
+    """The likely faults, each with a `cause` and a `message`."""
     samples: int
+    """How many observations were given."""
     unchecked: tuple[str, ...] = ()
+    """What could not be checked with these observations, and why."""
 
     @property
     def ok(self) -> bool:
-        """Nothing was found, which does not prove that nothing is wrong."""
+        """Whether nothing was found. That does not prove that nothing is wrong."""
         return not self.findings
 
     def __str__(self) -> str:
@@ -67,9 +75,14 @@ class Report:
 
 
 def diagnose(agent_or_norm: nn.Module, observations: Any) -> Report:
-    """Compare raw observations, as the agent gets them, with its statistics. Nothing changes.
+    """Look for reasons why observations do not match a normalizer's statistics.
 
-    `observations` is a batch or a list. Several whole episodes give the surest answer.
+    It returns a report with `ok`, `findings` and `unchecked`, and changes nothing.
+
+    Args:
+        agent_or_norm: An `ObsNorm`, or a module that holds exactly one.
+        observations: Raw observations as the agent gets them, in a batch or a list. Several whole
+            episodes give the surest answer.
     """
     norm, findings, unchecked, samples = _obs_norm_in(agent_or_norm), [], [], 0
     for path, leaf in norm.leaves():
@@ -108,7 +121,7 @@ def _gather(observations: Any, path: Path) -> torch.Tensor:
 
 
 def _examine(norm: ObsNorm, x: np.ndarray, samples: int) -> Iterator[Finding | str]:
-    """Gives findings, and as text what could not be checked."""
+    """Yields a `Finding` for each fault, and a string for each check that was not possible."""
     bad = ~(np.abs(x) <= norm.read_setting("max_abs"))
     skipped = norm.skipped_count.flatten().cpu().numpy()
     if (spoiled := np.flatnonzero(bad.any(0) | (skipped > 0))).size:
@@ -141,7 +154,7 @@ def _resolution(mean: np.ndarray) -> np.ndarray:
 
 
 def constant_features(norm: ObsNorm) -> np.ndarray:
-    """Internal. Whether each feature stood still in training."""
+    """Internal. Whether each feature was constant in training."""
     mean, var, count = map(_flat, (norm.running_mean, norm.running_var, norm.running_count))
     # gymnasium's and SB3's prior gives a constant feature a variance of this size.
     from_prior = 1.01e-4 * (1 + mean**2) / np.maximum(count, 1)

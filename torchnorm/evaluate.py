@@ -22,13 +22,16 @@ SUSPICIOUS_LENGTH = 50_000
 
 @dataclasses.dataclass(frozen=True)
 class Evaluation:
-    """Raw, undiscounted returns and lengths, one per episode."""
+    """The episodes that `evaluate` played."""
 
     returns: list[float]
+    """The sum of each episode's rewards, neither scaled nor discounted."""
     lengths: list[int]
+    """The number of steps in each episode."""
 
     @property
     def mean_return(self) -> float:
+        """The mean of `returns`."""
         return statistics.fmean(self.returns)
 
 
@@ -41,16 +44,20 @@ def evaluate(
     deterministic: bool = True,
     policy: Act | None = None,
 ) -> Evaluation:
-    """Play `episodes`. Episode i is reset with `seed + i`.
+    """Play some episodes, and return their `returns`, `lengths` and `mean_return`.
+
+    The policy is in eval mode meanwhile, and its normalizers do not learn.
 
     Args:
-        agent: A torchnorm agent; a module, which gets a batch of tensors and returns actions, a
-            Distribution or a Discrete's logits; or a function from an observation to an action.
-        env: An id, an environment, or a function that makes one. It warns if that is not the
-            one that an agent was trained on. A batch is reset once, with `seed`, and its
-            environments share the episodes evenly.
-        deterministic: If false, actions are sampled, with noise that follows from `seed`.
-        policy: The part of a module that acts, if that is not its `forward`.
+        agent: One of three things. A torchnorm agent. A module, which gets a batch of tensors and
+            returns actions, a Distribution, or logits for a Discrete space. Or a function from an
+            observation to an action.
+        env: An id, an environment, or a function that makes one. There is a warning if it differs
+            from the one that a torchnorm agent was trained on.
+        episodes: How many to play. In a batch, the environments share them evenly.
+        seed: Episode i is reset with `seed + i`. A batch is reset once, with `seed`.
+        deterministic: If false, actions are sampled, with noise that `seed` decides.
+        policy: The method or submodule that acts, if that is not the module's `forward`.
     """
     return play(agent, env, episodes, seed, lambda obs: None, deterministic, policy)
 
@@ -64,6 +71,7 @@ def play(
     deterministic: bool = True,
     policy: Act | None = None,
 ) -> Evaluation:
+    """`evaluate`, which also shows each observation to `on_observation`."""
     if episodes < 1 or seed < 0:
         raise ValueError(f"episodes must be 1 or more and seed 0 or more, got {episodes}, {seed}.")
     with contextlib.ExitStack() as cleanup:
@@ -97,7 +105,7 @@ class _Player:
     on_observation: Callable[[Any], None]
 
     def batch_episodes(self, episodes: int, seed: int) -> list[tuple[float, int]]:
-        """Each environment's share is fixed: the first to finish would be the shortest."""
+        """Each environment plays a fixed share. Taking the first to end would favour short ones."""
         actor, played = self.actor, {}
         specs = actor.obs_spec, actor.action_spec
         source = BatchSource(self.env, *specs, actor.device, seed, bootstraps=False)

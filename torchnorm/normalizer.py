@@ -20,7 +20,7 @@ Self = TypeVar("Self", bound="Normalizer")
 
 
 class Normalizer(nn.Module):
-    """The base of all normalizers. One for a dict has no buffers: its entries have them.
+    """The base of all normalizers. A normalizer for a dict has one child per entry, and no buffers.
 
     Members whose docstring starts with "Internal", and the attributes `alerts`, `sync_history` and
     `home_pid`, are for the rest of torchnorm. They may change in any release.
@@ -74,16 +74,17 @@ class Normalizer(nn.Module):
         return all(norm.read_setting("frozen") for norm in normalizers_in(self))
 
     def freeze(self: Self) -> Self:
-        """Stop learning until `unfreeze()`. The flag is saved with the state."""
+        """Stop learning until `unfreeze()`, and return this module. `state_dict` keeps the flag."""
         self.write_settings(frozen=True)
         return self
 
     def unfreeze(self: Self) -> Self:
+        """Learn again after `freeze()`, and return this module."""
         self.write_settings(frozen=False)
         return self
 
     def reset(self) -> None:
-        """Forget all data. Settings and `freeze()` stay."""
+        """Forget all data. The settings stay, and a frozen normalizer stays frozen."""
         for norm in normalizers_in(self):
             norm.overwrite_learned(norm.blank_buffers())
             norm.alerts.start_over(norm.skipped_count)
@@ -109,7 +110,7 @@ class Normalizer(nn.Module):
         return found.pop()
 
     def write_settings(self, **settings: Any) -> None:
-        """Internal."""
+        """Internal. Changes these settings here and in every entry's normalizer."""
         values = settings_codec.encode(**settings)
         for norm in normalizers_in(self):
             with norm.sync_history.own_write():
@@ -130,7 +131,7 @@ class Normalizer(nn.Module):
             store(self.get_buffer(name), value)
 
     def _apply(self: Self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Follow `.to(device)`, but not `.half()` and its kin. `to_empty` leaves no garbage."""
+        """Follow `.to(device)`, but stay float64 under casts. `to_empty` gives a blank state."""
         before = {id(buffer): buffer for buffer in self._buffers.values()}
 
         def keep_float64(tensor: Tensor) -> Tensor:
@@ -157,9 +158,9 @@ class Normalizer(nn.Module):
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        """Plain data, under release 1's names.
+        """Plain data, under the attribute names of release 1.
 
-        It must make no tensor: one on its way to a spawned process has to outlive the pickling.
+        It must create no tensor: one that is sent to a spawned process has to outlive the pickling.
         """
         state = dict(self.__dict__)
         if self._buffers:
@@ -184,7 +185,7 @@ class Normalizer(nn.Module):
             self.sync_history.mark()
 
     def _own_buffers(self) -> None:
-        """Replace adopted tensors that kernels or later in-place updates could not use."""
+        """Copy any loaded buffer that the kernels could not update in place."""
         with torch.inference_mode(False):
             for name, buffer in self._buffers.items():
                 assert buffer is not None
@@ -216,11 +217,11 @@ class Normalizer(nn.Module):
             self.alerts.start_over(self.skipped_count)
 
     def _make_room(self, state_dict: dict[str, Any], prefix: str) -> None:
-        """Reconcile, after the checks, entries whose size may differ from the saved one."""
+        """Before a load, resize the buffers whose size may differ from the saved one."""
 
 
 def discards_values(conversion: Callable[[Tensor], Tensor]) -> bool:
-    """A parent's `to_empty` reaches us only as this function. No copy can leave `meta`."""
+    """Whether `conversion` is `to_empty`, the only one that takes a tensor off the meta device."""
     try:
         return not conversion(torch.empty(1, device="meta")).is_meta
     except (RuntimeError, TypeError):
@@ -228,7 +229,7 @@ def discards_values(conversion: Callable[[Tensor], Tensor]) -> bool:
 
 
 def _constants_from_buffers(norm: Normalizer) -> dict[str, list[float]]:
-    """Release 1's pickles don't say how they were constructed, so their settings stand for that."""
+    """Release 1's pickles lack the constructor's arguments, so use their present settings."""
     buffers = dict(norm.named_buffers(recurse=False))
     if not buffers or not is_readable(norm.settings):
         return {}
@@ -256,7 +257,11 @@ def normalizers_in(module: nn.Module) -> list[Normalizer]:
 
 @contextlib.contextmanager
 def frozen(module: nn.Module) -> Iterator[None]:
-    """A context in which no normalizer inside `module` learns. Files saved in it load unfrozen."""
+    """A context in which no normalizer inside `module` learns, as for an evaluation.
+
+    Unlike `freeze()`, it is not saved: a file written inside the context loads as it would have
+    outside.
+    """
     if not isinstance(module, nn.Module):
         raise TypeError(f"frozen() takes an nn.Module, got {type(module).__name__}.")
     norms = normalizers_in(module)

@@ -21,23 +21,36 @@ _USUAL_FORMULA = {"eps": 1e-8, "std_offset": 0.0, "std_floor": 0.0, "clip": 10.0
 
 
 class ObsNorm(RunningMeanStd):
-    """`(x - mean) / sqrt(var + eps)`, clipped, with statistics that live in `state_dict`.
+    """Normalizes observations by their running mean and variance, which `state_dict` holds.
 
-    `norm(x)` never learns, `update(x)` only learns, and `observe(x)` does both in one pass.
+    The output is `(x - mean) / sqrt(var + eps)`, clipped. `norm(x)` only normalizes, `update(x)`
+    only learns, and `observe(x)` does both in one pass. For a dict or tuple, each entry has its own
+    normalizer, `norm[key]`.
 
     Args:
-        shape_or_space: One observation: an int, a shape, a space, or a dict or tuple of these.
-        eps: Added to the variance.
-        std_offset: With it the divisor is `max(sqrt(var + eps) + std_offset, std_floor)`.
-        std_floor: The least divisor.
-        clip: The output's limit on both sides. None for no limit.
-        keys: The entries of a dict to normalize; a tuple is a nested key. Default: every Box.
-        channel_dim: For images, the dimension of one observation along which statistics are kept.
-            With a dict it applies to entries of three or more dimensions, or is itself a dict.
-        until: Stop learning once this many samples are in.
-        momentum: The share of its weight that the past loses at each update. None forgets nothing.
-        max_abs: Values beyond this, like NaN and infinities, stay out of the statistics.
-        zero_nan: Give 0 for NaN, which otherwise stays NaN.
+        shape_or_space: Describes one observation: an int, a shape, a space, or a dict or tuple of
+            these.
+        eps: Added to the variance, so that a constant feature is not divided by 0.
+        std_offset: Added to the standard deviation, as some libraries do instead. The full divisor
+            is `max(sqrt(var + eps) + std_offset, std_floor)`.
+        std_floor: The smallest divisor.
+        clip: The output is clipped to between `-clip` and `clip`. None does not clip.
+        keys: The entries of a dict to normalize; by default every Box. The others pass through
+            unchanged. A tuple is a nested key.
+        channel_dim: For images: keep one mean and variance per channel, not per pixel. It counts
+            the dimensions of one observation, without the batch. For a dict it applies to all
+            entries of three or more dimensions, or is itself a dict by key.
+        until: Stop learning once this many samples have been seen. None never stops.
+        momentum: How fast old samples are forgotten: the share of their weight that they lose at
+            each update. None weighs all samples alike.
+        max_abs: Values of a larger magnitude are left out of the statistics, as NaN and infinities
+            are.
+        zero_nan: Output 0 where the input is NaN. By default NaN stays NaN.
+
+    Attributes:
+        running_mean (Tensor): The mean of each feature, in float64. It starts at 0.
+        running_var (Tensor): The biased variance of each feature, in float64. It starts at 1.
+        running_count (Tensor): How many samples each feature has seen, in float64.
     """
 
     __constants__ = ("_is_nested",)
@@ -104,7 +117,7 @@ class ObsNorm(RunningMeanStd):
             raise KeyError(f"channel_dim names {unknown}; normalized are {list(self._names)}.")
 
     def forward(self, x: Any, *, out: Any = None) -> Any:
-        """Normalize without learning. Differentiable in `x`. `out` is as for `observe`."""
+        """Normalize `x` without learning from it. Gradients reach `x`. `out` is as in `observe`."""
         if not is_compiling() and self.alerts.wrappers:
             self.alerts.if_applied_by_wrapper()
         if self._is_nested:
@@ -122,7 +135,12 @@ class ObsNorm(RunningMeanStd):
     forward.__wrapped__ = _scripted_forward  # type: ignore[attr-defined]
 
     def update(self, x: Any, mask: Any = None) -> None:
-        """Learn from `x`, shaped (..., *shape). Rows whose `mask` is false are left out."""
+        """Add `x` to the statistics. It learns in eval mode too, but not when frozen.
+
+        Args:
+            x: One sample or a batch, shaped (..., *shape).
+            mask: One flag per sample. Those whose flag is false are not learned from.
+        """
         if self._is_nested:
             self._run_entries(LEARN, x, mask, None)
         else:
@@ -131,8 +149,11 @@ class ObsNorm(RunningMeanStd):
     def observe(self, x: Any, mask: Any = None, *, out: Any = None) -> Any:
         """Learn from `x` unless in eval mode, then normalize it with the new statistics.
 
-        `out` takes the result, and may be `x` itself. For a structured observation it holds a
-        tensor for each normalized entry; its other entries are left alone.
+        Args:
+            x: One sample or a batch, shaped (..., *shape).
+            mask: One flag per sample. Those whose flag is false are not learned from.
+            out: A tensor to write the result into, which may be `x` itself. For a dict or tuple it
+                holds a tensor for each normalized entry; its other entries are left alone.
         """
         work = _OBSERVE
         if not self.training:
@@ -146,11 +167,12 @@ class ObsNorm(RunningMeanStd):
         return self._plan(work, x, mask, out)(x, mask, out)
 
     def inverse(self, y: Any) -> Any:
-        """The raw values of normalized `y`. What was clipped stays at the limit."""
+        """Turn normalized values `y` back into raw ones. Clipping cannot be undone."""
         return self._rebuild(y, {p: leaf._denormalize(pick(y, p)) for p, leaf in self.leaves()})
 
     @property
     def std_offset(self) -> float:
+        """What is added to the standard deviation. It can be set."""
         return cast(float, self.read_setting("std_offset"))
 
     @std_offset.setter
@@ -159,6 +181,7 @@ class ObsNorm(RunningMeanStd):
 
     @property
     def std_floor(self) -> float:
+        """The smallest divisor. It can be set."""
         return cast(float, self.read_setting("std_floor"))
 
     @std_floor.setter
@@ -166,7 +189,7 @@ class ObsNorm(RunningMeanStd):
         self.write_settings(std_floor=value)
 
     def __repr__(self) -> str:
-        """With the formula's unusual settings. Agents compare `extra_repr` to notice new layers."""
+        """Adds unusual settings. They stay out of `extra_repr`, by which agents compare layers."""
         text = super().__repr__()
         if self._is_nested or not is_readable(self.settings):
             return text
@@ -175,7 +198,7 @@ class ObsNorm(RunningMeanStd):
         return text.replace(self.extra_repr(), ", ".join([self.extra_repr(), *unusual]), 1)
 
     def __getitem__(self, key: Hashable) -> "ObsNorm":
-        """The normalizer of one entry. A tuple is a nested key."""
+        """The normalizer of the entry `key` of a dict or tuple. A tuple is a nested key."""
         if key in self._names:
             return cast(ObsNorm, self._modules[self._names[key]])
         if isinstance(key, tuple) and key and key[0] in self._names:
@@ -215,7 +238,7 @@ class ObsNorm(RunningMeanStd):
         ]
 
     def _run_entries(self, work: int, x: Any, mask: Any, out: Any) -> dict[Path, Any]:
-        """All entries are planned before any learns, so that a refusal changes no key."""
+        """Checks all entries before any learns, so that an error leaves every one unchanged."""
         plans, inputs = {}, {}
         outs: dict[Path, Any] = {}
         for path, leaf in self.leaves():

@@ -22,20 +22,30 @@ Arguments = tuple[Any, Any, Any, Any]  # the fields of a `Step`, which is slow t
 class RewardNorm(Moments):
     """Divides rewards by the standard deviation of the discounted return.
 
-    Per environment: `G = gamma * G + reward`, `G` joins the statistics, and `G` is cleared when
-    the episode ends. `norm(reward)` never learns; `update` and `observe` take one step.
+    Each environment has a running return, `G = gamma * G + reward`. At every step `G` is added to
+    the statistics, and it is cleared when the episode ends. The mean is not subtracted.
+    `norm(reward)` only scales, `update` only learns from a step, and `observe` does both.
 
     Args:
-        gamma: The discount.
-        num_envs: Fixes the size and address of `returns`, which compiling, CUDA graphs and twins
-            need. None sizes it at first use. `(envs, agents)` is for rewards of that shape.
+        gamma: The discount of the return.
+        num_envs: The number of environments; `(envs, agents)` for rewards of that shape. None takes
+            it from the first step. Give it for compiled code, CUDA graphs and copies that share
+            this module's buffers, which all need `returns` to stay in place.
         eps: Added to the variance.
-        clip: The output's limit on both sides. None for no limit.
-        return_bound: SimbaV2's rule, with 5: the divisor is at least `max|G| / return_bound`.
-        until: Stop learning once this many returns are in.
-        momentum: The share of its weight that the past loses at each update. None forgets nothing.
-        max_abs: Rewards beyond this, like NaN and infinities, add 0 to `G` and are not learned.
-        zero_nan: Give 0 for NaN, which otherwise stays NaN.
+        clip: The output is clipped to between `-clip` and `clip`. None does not clip.
+        return_bound: Keeps scaled returns within this bound, by dividing by at least `max|G| /
+            return_bound`. SimbaV2 uses 5.
+        until: Stop learning once this many returns have been seen. None never stops.
+        momentum: How fast old samples are forgotten: the share of their weight that they lose at
+            each update. None weighs all samples alike.
+        max_abs: A reward of a larger magnitude, like a NaN or an infinity, adds 0 to `G` and is not
+            learned from.
+        zero_nan: Output 0 where the input is NaN. By default NaN stays NaN.
+
+    Attributes:
+        returns (Tensor): `G` of each environment.
+        running_var (Tensor): The biased variance of all values of `G` so far. `running_mean` and
+            `running_count` go with it.
     """
 
     _LEARNED: ClassVar[dict[str, float]] = {**Moments._LEARNED, "running_peak": 0.0}
@@ -74,7 +84,7 @@ class RewardNorm(Moments):
         self._size_returns(self._fixed_size())
 
     def forward(self, reward: Batch) -> Tensor:
-        """Scale rewards of any shape without learning. Differentiable in `reward`."""
+        """Scale `reward`, of any shape, without learning from it. Gradients reach `reward`."""
         if torch.jit.is_scripting():
             statistics = self.running_mean, self.running_var, self.settings, self.running_peak
             return torch_backend.scripted(reward, *statistics, torch.jit.annotate(list[int], []), 1)
@@ -97,9 +107,15 @@ class RewardNorm(Moments):
         *,
         env_ids: Any = None,
     ) -> None:
-        """Take one step, with one reward per environment. Rows whose `mask` is false don't.
+        """Advance the returns by one step of the environments, and add them to the statistics.
 
-        With `env_ids`, the rows are those environments, and all others stand still.
+        Args:
+            reward: One reward per environment.
+            terminated: Whether each environment's episode has terminated in this step.
+            truncated: Whether it was cut off, as by a time limit. That ends an episode too.
+            mask: One flag per environment. Those whose flag is false skip this step.
+            env_ids: The indices of the environments that the other arguments are for, if not all of
+                them stepped. The others' returns stay as they are.
         """
         self._own_step(LEARN, (reward, terminated, truncated, mask), env_ids)
 
@@ -112,7 +128,16 @@ class RewardNorm(Moments):
         *,
         env_ids: Any = None,
     ) -> Tensor:
-        """`update` unless in eval mode, then scale `reward` with the new statistics."""
+        """Do `update` unless in eval mode, then scale `reward` with the new statistics.
+
+        Args:
+            reward: One reward per environment.
+            terminated: Whether each environment's episode has terminated in this step.
+            truncated: Whether it was cut off, as by a time limit. That ends an episode too.
+            mask: One flag per environment. Those whose flag is false skip this step.
+            env_ids: The indices of the environments that the other arguments are for, if not all of
+                them stepped. The others' returns stay as they are.
+        """
         if not is_compiling() and self.alerts.wrappers:
             self.alerts.if_applied_by_wrapper()
         if self.training:
@@ -138,11 +163,11 @@ class RewardNorm(Moments):
         return self._step(work, returns, (reward, terminated, truncated, mask))
 
     def inverse(self, scaled: Any) -> Tensor:
-        """The raw rewards. What was clipped stays at the limit."""
+        """Turn `scaled` rewards back into raw ones. Clipping cannot be undone."""
         return self._denormalize(scaled)
 
     def reset_returns(self, mask: Any = None) -> None:
-        """Clear `G`, for all environments or where `mask` is true."""
+        """Clear the returns after a reset by hand: all of them, or those where `mask` is true."""
         if mask is None:
             self._may_resize = self._num_envs is None
         elif self.returns.numel():
@@ -154,16 +179,19 @@ class RewardNorm(Moments):
         Returns(self.returns).clear(mask)
 
     def reset(self) -> None:
+        """Forget all data, and clear the returns. The settings stay, and so does `freeze()`."""
         super().reset()
         self.reset_returns()
 
     def reset_parameters(self) -> None:
+        """Forget all data, clear the returns, and go back to the settings of the constructor."""
         super().reset_parameters()
         if self._num_envs is None:
             self._size_returns(0)
 
     @property
     def gamma(self) -> float:
+        """The discount of the return. It can be set."""
         return cast(float, self.read_setting("gamma"))
 
     @gamma.setter
@@ -173,7 +201,9 @@ class RewardNorm(Moments):
     def _step(
         self, work: int, returns: Returns | None, step: Arguments, is_own: bool = False
     ) -> Tensor:
-        """Without `returns` it only scales. The module's own are sized for a new kind of step."""
+        """Without `returns` it only scales. With `is_own` they are this module's, and may be
+        resized.
+        """
         values, full_work = (
             (None, work) if returns is None else (returns.values, work | returns.rule)
         )
@@ -216,7 +246,7 @@ class RewardNorm(Moments):
         return scaled
 
     def _returns_for(self, step: Step) -> Returns | None:
-        """None where the size differs but nothing would be learned, as in a frozen evaluation."""
+        """The returns, sized for `step`. None for an empty step, or another size while frozen."""
         size = self.returns.numel()
         keep_arrays = is_readable(self.returns)
         step = read_step(step, self._agents(), self.returns.device, keep_arrays)

@@ -36,13 +36,20 @@ _SEED = 0
 def save(
     agent_or_trainer: Any, path: files.FilePath, *, env: Any = None, policy: Act | None = None
 ) -> None:
-    """Write one file, atomically. A trainer's file also holds a probe, and all that `resume` needs.
+    """Save an agent, a trainer or any module in one file. A failed save leaves an old file intact.
+
+    A trainer's file holds all that `resume` needs. It also holds a *probe*: the first steps of the
+    environment, with the policy's actions for them, which `verify` replays later.
 
     Args:
-        agent_or_trainer: An agent, a trainer, or any module.
-        env: An id, an environment, or a function that makes one. The module plays in it, for 64
-            steps and to the end of an episode, and the file gets a probe for `verify`.
-        policy: The part of the module that acts, if that is not its `forward`.
+        agent_or_trainer: An agent, a trainer, or any `nn.Module`.
+        path: The file to write. An agent or a module is written as safetensors if the name ends in
+            `.safetensors`, and otherwise in torch's format.
+        env: Gives an agent's or a module's file a probe too: an id, an environment, or a function
+            that makes one. The module plays in it for 64 steps, and on to the end of an episode to
+            record its return.
+        policy: With `env`, the method or submodule that acts, if that is not the module's
+            `forward`.
     """
     source = uncompiled(agent_or_trainer)
     if policy is not None and env is None:
@@ -66,11 +73,17 @@ def load(path: files.FilePath, device: Device = None, *, into: None = None) -> A
 @overload
 def load(path: files.FilePath, device: Device = None, *, into: Module) -> Module: ...
 def load(path: files.FilePath, device: Device = None, *, into: Any = None) -> Any:
-    """The agent in a file from `torchnorm.save`, or from `torch.save` of it or its `state_dict`.
+    """Load the agent in a file, or fill a module of yours from it, and return that.
 
     Args:
-        device: By default a new agent is on the CPU, wherever it was saved, and `into` stays put.
-        into: A module to fill and return, in place of a new agent. A failure changes nothing.
+        path: A file from `torchnorm.save`, or from `torch.save` of an agent or a `state_dict`.
+        device: Where to move the result. By default a new agent is on the CPU, wherever it was
+            saved, and `into` stays where it is.
+        into: A module to fill, in place of building a new agent. If loading fails, it is left
+            unchanged.
+
+    Raises:
+        CheckpointError: The file cannot be read, or does not fit `into`.
     """
     if device is not None:
         torch.empty(0, device=device)  # a missing device fails before anything is filled

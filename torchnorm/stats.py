@@ -18,7 +18,7 @@ from torchnorm.spaces import to_shape
 
 
 class Moments(Normalizer):
-    """The buffers of a running mean and variance, without the way they are fed."""
+    """A running mean and variance. Subclasses decide what is added to them."""
 
     _LEARNED: ClassVar[dict[str, float]] = {
         "running_mean": 0.0,
@@ -33,6 +33,7 @@ class Moments(Normalizer):
 
     @property
     def eps(self) -> float:
+        """What is added to the variance before dividing. It can be set."""
         return cast(float, self.read_setting("eps"))
 
     @eps.setter
@@ -41,6 +42,7 @@ class Moments(Normalizer):
 
     @property
     def clip(self) -> float | None:
+        """The output's limit on both sides, or None. It can be set."""
         return cast(float | None, self.read_setting("clip"))
 
     @clip.setter
@@ -52,7 +54,7 @@ class Moments(Normalizer):
         return SampleLayout(())
 
     def merge(self, other: "Moments") -> None:
-        """Add the samples that `other` has seen. A frozen normalizer ignores them."""
+        """Add all samples that the normalizer `other` has seen. A frozen normalizer adds none."""
         if not isinstance(other, Moments) or _layout(other) != _layout(self):
             found = _layout(other) if isinstance(other, Moments) else type(other).__name__
             raise ValueError(f"Cannot merge {found} into a normalizer of {_layout(self)}.")
@@ -95,7 +97,7 @@ class Moments(Normalizer):
         return checked
 
     def _plan(self, work: int, x: Any, mask: Any, out: Any) -> Plan:
-        """Everything that can refuse a batch, so that a refusal changes nothing."""
+        """The function that runs this call. All checks are here, so an error changes nothing."""
         binding = self._binder.bind(self._buffers, self.alerts)
         if not binding.is_pinned:
             return self._new_plan(binding, work, x, mask, out)
@@ -138,11 +140,20 @@ def _layout(norm: Moments) -> str:
 class RunningMeanStd(Moments):
     """The mean and biased variance of every feature, over all samples so far.
 
+    It only keeps statistics. `ObsNorm` also normalizes with them.
+
     Args:
         shape: The shape of one sample.
-        until: Stop learning once this many samples are in.
-        momentum: The share of its weight that the past loses at each update. None forgets nothing.
-        max_abs: Values beyond this, like NaN and infinities, are skipped.
+        until: Stop learning once this many samples have been seen. None never stops.
+        momentum: How fast old samples are forgotten: the share of their weight that they lose at
+            each update. None weighs all samples alike.
+        max_abs: Values of a larger magnitude are left out of the statistics, as NaN and infinities
+            are.
+
+    Attributes:
+        running_mean (Tensor): The mean of each feature, in float64. It starts at 0.
+        running_var (Tensor): The biased variance of each feature, in float64. It starts at 1.
+        running_count (Tensor): How many samples each feature has seen, in float64.
     """
 
     def __init__(
@@ -178,11 +189,16 @@ class RunningMeanStd(Moments):
         self._create_state(statistics_shape, **settings)
 
     def update(self, x: Any, mask: Any = None) -> None:
-        """Learn from `x`, shaped (..., *shape). Rows whose `mask` is false are left out."""
+        """Add `x` to the statistics. It learns in eval mode too, but not when frozen.
+
+        Args:
+            x: One sample or a batch, shaped (..., *shape).
+            mask: One flag per sample. Those whose flag is false are not learned from.
+        """
         self._plan(LEARN, x, mask, None)(x, mask, None)
 
     def update_from_moments(self, mean: Any, var: Any, count: Any) -> None:
-        """Add `count` samples of which only the mean and biased variance are known, as `merge`."""
+        """Add `count` samples of which only the `mean` and the biased variance `var` are known."""
         if not self._buffers:
             raise TypeError("Each entry has its own statistics. Call this on norm[key].")
         moments = self._checked_statistics({"mean": mean, "var": var, "count": count}, "use")

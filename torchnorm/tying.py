@@ -11,9 +11,10 @@ from torchnorm.value import PopArt
 
 
 def tie(online: nn.Module, target: nn.Module) -> None:
-    """From now on `target` uses the normalizers of `online`, whose `train()` and `eval()` rule.
+    """Make a target network use the online network's normalizers, so that its own cannot go stale.
 
-    Blend only the parameters into the target afterwards: the buffers are now the same tensors.
+    From then on only `online.train()` and `online.eval()` set their mode. When you update the
+    target, blend only its parameters: the normalizers' buffers are now the same tensors in both.
 
     Args:
         online: The network that learns.
@@ -40,7 +41,7 @@ def tie(online: nn.Module, target: nn.Module) -> None:
 
 
 def _outermost_normalizers(network: nn.Module) -> dict[str, Normalizer]:
-    """Under every path that leads to one. A dict's normalizer stands for its entries'."""
+    """By path; a shared one appears under each. Those of a dict's entries are not listed."""
     found: dict[str, Normalizer] = {}
     for path, module in network.named_modules(remove_duplicate=False):
         if isinstance(module, Normalizer) and not path.startswith(tuple(f"{p}." for p in found)):

@@ -15,14 +15,19 @@ from torchnorm.stats import RunningMeanStd
 
 
 class ValueNorm(RunningMeanStd):
-    """MAPPO's value normalization: `(x - mean) / max(std, min_std)`, with debiased moving moments.
+    """Normalizes a critic's targets as MAPPO does: `(x - mean) / max(std, min_std)`.
+
+    Train the critic on `norm(returns)`, and read its output with `norm.inverse(value)`. The mean
+    and variance are moving averages, corrected so that their starting values have no weight.
 
     Args:
-        shape: The shape of one value. The default treats every element as a sample.
-        momentum: 1 - beta. Every batch weighs the same. None averages over all samples instead.
-        min_std: The least divisor.
-        max_abs: Values beyond this, like NaN and infinities, stay out of the statistics.
-        zero_nan: Give 0 for NaN, which otherwise stays NaN.
+        shape: The shape of one value. With the default, every element is a sample.
+        momentum: How fast old batches are forgotten: 1 minus MAPPO's beta. A batch counts the same
+            whatever its size. None averages over all samples instead.
+        min_std: The smallest divisor.
+        max_abs: Values of a larger magnitude are left out of the statistics, as NaN and infinities
+            are.
+        zero_nan: Output 0 where the input is NaN. By default NaN stays NaN.
     """
 
     def __init__(
@@ -46,29 +51,39 @@ class ValueNorm(RunningMeanStd):
         )
 
     def forward(self, x: Any) -> Tensor:
-        """Normalize without learning. Differentiable in `x`."""
+        """Normalize `x` without learning from it. Gradients reach `x`."""
         return self._normalize(x, None, False)
 
     def observe(self, x: Any, mask: Any = None) -> Tensor:
-        """Learn from `x` unless in eval mode, then normalize it with the new statistics."""
+        """Learn from `x` unless in eval mode, then normalize it with the new statistics.
+
+        Args:
+            x: One sample or a batch, shaped (..., *shape).
+            mask: One flag per sample. Those whose flag is false are not learned from.
+        """
         if not self.training:
             self.alerts.if_blank(self.running_count)
         return self._normalize(x, mask, self.training)
 
     def inverse(self, y: Any) -> Tensor:
-        """The value that the critic's normalized output `y` stands for."""
+        """Turn the critic's normalized output `y` back into a value in the returns' units."""
         return self._denormalize(y)
 
 
 class PopArt(ValueNorm):
-    """A `ValueNorm` that rescales the critic's last layer, so that its raw values never jump.
+    """A `ValueNorm` that also rescales the critic's last layer whenever the statistics change.
 
-    `norm.inverse(norm.layer(features))` is the same before and after the statistics change.
-    Update before the forward pass whose gradient you take: the weights change in place.
+    So `norm.inverse(norm.layer(features))` is the same before and after an update. The weights
+    change in place: update before the forward pass whose gradient you take.
 
     Args:
-        layer: The critic's last `nn.Linear`, with a bias, in float32 or float64. Each output has
-            its own statistics. The other arguments are `ValueNorm`'s.
+        layer: The critic's last `nn.Linear`, with a bias, in float32 or float64. Each of its
+            outputs has its own statistics.
+        momentum: How fast old batches are forgotten, as in `ValueNorm`.
+        min_std: The smallest divisor.
+        max_abs: Values of a larger magnitude are left out of the statistics, as NaN and infinities
+            are.
+        zero_nan: Output 0 where the input is NaN. By default NaN stays NaN.
     """
 
     _has_rounded = False  # whether it has rescaled weights of less than float32
@@ -93,12 +108,14 @@ class PopArt(ValueNorm):
         self.layer = layer
 
     def update(self, x: Any, mask: Any = None) -> None:
+        """Learn from `x`, or from its samples whose `mask` is true, and rescale the layer."""
         self._check_layer()
         before = self._mean_and_std()
         super().update(x, mask)
         self._keep_outputs(before)
 
     def observe(self, x: Any, mask: Any = None) -> Tensor:
+        """Do `update` with `x` and `mask` unless in eval mode, then normalize `x`."""
         if not self.training:
             return super().observe(x, mask)
         self._check_layer()
@@ -159,14 +176,17 @@ def _require_own_weights(layer: nn.Linear) -> None:
 
 
 class PercentileScale(Normalizer):
-    """DreamerV3's return scaling: `x / max(min_scale, high - low)`, with moving percentiles.
+    """Scales returns by their range as DreamerV3 does: `x / max(min_scale, high - low)`.
+
+    `low` and `high` are moving averages of two percentiles of each batch. Both start at 0.
 
     Args:
-        percentiles: The lower and upper percentile, from 0 to 100.
-        momentum: How far each moves towards the batch's, starting from 0.
-        min_scale: The least divisor, so that small returns are not blown up.
-        max_abs: Values beyond this, like NaN and infinities, stay out of the statistics.
-        zero_nan: Give 0 for NaN, which otherwise stays NaN.
+        percentiles: The lower and the upper percentile, from 0 to 100.
+        momentum: The share of the way that each update moves them towards the batch's.
+        min_scale: The smallest divisor, so that small returns are not blown up.
+        max_abs: Values of a larger magnitude are left out of the statistics, as NaN and infinities
+            are.
+        zero_nan: Output 0 where the input is NaN. By default NaN stays NaN.
     """
 
     _LEARNED: ClassVar[dict[str, float]] = dict.fromkeys(
@@ -197,7 +217,7 @@ class PercentileScale(Normalizer):
         self._register_constant("quantiles", [float(p) / 100 for p in percentiles])
 
     def forward(self, x: Any) -> Tensor:
-        """Scale without learning. Differentiable in `x`."""
+        """Scale `x` without learning from it. Gradients reach `x`."""
         values, out_dtype = self._read(x)
         return torch_backend.limit(values / self._scale(), self.settings).to(out_dtype)
 
@@ -228,7 +248,7 @@ class PercentileScale(Normalizer):
             self.alerts.about_skips(self.skipped_count)
 
     def observe(self, x: Any, mask: Any = None) -> Tensor:
-        """Learn from `x` unless in eval mode, then scale it with the new statistics."""
+        """Do `update` with `x` and `mask` unless in eval mode, then scale `x`."""
         if self.training:
             self.update(x, mask)
         else:
@@ -236,6 +256,7 @@ class PercentileScale(Normalizer):
         return self.forward(x)
 
     def inverse(self, y: Any) -> Tensor:
+        """Turn scaled values `y` back into raw ones."""
         values, out_dtype = self._read(y)
         return (values * self._scale()).to(out_dtype)
 

@@ -17,7 +17,15 @@ __all__ = ["EmpiricalNormalization", "MLPModel"]
 
 
 class EmpiricalNormalization(modules.EmpiricalNormalization):
-    """rsl_rl's class, with its arguments, buffers and numbers. It learns no NaN or infinity."""
+    """A replacement for rsl_rl's class, with the same arguments, buffers and formula.
+
+    It uses torchnorm's kernels, and keeps NaN and infinities out of the statistics.
+
+    Args:
+        shape: The shape of one observation.
+        eps: Added to the standard deviation.
+        until: Stop learning once this many samples have been seen. None never stops.
+    """
 
     def __init__(
         self, shape: int | tuple[int, ...] | list[int], eps: float = 1e-2, until: int | None = None
@@ -26,6 +34,7 @@ class EmpiricalNormalization(modules.EmpiricalNormalization):
         self._passes = FusedPasses("rsl_rl", tuple(self._mean.shape[1:]))
 
     def forward(self, x: Tensor) -> Tensor:
+        """Normalize `x` without learning from it."""
         mean, std = self._mean, self._std
         if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips only a lone condition
             if std.dtype is torch.float32 and self._passes.should_normalize(x, std):
@@ -36,7 +45,7 @@ class EmpiricalNormalization(modules.EmpiricalNormalization):
 
     @torch.jit.unused
     def update(self, x: Tensor) -> None:
-        """Learn from the rows that all ranks give, unless in eval mode or past `until`."""
+        """Learn from the batch `x` of every process, unless in eval mode or past `until`."""
         buffers = self._buffers  # attribute access on a module is ten times slower
         if x.ndim != buffers["_mean"].ndim or not self._passes.can_learn(x, buffers["_mean"]):
             return super().update(x)
@@ -70,7 +79,11 @@ class EmpiricalNormalization(modules.EmpiricalNormalization):
 
 
 class MLPModel(models.MLPModel):
-    """rsl_rl's model with this `EmpiricalNormalization`, for the `class_name` of a config."""
+    """rsl_rl's `MLPModel` with torchnorm's `EmpiricalNormalization`.
+
+    Name it as the `class_name` of a model in rsl_rl's configuration. `*args` and `**kwargs` go to
+    rsl_rl's class.
+    """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

@@ -34,12 +34,22 @@ __all__ = ["normalized"]
 
 
 def normalized(algorithm: type[BaseAlgorithm]) -> type[Any]:
-    """A subclass of `algorithm` that does `VecNormalize`'s work inside the model.
+    """Make a subclass of an SB3 algorithm that does `VecNormalize`'s work inside the model.
 
-    Besides the algorithm's arguments it takes `VecNormalize`'s: `training`, `norm_obs`,
+    Use it as `normalized(PPO)("MlpPolicy", env)`, with an environment that is not normalized. The
+    model's zip then holds the statistics, and SB3's own class can load it too. Buffers and
+    `predict` take raw observations.
+
+    The subclass also takes these arguments of `VecNormalize`: `training`, `norm_obs`,
     `norm_reward`, `clip_obs`, `clip_reward`, `epsilon` and `norm_obs_keys`. Returns are discounted
-    by the algorithm's `gamma`. Environments, buffers and `predict` all deal in raw values, and the
-    stock class can load what it saves.
+    by the algorithm's `gamma`.
+
+    A model has `obs_norm` and `reward_norm`, each None if it is switched off. `load(path, env,
+    vecnormalize=...)` takes over a model that was trained with a `VecNormalize`, given live or as
+    its file.
+
+    Args:
+        algorithm: The class of an on-policy or off-policy algorithm of SB3 or sb3-contrib.
     """
     if not isinstance(algorithm, type) or not issubclass(
         algorithm, (OnPolicyAlgorithm, OffPolicyAlgorithm)
@@ -94,8 +104,10 @@ class _Normalized(BaseAlgorithm):
 
     @classmethod
     def load(cls, path: Any, *args: Any, vecnormalize: Any = None, **kwargs: Any) -> Any:
-        """As the stock `load`. For a model that was trained with a `VecNormalize`, pass that or
-        its file as `vecnormalize`; saving the result gives one zip with both.
+        """Load as SB3 does.
+
+        For a model that was trained with a `VecNormalize`, pass that or its file as `vecnormalize`.
+        Saving the result gives one zip with both.
         """
         if options := [name for name in _OPTION_NAMES if name in kwargs]:
             raise TypeError(
@@ -201,7 +213,7 @@ class _OnPolicy(_Normalized, OnPolicyAlgorithm):
         return super().collect_rollouts(self._scaled_env, *args, **kwargs)
 
     def train(self) -> None:
-        """The statistics move afterwards, so that the loss sees the policy that acted."""
+        """Updates the statistics only afterwards, so that the loss sees the policy that acted."""
         super().train()
         if self.obs_norm is not None:
             self.obs_norm.update(self.rollout_buffer.observations)
@@ -229,7 +241,7 @@ class _OffPolicy(_Normalized, OffPolicyAlgorithm):
         super()._store_transition(replay_buffer, buffer_action, new_obs, reward, dones, infos)
 
     def train(self, *args: Any, **kwargs: Any) -> None:
-        """Replay buffers scale what is sampled through `_vec_normalize_env`. Nothing else may."""
+        """Sets `_vec_normalize_env` only meanwhile: the replay buffer scales rewards through it."""
         scaler: Any = None if self.reward_norm is None else ScaledSamples(self.reward_norm)
         self._vec_normalize_env = scaler
         try:

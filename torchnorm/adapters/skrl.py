@@ -15,7 +15,14 @@ __all__ = ["RunningStandardScaler"]
 
 
 class RunningStandardScaler(preprocessors.RunningStandardScaler):
-    """skrl's class, with its arguments, buffers and numbers. It learns no NaN or infinity."""
+    """A replacement for skrl's class, with the same arguments, buffers and formula.
+
+    It uses torchnorm's kernels, and keeps NaN and infinities out of the statistics.
+
+    Args:
+        size: The size or space of one input.
+        **options: skrl's other arguments: `epsilon`, `clip_threshold` and `device`.
+    """
 
     def __init__(self, size: Any, **options: Any) -> None:
         super().__init__(size, **options)

@@ -45,7 +45,7 @@ class Agent(Policy):
         watch_for_wrappers(Agent)
 
     def _finish(self, own: OwnNetworks) -> None:
-        """The last step of a constructor. Later changes make this a modified agent."""
+        """The last step of a constructor. Records the layers, so that later changes are noticed."""
         if None not in own:
             raise ValueError("encoder= serves the stock actor and critic, but both are replaced.")
         self._has_own_networks = any(network is not None for network in own)
@@ -63,10 +63,10 @@ class Agent(Policy):
 
     @property
     def inheritance(self) -> dict[str, Any] | None:
-        """Internal. What an importer found for the next trainer, as plain data.
+        """Internal. What an importer found for the next trainer to start from, as plain data.
 
-        It may hold `hyperparameters`, `log_alpha`, and `targets`: a state of the `actor.` and
-        `critic.` that training's targets were.
+        It may hold `hyperparameters`, SAC's `log_alpha`, and `targets`: the weights of the target
+        networks, under keys that start with `actor.` and `critic.`.
         """
         return self._inheritance
 
@@ -75,7 +75,7 @@ class Agent(Policy):
         self._inheritance = found
 
     def load(self: Self, path: files.FilePath) -> Self:
-        """Load, in place, any file that holds such an agent. A failure changes nothing."""
+        """Load the file at `path` into this agent, and return it. A failure changes nothing."""
         content = archive.read(path)
         with files.blaming(path):
             self.restore_from(*unpack(content))
@@ -120,7 +120,7 @@ class Agent(Policy):
         super()._load_from_state_dict(state_dict, prefix, metadata, *rest)
 
     def _prepare_load(self, state_dict: dict[str, Any], prefix: str, metadata: Any) -> None:
-        """Our refusals come before torch copies anything."""
+        """Checks the state before torch copies any of it."""
         if description := metadata.get(_METADATA_KEY):
             self._require_same_design(description)
         for name, child in self.named_children():
@@ -130,7 +130,7 @@ class Agent(Policy):
             self._take_notes(description)
 
     def is_stock(self) -> bool:
-        """Internal. Whether its options alone would build it again."""
+        """Internal. Whether it is unmodified, so that its options alone would build it again."""
         return type(self) is STOCK[self._KIND] and _changes.structure(self) == self._stock_structure
 
     def describe_design(self) -> Description:

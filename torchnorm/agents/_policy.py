@@ -210,9 +210,13 @@ class Policy(nn.Module):
         raise NotImplementedError
 
     def act(self, obs: Any, deterministic: bool = True) -> Any:
-        """The action for one observation or a batch, as NumPy in the action space's dtype.
+        """The action to pass to `env.step`, as NumPy in the action space's dtype. Nothing learns.
 
-        Networks that were given to the constructor run in eval mode.
+        Your own networks run in eval mode for this call.
+
+        Args:
+            obs: One raw observation, or a batch.
+            deterministic: If false, the action is sampled. TD3 adds Gaussian noise instead.
         """
         if self._has_own_networks and self.training:
             with in_eval_mode(self):

@@ -17,28 +17,36 @@ from torchnorm.value import ValueNorm
 
 
 class PPOAgent(Agent):
-    """An actor and a critic, with their normalizers.
+    """PPO's actor and critic, with their normalizers, as one module that takes raw observations.
 
     Args:
-        observation_space: Box, images, discrete spaces, or a Dict or Tuple that mixes them.
-        action_space: Box, Discrete or MultiDiscrete.
-        hidden_sizes: The actor's hidden layers.
-        critic_sizes: The critic's; by default the same.
-        activation: tanh, relu, elu, leaky_relu, gelu or silu.
-        action_mapping: How Box actions get into their bounds: `scale` maps -1..1 onto them,
-            `tanh` squashes first, and `clip` only cuts.
-        normalize_obs: Whether there is an `obs_norm`; otherwise it is None.
-        normalize_reward: The same for `reward_norm`.
-        normalize_value: The same for `value_norm`.
-        gamma: `reward_norm`'s discount.
-        actor_keys: The entries of a Dict that the actor sees; by default all.
-        critic_keys: The same for the critic.
-        layout: Set by importers: the order and manner in which the source read observations.
-        actor: Your module from normalized observations to the actions' means, or to the logits
+        observation_space: The space of one observation: a Box, Discrete, MultiDiscrete or
+            MultiBinary, or a Dict or Tuple of these. Images get a CNN.
+        action_space: A Box, Discrete or MultiDiscrete.
+        hidden_sizes: The widths of the actor's hidden layers.
+        critic_sizes: The widths of a critic's hidden layers. By default as for the actor.
+        activation: tanh, relu, elu, leaky_relu, gelu or silu, by name or as torch's class.
+        action_mapping: How the actor's output becomes a Box action. `scale` maps -1..1 onto the
+            bounds, `tanh` squashes the output first, and `clip` only clips it to the bounds.
+        normalize_obs: Whether to normalize observations.
+        normalize_reward: Whether to scale rewards in training.
+        gamma: The discount of the return by which rewards are scaled.
+        normalize_value: Whether the critic learns normalized returns.
+        actor_keys: The entries of a Dict observation that the actor sees. By default all.
+        critic_keys: The entries that a critic sees. By default all.
+        layout: Set by the importers, so that the agent orders and prepares the entries of an
+            observation as the other library did. Leave it out.
+        actor: Your own module from normalized observations to the actions' means, or to the logits
             of all choices: shape (batch, outputs).
-        critic: Your module from normalized observations to values: shape (batch, 1).
-        encoder: Your module from normalized observations to (batch, features). The stock actor
-            and critic each get a copy.
+        critic: Your own module from normalized observations to values: shape (batch, 1).
+        encoder: Your own module from normalized observations to shape (batch, features). The
+            built-in actor and critic each get a copy as their first part.
+
+    Attributes:
+        obs_norm (ObsNorm | None): The observation normalizer. None if it is switched off, or if the
+            observation has no Box.
+        reward_norm (RewardNorm | None): The reward normalizer, or None if it is switched off.
+        value_norm (ValueNorm | None): The normalizer of the critic's targets, or None.
     """
 
     _KIND = "ppo"
@@ -86,7 +94,7 @@ class PPOAgent(Agent):
 
     @staticmethod
     def _initialize(network: nn.Module, own: OwnNetworks, last_gain: float) -> None:
-        """Only the stock layers."""
+        """Orthogonal weights for the built-in layers. The user's own keep theirs."""
         if not isinstance(network, Network):
             return
         for layer in (network if own.encoder is None else network.layers).modules():
@@ -96,6 +104,7 @@ class PPOAgent(Agent):
                 nn.init.zeros_(layer.get_parameter("bias"))
 
     def forward(self, obs: Any) -> Tensor:
+        """The deterministic action for raw `obs`, one or a batch, as a tensor. Nothing learns."""
         actions: Any = self._modules["actions"]
         return call(actions, actions.mode(self.actor_output(obs)))
 
@@ -105,12 +114,12 @@ class PPOAgent(Agent):
     forward.__wrapped__ = _scripted_forward  # type: ignore[attr-defined]
 
     def value(self, obs: Any) -> Tensor:
-        """The critic's estimate for raw observations, in the units of the scaled rewards."""
+        """The critic's estimate for raw `obs`, in the units of the scaled rewards."""
         output = self._run("critic", self.normalized(obs, self._critic_entries))[..., 0]
         return output if self.value_norm is None else self.value_norm.inverse(output)
 
     def log_prob(self, obs: Any, action: Any) -> Tensor:
-        """The log-probability of actions as the environment takes them, for raw observations.
+        """The log-probability of `action`, as the environment takes it, for raw `obs`.
 
         For a Box it is a density in the environment's units, and ignores clipping at the bounds.
         """
@@ -119,7 +128,7 @@ class PPOAgent(Agent):
         return self.actions.log_prob(output, sample) - stretch
 
     def entropy(self, obs: Any) -> Tensor:
-        """The policy's entropy, in `log_prob`'s units. It ignores clipping and squashing."""
+        """The policy's entropy for raw `obs`, in `log_prob`'s units, without clipping or tanh."""
         return self.actions.entropy(self.actor_output(obs)) + self.actions.log_scale()
 
     def _sample_action(self, obs: Any) -> Tensor:

@@ -27,6 +27,7 @@ class SquashedGaussianAgent(OffPolicyAgent):
         return mean if limit is None else mean.clamp(-limit, limit), log_std
 
     def forward(self, obs: Any) -> Tensor:
+        """The deterministic action for raw `obs`, one or a batch, as a tensor. Nothing learns."""
         return call(self._modules["actions"], self._gaussian(self.actor_output(obs))[0])
 
     def _scripted_forward(self, obs: Tensor) -> Tensor:
@@ -64,28 +65,38 @@ def _gaussian_options(given: dict[str, Any]) -> dict[str, Any]:
 
 
 class SACAgent(SquashedGaussianAgent):
-    """A squashed Gaussian actor and two critics.
+    """SAC's actor and two critics, with their normalizers, as one module that takes raw
+    observations.
+
+    An action is drawn from a Gaussian, squashed by tanh, and scaled to the bounds.
 
     Args:
-        observation_space: Box, images, discrete spaces, or a Dict or Tuple that mixes them.
+        observation_space: The space of one observation: a Box, Discrete, MultiDiscrete or
+            MultiBinary, or a Dict or Tuple of these. Images get a CNN.
         action_space: A Box.
-        hidden_sizes: The actor's hidden layers.
-        critic_sizes: Each critic's; by default the same.
-        activation: tanh, relu, elu, leaky_relu, gelu or silu.
-        clip_mean: A limit on the Gaussian's mean, as SB3's models with `use_sde` have.
-        normalize_obs: Whether there is an `obs_norm`; otherwise it is None.
-        normalize_reward: The same for `reward_norm`.
-        gamma: `reward_norm`'s discount.
-        action_bounds: (low, high) for a space without bounds, or to narrow its own.
-        actor_keys: The entries of a Dict that the actor sees; by default all.
-        critic_keys: The same for the critics.
-        layout: Set by importers: the order and manner in which the source read observations.
-        actor: Your module from normalized observations to the means, followed by the log
-            standard deviations: shape (batch, 2 * actions).
-        critic: Your module from normalized observations and actions between -1 and 1 to both
-            critics' values: shape (batch, 2).
-        encoder: Your module from normalized observations to (batch, features). The stock actor
-            and critic each get a copy.
+        hidden_sizes: The widths of the actor's hidden layers.
+        critic_sizes: The widths of a critic's hidden layers. By default as for the actor.
+        activation: tanh, relu, elu, leaky_relu, gelu or silu, by name or as torch's class.
+        clip_mean: A limit on the Gaussian's mean, which SB3's models with `use_sde` have.
+        normalize_obs: Whether to normalize observations.
+        normalize_reward: Whether to scale rewards in training.
+        gamma: The discount of the return by which rewards are scaled.
+        action_bounds: (low, high), for an action space without bounds or to narrow its own.
+        actor_keys: The entries of a Dict observation that the actor sees. By default all.
+        critic_keys: The entries that a critic sees. By default all.
+        layout: Set by the importers, so that the agent orders and prepares the entries of an
+            observation as the other library did. Leave it out.
+        actor: Your own module from normalized observations to the actions' means, followed by their
+            log standard deviations: shape (batch, 2 * actions).
+        critic: Your own module from normalized observations, and actions between -1 and 1, to the
+            values of both critics: shape (batch, 2).
+        encoder: Your own module from normalized observations to shape (batch, features). The
+            built-in actor and critic each get a copy as their first part.
+
+    Attributes:
+        obs_norm (ObsNorm | None): The observation normalizer. None if it is switched off, or if the
+            observation has no Box.
+        reward_norm (RewardNorm | None): The reward normalizer, or None if it is switched off.
     """
 
     _KIND = "sac"
@@ -116,12 +127,37 @@ class SACAgent(SquashedGaussianAgent):
 
 
 class TQCAgent(SquashedGaussianAgent):
-    """SAC's actor, with critics that each give quantiles of the return.
+    """TQC's agent: SAC's actor, with critics that each give quantiles of the return.
 
     Args:
+        observation_space: The space of one observation: a Box, Discrete, MultiDiscrete or
+            MultiBinary, or a Dict or Tuple of these. Images get a CNN.
+        action_space: A Box.
+        hidden_sizes: The widths of the actor's hidden layers.
+        critic_sizes: The widths of a critic's hidden layers. By default as for the actor.
+        activation: tanh, relu, elu, leaky_relu, gelu or silu, by name or as torch's class.
         num_critics: How many critics there are.
-        num_quantiles: How many quantiles each gives. A `critic=` of your own gives them critic
-            by critic: shape (batch, num_critics * num_quantiles). The rest is as for `SACAgent`.
+        num_quantiles: How many quantiles each critic gives.
+        clip_mean: A limit on the Gaussian's mean, which SB3's models with `use_sde` have.
+        normalize_obs: Whether to normalize observations.
+        normalize_reward: Whether to scale rewards in training.
+        gamma: The discount of the return by which rewards are scaled.
+        action_bounds: (low, high), for an action space without bounds or to narrow its own.
+        actor_keys: The entries of a Dict observation that the actor sees. By default all.
+        critic_keys: The entries that a critic sees. By default all.
+        layout: Set by the importers, so that the agent orders and prepares the entries of an
+            observation as the other library did. Leave it out.
+        actor: Your own module from normalized observations to the actions' means, followed by their
+            log standard deviations: shape (batch, 2 * actions).
+        critic: Your own module from normalized observations, and actions between -1 and 1, to all
+            quantiles, critic by critic: shape (batch, num_critics * num_quantiles).
+        encoder: Your own module from normalized observations to shape (batch, features). The
+            built-in actor and critic each get a copy as their first part.
+
+    Attributes:
+        obs_norm (ObsNorm | None): The observation normalizer. None if it is switched off, or if the
+            observation has no Box.
+        reward_norm (RewardNorm | None): The reward normalizer, or None if it is switched off.
     """
 
     _KIND = "tqc"

@@ -17,9 +17,34 @@ SAMPLING_NOISE = 0.1  # of `act(deterministic=False)`; the trainer has its own
 
 
 class TD3Agent(OffPolicyAgent):
-    """A deterministic actor and two critics. The arguments are `SACAgent`'s.
+    """TD3's deterministic actor and two critics, with their normalizers, as one module.
 
-    An `actor=` of your own gives one value per element of the action, which tanh then squashes.
+    Args:
+        observation_space: The space of one observation: a Box, Discrete, MultiDiscrete or
+            MultiBinary, or a Dict or Tuple of these. Images get a CNN.
+        action_space: A Box.
+        hidden_sizes: The widths of the actor's hidden layers.
+        critic_sizes: The widths of a critic's hidden layers. By default as for the actor.
+        activation: tanh, relu, elu, leaky_relu, gelu or silu, by name or as torch's class.
+        normalize_obs: Whether to normalize observations.
+        normalize_reward: Whether to scale rewards in training.
+        gamma: The discount of the return by which rewards are scaled.
+        action_bounds: (low, high), for an action space without bounds or to narrow its own.
+        actor_keys: The entries of a Dict observation that the actor sees. By default all.
+        critic_keys: The entries that a critic sees. By default all.
+        layout: Set by the importers, so that the agent orders and prepares the entries of an
+            observation as the other library did. Leave it out.
+        actor: Your own module from normalized observations to shape (batch, actions). The agent
+            applies tanh to its output.
+        critic: Your own module from normalized observations, and actions between -1 and 1, to the
+            values of both critics: shape (batch, 2).
+        encoder: Your own module from normalized observations to shape (batch, features). The
+            built-in actor and critic each get a copy as their first part.
+
+    Attributes:
+        obs_norm (ObsNorm | None): The observation normalizer. None if it is switched off, or if the
+            observation has no Box.
+        reward_norm (RewardNorm | None): The reward normalizer, or None if it is switched off.
     """
 
     _KIND = "td3"
@@ -49,6 +74,7 @@ class TD3Agent(OffPolicyAgent):
         self._build(OwnNetworks(actor, critic, encoder), actor_outputs=1, critics=2)
 
     def forward(self, obs: Any) -> Tensor:
+        """The deterministic action for raw `obs`, one or a batch, as a tensor. Nothing learns."""
         return call(self._modules["actions"], self.actor_output(obs))
 
     def _scripted_forward(self, obs: Tensor) -> Tensor:

@@ -14,7 +14,11 @@ _IGNORE_LIST = "_ddp_params_and_buffers_to_ignore"
 
 
 def prepare_ddp(model: Model) -> Model:
-    """Call before wrapping `model` in DDP, whose broadcasts would discard ranks' samples."""
+    """Tell `DistributedDataParallel` to leave the normalizers in `model` alone, and return `model`.
+
+    Call it before wrapping. Otherwise DDP copies rank 0's buffers over those of the other ranks,
+    and their samples are lost. `sync` combines the ranks' statistics instead.
+    """
     if isinstance(model, DistributedDataParallel):
         raise TypeError("Call prepare_ddp(model) before DistributedDataParallel(model), not after.")
     names = _buffer_names(model)
@@ -36,9 +40,10 @@ def _buffer_names(model: nn.Module, only: list[Normalizer] | None = None) -> lis
 
 
 def is_broadcast_by_ddp(norms: list[Normalizer]) -> bool:
-    """A module doesn't know its wrapper, so this searches the heap.
+    """Whether a DDP wrapper overwrites these normalizers' buffers.
 
-    That is slow, and so it is done only after a write to all state, which may be a broadcast.
+    A module does not know its wrapper, so this searches all live objects. That is slow, so it is
+    done only after something has overwritten the whole state, as a broadcast does.
     """
     if not any(norm.sync_history.is_overwritten() for norm in norms):
         return False

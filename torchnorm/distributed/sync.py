@@ -21,10 +21,14 @@ _DISAGREEMENTS = (
 
 
 def sync(module: nn.Module, group: Any = None) -> None:
-    """Give every rank the statistics of all ranks' samples, each counted once.
+    """Give every process the statistics of all processes' samples, each counted once.
 
-    Every rank of `group` must call it. Without a process group it does nothing. Nothing is
-    written until the exchange has succeeded.
+    Every rank of the group must call it. Without a process group it does nothing. If the exchange
+    fails, the statistics stay as they were.
+
+    Args:
+        module: A normalizer, or a module that holds some.
+        group: The `torch.distributed` process group. None is the default group.
     """
     if not (dist.is_available() and dist.is_initialized()) or dist.get_rank(group) < 0:
         return
@@ -46,9 +50,10 @@ def sync(module: nn.Module, group: Any = None) -> None:
 
 
 def _history(norm: Normalizer) -> dict[str, Tensor]:
-    """A state that was copied in, as `distributed.checkpoint` does, counts as loaded just now.
+    """The statistics that all ranks already share.
 
-    If ranks have learned since, they differ, and get an error instead of a wrong count.
+    State that was copied into the buffers, as `distributed.checkpoint` does, counts as loaded just
+    now. If the ranks have learned since, they differ, and get an error instead of a wrong count.
     """
     if norm.sync_history.is_overwritten():
         return {name: buffer.cpu().clone() for name, buffer in norm.learned_buffers().items()}
@@ -78,7 +83,7 @@ def _gather(mine: Tensor, group: Any, device: torch.device) -> Tensor:
 def _agree(
     norms: list[Normalizer], histories: list[dict[str, Tensor]], gather: Callable[[Tensor], Tensor]
 ) -> None:
-    """A header of fixed size goes first, since payloads of different sizes would hang or abort."""
+    """Compares short checksums first: exchanging buffers of different sizes would hang or abort."""
     layout = [
         (list(n.learned_buffers()), n.running_count.shape, n.read_setting("momentum"))
         for n in norms

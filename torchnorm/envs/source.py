@@ -17,25 +17,33 @@ DIVERGED = "Training diverged; the last checkpoint is unchanged. Lower learning_
 
 
 class Transition(NamedTuple):
-    """One step of all environments: raw tensors on the training device, a row for each."""
+    """One step of all environments: raw tensors on the training device, with a row for each."""
 
     obs: Any
+    """The observations before the step."""
     action: Tensor
+    """The actions, as the environments take them."""
     reward: Tensor
+    """The rewards, unscaled."""
     next_obs: Any
-    """Where an episode ended, its last observation; or `obs`, if the simulator gives none."""
+    """The observations after the step. Where an episode ended this is its last observation, or
+    `obs` if the simulator does not give that.
+    """
     terminated: Tensor
+    """Whether the episode ended by itself, and not by a time limit."""
     ended: Tensor
-    """Terminated, truncated or not valid: the next row does not follow from this one."""
+    """Terminated, truncated or not valid: the next step does not follow from this one."""
     valid: Tensor
-    """False for a bad value, and for the filler step in which an environment only resets."""
+    """False after a NaN or a huge value, and for a step in which an environment only resets."""
 
 
 class Episode(NamedTuple):
     """A finished episode."""
 
     total_reward: float
+    """The sum of its rewards, neither scaled nor discounted."""
     length: int
+    """Its number of steps."""
     env: int
     """The index of its environment."""
     steps_ago: int
@@ -43,7 +51,10 @@ class Episode(NamedTuple):
 
 
 class Source(Protocol):
-    """Autoreset modes, bad values and episode returns end here."""
+    """Steps environments as one batch for a trainer.
+
+    It hides how they reset, marks steps with bad values, and adds up each episode's return.
+    """
 
     num_envs: int
     skipped_steps: int  # those with a bad value, as of the last `finished_episodes`
@@ -77,7 +88,7 @@ _USERS: "weakref.WeakValueDictionary[int, Source]" = weakref.WeakValueDictionary
 
 
 def take_over(env: Any, user: Source | None = None) -> None:
-    """Call before playing in `env`, so that a trainer that has episodes there gives them up."""
+    """Call before stepping `env`. A trainer that was using it then starts its episodes anew."""
     if (earlier := _USERS.get(id(core_of(env)))) is not None:
         earlier.is_disturbed = True
     if user is not None:

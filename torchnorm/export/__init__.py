@@ -38,20 +38,26 @@ def export(
     flat_inputs: bool = False,
     opset: int | None = None,
 ) -> None:
-    """Write a float32 file that acts as `module` does, after running it and checking its output.
+    """Write a policy as an ONNX, `torch.export` or TorchScript file that takes raw observations.
+
+    The file computes in float32 and runs without torchnorm. Before it is written, it is run and its
+    outputs are compared with the module's.
 
     Args:
         module: An agent, an `ObsNorm`, or a module of yours that returns one or more tensors.
-        path: Ends in `.onnx`, in `.pt2` for `torch.export`, or in `.pt` or `.jit` for TorchScript.
-        observation_space: The space or shape of the input, if `module` is your own. Box inputs
-            are float32, and discrete ones int64.
-        observations: A batch of real, raw observations. The file is checked on them too, and
-            keeps them with the module's outputs, so that a runtime can be checked later.
-        metadata: Plain data to keep in the file, such as joint names and gains.
-        input_names: The name of the one input, or a dict from the default names to yours, whose
-            order is then the inputs'. By default `obs`, or the keys, nested ones joined by `/`.
+        path: The suffix chooses the format: `.onnx`, `.pt2` for `torch.export`, or `.pt` or `.jit`
+            for TorchScript.
+        observation_space: The space or shape of the input. It is needed for a module of your own,
+            and for an `ObsNorm` of a dict. The file takes Box inputs as float32, and discrete ones
+            as int64.
+        observations: A batch of real, raw observations. The file is checked on them too, and stores
+            them with the module's outputs, so that you can check a runtime later.
+        metadata: Data that JSON can hold, to store in the file, such as joint names and gains.
+        input_names: The name of the only input, or a dict from the default names to yours; the
+            inputs then come in that dict's order. The default is `obs`, or the observation's keys,
+            with nested keys joined by `/`.
         output_names: A name for each output. By default `action`, `output_1` and so on.
-        batch_size: A fixed size for the batch, which is otherwise dynamic.
+        batch_size: A fixed size for the batch. By default the file takes any size.
         flat_inputs: Take one tensor per entry in place of a dict, as ONNX always does.
         opset: The version of ONNX's operators. By default torch chooses.
     """

@@ -8,12 +8,12 @@ FilePath = str | os.PathLike[str]
 
 
 class CheckpointError(ValueError):
-    """A file is missing, damaged, foreign or too new, or does not fit."""
+    """A file cannot be loaded: it is missing, damaged, of another kind, too new, or unsuitable."""
 
 
 @contextlib.contextmanager
 def blaming(path: FilePath) -> Iterator[None]:
-    """Reports whatever goes wrong while a file's content is interpreted as that file's fault."""
+    """Turns any error inside the context into a `CheckpointError` that names `path`."""
     try:
         yield
     except CheckpointError:

@@ -25,14 +25,18 @@ Found = list[tuple[Any, dict[str, Any]]]  # statistics objects, with their wrapp
 def from_gymnasium(
     env_or_path: Any, *, eps: float | None = None, clip: float | None = _UNSAID
 ) -> Imported:
-    """The statistics in an environment's wrappers, pooled if each sub-environment has its own.
+    """Import the statistics of gymnasium's `NormalizeObservation` and `NormalizeReward`.
 
-    It also takes an `obs_rms`, a list of them, or a pickle or `torch.save` file of any of these,
-    in which nothing runs.
+    The result has `obs_norm` and `reward_norm`. If each sub-environment has its own wrappers, their
+    statistics are combined.
 
     Args:
-        eps: For a bare gymnasium `obs_rms`, which does not hold its wrapper's epsilon (1e-8).
-        clip: A limit that another wrapper applied; CleanRL's is 10.
+        env_or_path: A wrapped environment, an `obs_rms` of gymnasium or Tianshou, a list of them,
+            or a pickle or `torch.save` file of any of these. No code in a file is run.
+        eps: The wrapper's epsilon. Give it for a bare `obs_rms` of gymnasium, which does not hold
+            it, if it was not 1e-8.
+        clip: The limit to which another wrapper clipped the normalized values, or None if none did.
+            CleanRL's is 10.
     """
     if not isinstance(env_or_path, str | os.PathLike):
         return _convert(env_or_path, eps, clip)
@@ -126,9 +130,13 @@ def _search(source: Any) -> tuple[dict[str, Found], str | None]:
 def to_gymnasium(
     env: Any, obs_norm: ObsNorm | None = None, reward_norm: RewardNorm | None = None
 ) -> None:
-    """Write statistics, with their eps and gamma, into every matching wrapper in `env`.
+    """Write statistics, with their `eps` and `gamma`, into gymnasium's own wrappers.
 
-    Several wrappers share the count, so that pooling them again gives it back.
+    Args:
+        env: An environment with such wrappers. If there are several of a kind, the count is divided
+            among them, so that `from_gymnasium` gives it back.
+        obs_norm: Goes into every `NormalizeObservation`.
+        reward_norm: Goes into every `NormalizeReward`.
     """
     if obs_norm is None and reward_norm is None:
         raise ValueError("Give obs_norm, reward_norm or both.")

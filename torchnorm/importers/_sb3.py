@@ -20,9 +20,13 @@ from torchnorm.reward import RewardNorm
 
 
 def from_sb3(path_or_vecnormalize: Any) -> Imported:
-    """The statistics of a `VecNormalize`, live or in a file of any SB3 version.
+    """Import the statistics of SB3's `VecNormalize`.
 
-    A file is read without SB3 or gym, and nothing in it runs. `training=False` becomes `freeze()`.
+    The result has `obs_norm` and `reward_norm`. They are frozen if `training` was False.
+
+    Args:
+        path_or_vecnormalize: A `VecNormalize`, or its file from any version of SB3. Reading a file
+            needs neither SB3 nor gym, and runs no code in it.
     """
     return read_vec_normalize(path_or_vecnormalize)[0]
 
@@ -62,7 +66,13 @@ def _vec_normalize_in(env: Any) -> Any:
 def to_sb3(
     vecnormalize: Any, obs_norm: ObsNorm | None = None, reward_norm: RewardNorm | None = None
 ) -> None:
-    """Write statistics, with their eps, clip and gamma, into a live `VecNormalize`."""
+    """Write statistics, with their `eps`, `clip` and `gamma`, into SB3's `VecNormalize`.
+
+    Args:
+        vecnormalize: A `VecNormalize`, or an environment that holds exactly one.
+        obs_norm: Replaces its observation statistics.
+        reward_norm: Replaces its return statistics. If both are given, their `eps` must be equal.
+    """
     target = _vec_normalize_in(vecnormalize)
     given = {norm.eps for norm in (obs_norm, reward_norm) if norm is not None}
     if len(given) != 1:

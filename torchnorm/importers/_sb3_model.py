@@ -42,15 +42,16 @@ _ADAPTER = "torchnorm.adapters.sb3_extractor.NormalizingExtractor"
 def agent_from_sb3(
     model: files.FilePath, stats: Any = None, *, channels: str | None = None
 ) -> Agent:
-    """The `.zip` of a PPO, A2C, SAC, TQC, TD3 or DDPG model, as an agent with the same actions.
+    """Import an SB3 model as a torchnorm agent that gives the same deterministic actions.
 
-    Nothing in the files runs, and SB3 need not be installed. A trainer that is given the agent
+    SB3 need not be installed, and no code in the files is run. A trainer that is given the agent
     goes on with the model's hyperparameters, temperature and target networks.
 
     Args:
-        stats: The `VecNormalize` that it was trained with, or that one's file.
-        channels: "first" or "last": where the environment's images have them, which a model does
-            not record. By default as `stats` saw them, or else last. `act` takes both.
+        model: The `.zip` of a PPO, A2C, SAC, TQC, TD3 or DDPG model.
+        stats: The `VecNormalize` that it was trained with, or its file.
+        channels: Whether the environment's images have their channels "first" or "last", which a
+            model does not record. By default as `stats` saw them, or else last.
     """
     if channels is not None:
         options.choice("channels", channels, ("first", "last"))

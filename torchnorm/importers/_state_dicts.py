@@ -30,16 +30,20 @@ def from_state_dict(
     decay: float | None = None,
     count: float | None = None,
 ) -> ObsNorm:
-    """A normalizer of rsl_rl, rl_games, skrl or TorchRL, from a checkpoint or its file.
+    """Import a normalizer from a checkpoint of rsl_rl, rl_games, skrl or TorchRL, as an `ObsNorm`.
 
-    Nothing in a file runs. These libraries don't save their settings, so their defaults apply.
+    These libraries do not save their settings, so their defaults are assumed. Pass any that you
+    changed.
 
     Args:
-        prefix: Which normalizer; by default that of the actor's observations.
-        eps: The source's epsilon, if it was not the default.
-        clip: The same for its clip; `math.inf` for none.
-        decay: The same for TorchRL's decay (0.9999).
-        count: How many samples the statistics weigh against new ones, in place of the file's.
+        state_or_path: The checkpoint or its file. No code in a file is run.
+        prefix: The normalizer's name in the checkpoint; `torchnorm inspect` lists them. By default
+            the one for the actor's observations is taken.
+        eps: The library's epsilon.
+        clip: The library's limit on the output. `math.inf` is no limit.
+        decay: TorchRL's decay, whose default is 0.9999.
+        count: Replaces the saved number of samples. The higher it is, the less new samples change
+            the statistics.
     """
     count = None if count is None else options.number("count", count, low=0)
     settings = Settings(eps, clip, decay, count)

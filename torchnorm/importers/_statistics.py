@@ -14,9 +14,13 @@ MAX_KEYS = 1000
 
 
 class Imported(nn.Module):
-    """`obs_norm` and `reward_norm`, each None where the source had no such statistics.
+    """What `from_sb3` and `from_gymnasium` return: a module that holds the imported normalizers.
 
-    `norm_reward` is false if the source gathered return statistics but left its rewards raw.
+    Attributes:
+        obs_norm (ObsNorm | None): None if the source had no observation statistics.
+        reward_norm (RewardNorm | None): None if the source had no return statistics.
+        norm_reward (bool): Whether the source scaled its rewards. SB3 gathers return statistics
+            even when it does not.
     """
 
     def __init__(

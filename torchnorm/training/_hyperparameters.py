@@ -60,27 +60,29 @@ _ARGUMENTS = ("env_fn", "env_kwargs", "eval_env_fn", "callbacks", "log_dir", "pr
 @dataclasses.dataclass(frozen=True)
 class Config:
     total_timesteps: int = 1_000_000
-    """Environment steps of the whole run, over all environments. Schedules end here."""
+    """The length of the whole run in steps, summed over all environments. Schedules end here."""
     seed: int = 0
-    """Decides the weights, the noise and every episode."""
+    """Decides the first weights, the exploration noise and every episode's seed."""
     num_envs: int = 1
-    """Environments per process. A batched environment brings its own number."""
+    """Environments per process. If you give a batched environment, its own number is used."""
     vectorize: Literal["serial", "async", "native"] = "serial"
-    """Step single environments in turn, in processes, or as gymnasium's batched version."""
+    """How to step the environments: one after another (serial), each in its own process (async), or
+    as gymnasium's batched version of the environment (native).
+    """
     compile: bool = False
     """Act and compute gradients through torch.compile, with CUDA graphs on a GPU."""
     learning_rate: float = 3e-4
     """Adam's step size."""
     gamma: float = 0.99
-    """The discount."""
+    """The discount of future rewards."""
     normalize_obs: bool = True
-    """Normalize observations by their running mean and spread."""
+    """Normalize observations by their running mean and standard deviation."""
     normalize_reward: bool = True
-    """Scale rewards by the spread of the discounted return."""
+    """Divide rewards by the standard deviation of the discounted return."""
     actor_keys: tuple[str, ...] | None = None
     """The entries of a Dict observation that the actor sees; by default all."""
     critic_keys: tuple[str, ...] | None = None
-    """The same for the critic."""
+    """The entries of a Dict observation that the critic sees; by default all."""
     checkpoint_every: int = 50_000
     """Steps between saves; 0 saves only at the start and the end."""
     eval_every: int = 0
@@ -88,7 +90,9 @@ class Config:
     eval_episodes: int = 5
     """Episodes per evaluation."""
     whole_history: bool = False
-    """Keep every action, for exact resume of Box2D and of gymnasium's vector environments."""
+    """Save the actions of all episodes, not only the running one. Box2D and gymnasium's vector
+    environments need this to resume exactly.
+    """
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -104,7 +108,7 @@ class Config:
         return cls(**given)
 
     def check_sizes(self) -> None:
-        """What depends on `num_envs`, which a batched environment tells only once it is made."""
+        """The checks that need `num_envs`, which is known only once a batch has been made."""
 
 
 _fraction = functools.partial(options.number, low=0, high=1)

@@ -21,9 +21,13 @@ _STOP_REQUEST = 1 << 10  # above every signal's number
 
 class Trainer(Run):
     def learn(self: Self, steps: int | None = None) -> Self:
-        """Take `steps` more environment steps, or all that remain. Splitting changes nothing.
+        """Train, and return the trainer. Several short calls give the same run as one long call.
 
         Ctrl-C, SIGTERM and SIGHUP finish the step, save to `out`, and then take their usual effect.
+
+        Args:
+            steps: How many more steps to take, summed over all environments. By default all that
+                remain until `total_timesteps`.
         """
         goal, self._wants_to_stop = self._next_goal(steps), False
         with contextlib.ExitStack() as stack:
@@ -49,11 +53,11 @@ class Trainer(Run):
         return self
 
     def stop(self) -> None:
-        """From a callback: let `learn` save and return after this step."""
+        """Make `learn` save and return after this step. Call it from a callback."""
         self._wants_to_stop = True
 
     def _run(self, signals: list[int]) -> int:
-        """Returns why it stopped early, or 0."""
+        """Returns 0, or why it stopped early: a signal's number, `_STOP_REQUEST`, or their sum."""
         source, algorithm, ranks = self.parts.source, self.parts.algorithm, self.parts.ranks
         config, reason, metrics = self.config, 0, None
         randomness, is_stock = self.parts.randomness, self.agent.is_stock()
@@ -133,7 +137,7 @@ class Trainer(Run):
             self._notify("on_episodes", episodes)
 
     def _read_metrics(self, metrics: dict[str, Tensor]) -> dict[str, float]:
-        """One transfer, which also tells of NaN weights. Discrete actions would never show them."""
+        """Reads them in one transfer, with a check for NaN weights, which discrete actions hide."""
         tensors = [self._weights_are_finite(), *metrics.values()]
         is_finite, *values = torch.stack([tensor.double() for tensor in tensors]).tolist()
         if not is_finite:

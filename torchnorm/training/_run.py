@@ -47,23 +47,7 @@ class Parts:
 
 
 class Run:
-    """
-    Args:
-        env_id: A registered environment. Or give `env_fn`.
-        env_fn: A function that makes one environment, or that is called once for a whole batch.
-        env_kwargs: Arguments for `gym.make`.
-        eval_env_fn: A function that makes the environment for `eval_every`. A batch needs it.
-        agent: An agent to train, in place of a new one.
-        callbacks: `Callback`s, which are called in this order.
-        device: Where networks and transitions live. Default: the simulator's, else CUDA if there
-            is one.
-        out: The file that `learn` saves to: at the start, periodically, and when it stops.
-        overwrite: Replace whatever is at `out`.
-        log_dir: A folder for TensorBoard logs.
-        progress: Show a progress bar.
-        distributed: Train together with all ranks of the default process group (PPO only).
-        hyperparameters: See `torchnorm train ppo --help`, and the same for the other algorithms.
-    """
+    """A trainer without its loop: the environments, the agent and the counters, and saving them."""
 
     ALGORITHM: ClassVar[type[Algorithm]]
 
@@ -84,6 +68,35 @@ class Run:
         distributed: bool = False,
         **hyperparameters: Any,
     ) -> None:
+        """Make the environments and the agent. `learn()` starts the training.
+
+        Args:
+            env_id: The id of a registered gymnasium environment. Give this or `env_fn`.
+            env_fn: A function that makes a new environment each time it is called. It may also make
+                a whole batch, such as a vector environment, and is then called once.
+            env_kwargs: Arguments for `gym.make`, with `env_id`.
+            eval_env_fn: A function that makes the environment for `eval_every`. By default it is
+                made like those of training; a batch from `env_fn` needs this.
+            agent: An agent to train, in place of a new one. Its layers and normalizers stay, and so
+                does its discount unless you give `gamma=`.
+            callbacks: Instances of `Callback`, which are called in this order.
+            device: Where the networks and the stored transitions live. By default the simulator's
+                device, else CUDA if there is a GPU, else the CPU.
+            out: The file that `learn` saves to: at the start, every `checkpoint_every` steps, and
+                when it stops. By default nothing is saved.
+            overwrite: Replace a file at `out` that belongs to another run.
+            log_dir: A folder for TensorBoard logs.
+            progress: Show a progress bar.
+            distributed: Train one agent together with all processes of the default process group.
+                Only PPO can.
+            **hyperparameters: Such as `total_timesteps` and `learning_rate`. `torchnorm train ppo
+                --help` lists PPO's, and likewise for the others.
+
+        Attributes:
+            agent (Agent): The agent that is being trained.
+            steps (int): The steps taken so far, summed over all environments and processes.
+            evaluations (list): The step and the mean return of each evaluation.
+        """
         kind = self.ALGORITHM
         config: Any = kind.CONFIG.from_options(hyperparameters)
         self._callbacks = _setup.checked_callbacks(callbacks)
@@ -139,7 +152,7 @@ class Run:
 
     @property
     def config(self) -> Any:
-        """The hyperparameters."""
+        """The hyperparameters, as attributes: `trainer.config.gamma`."""
         return self.parts.algorithm.config
 
     @config.setter
@@ -158,11 +171,14 @@ class Run:
 
     @property
     def rank(self) -> int:
-        """This process's number among those that train together."""
+        """This process's number among those that train together; 0 if it is alone."""
         return self.parts.ranks.rank
 
     def has_just_passed(self, period: int) -> bool:
-        """Whether the last step reached or passed a multiple of `period`. Never for 0."""
+        """Whether the last step reached or passed a multiple of `period`. Always False for 0.
+
+        Use it in a callback: with several environments, `steps` skips most numbers.
+        """
         return period > 0 and self.steps % period < self._stride
 
     def close(self) -> None:
@@ -194,7 +210,7 @@ class Run:
         return torch.stack([weight.isfinite().all() for weight in self.agent.parameters()]).all()
 
     def write_run(self, path: files.FilePath, to_out: bool = False) -> None:
-        """Internal. All ranks call it, and the first writes."""
+        """Internal. Saves the run. All ranks must call it, and rank 0 writes the file."""
         if self._mid_step:
             raise RuntimeError(
                 "The trainer was stopped inside a step, so a file would not resume exactly. "
@@ -275,5 +291,5 @@ class Run:
         self.parts.source.skipped_steps = own["skipped_steps"]
 
     def steps_until(self, step: int) -> int:
-        """Internal. What `learn` needs to stop there. A batch may have overshot the last goal."""
+        """Internal. The argument with which `learn` stops at `step`."""
         return step - self._goal

@@ -1,7 +1,6 @@
 """The loop, paired with each algorithm."""
 
 from torchnorm.training._loop import Trainer
-from torchnorm.training._run import Run
 from torchnorm.training.algorithms.ppo import PPOAlgorithm
 from torchnorm.training.algorithms.sac import SACAlgorithm
 from torchnorm.training.algorithms.td3 import TD3Algorithm
@@ -9,22 +8,26 @@ from torchnorm.training.algorithms.tqc import TQCAlgorithm
 
 
 class PPO(Trainer):
-    __doc__ = f"PPO, with CleanRL's defaults but no value clip.\n{Run.__doc__}"
+    """Trains a `PPOAgent` by PPO. The defaults are CleanRL's, except that `clip_vloss` is off."""
+
     ALGORITHM = PPOAlgorithm
 
 
 class SAC(Trainer):
-    __doc__ = f"Soft actor-critic, with SB3's defaults and update rule.\n{Run.__doc__}"
+    """Trains a `SACAgent` by soft actor-critic, with SB3's defaults and update rule."""
+
     ALGORITHM = SACAlgorithm
 
 
 class TQC(Trainer):
-    __doc__ = f"Truncated quantile critics, with sb3-contrib's defaults and rule.\n{Run.__doc__}"
+    """Trains a `TQCAgent` by truncated quantile critics, with sb3-contrib's defaults and rule."""
+
     ALGORITHM = TQCAlgorithm
 
 
 class TD3(Trainer):
-    __doc__ = f"TD3, with SB3's defaults and update rule, and exploration noise.\n{Run.__doc__}"
+    """Trains a `TD3Agent` by TD3, with SB3's defaults and update rule, plus exploration noise."""
+
     ALGORITHM = TD3Algorithm
 
 

@@ -29,14 +29,18 @@ def verify(
     into: nn.Module | None = None,
     policy: Act | None = None,
 ) -> Report:
-    """Does the loaded policy give the recorded actions, and `env` the recorded observations?
+    """Check that a saved policy and its environment still behave as they did when it was saved.
 
-    The report has `ok` and `findings`, and `unchecked` says what could not be asked.
+    A trainer's file, or one from `save(..., env=)`, holds a few recorded steps. The loaded policy
+    must give the recorded actions for them, and the environment the recorded observations. It
+    returns a report with `ok`, `findings`, `passed` and `unchecked`.
 
     Args:
-        env: An id, an environment, or a function that makes one; it is reset and stepped. By
-            default the one that the file records.
-        into: The module to fill, if the file is not a stock agent's.
+        path: A file from `torchnorm.save` or from a trainer.
+        env: An id, an environment, or a function that makes one. It is reset and stepped. By
+            default the environment that the file names is made.
+        into: A module to load the file into. It is needed for a module of your own, and for a
+            subclassed or modified agent.
         policy: What acts, if that is not the module's `forward`. It gets a batch of tensors.
     """
     return verify_saved(read_saved(path, into, needs_module=policy is None), env, policy)
@@ -84,7 +88,7 @@ def ask_the_policy(saved: Saved, actor: Actor) -> Report:
 
 
 def ask_the_environment(saved: Saved, actor: Actor, env: Any, recipe: Any) -> Report:
-    """With `recipe`, the second play is in a new environment."""
+    """Replays the probe in `env`. `recipe`, if any, makes a new one for a second replay."""
     try:
         actor.require_fit(*protocols.spaces_of(env))
     except ValueError as error:

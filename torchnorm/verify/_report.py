@@ -10,32 +10,36 @@ MOST_LISTED = 8
 
 @dataclasses.dataclass(frozen=True)
 class Finding(Diagnosis):
-    """`cause` is different_actions, different_spaces, permuted, changed_units, already_normalized,
-    different_dynamics or different_rewards; or, from statistics, any of `diagnose`'s.
+    """One difference from what the file recorded.
 
-    `features` are flat indices within the entry `key`. If they lie in several entries of a dict,
-    `key` is empty, and they count through all entries in the order of their keys.
+    If `features` lie in several entries of a dict, `key` is empty, and the indices count through
+    all entries in the order of their keys.
     """
 
     sources: tuple[int, ...] = ()
-    """For permuted: the recorded feature that each of `features` now holds."""
+    """For `permuted`: the recorded feature that each of `features` now holds."""
     factors: tuple[float, ...] = ()
-    """For changed_units: each of `features` is now its recorded value * factor + offset."""
+    """For `changed_units`: each of `features` is now its recorded value * factor + offset."""
     offsets: tuple[float, ...] = ()
+    """The offsets that go with `factors`."""
     step: int | None = None
-    """For different_dynamics and different_rewards: the first that differs. The reset is 0."""
+    """For `different_dynamics` and `different_rewards`: the first step that differs. Reset is 0."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Report:
+    """What `verify` found. Print it to read it."""
+
     findings: tuple[Diagnosis, ...] = ()
+    """The differences, each with a `cause` and a `message`."""
     passed: tuple[str, ...] = ()
+    """A sentence for each check that passed."""
     unchecked: tuple[str, ...] = ()
-    """The questions that could not be asked, and why."""
+    """What could not be checked, and why."""
 
     @property
     def ok(self) -> bool:
-        """Nothing was found. That proves most if `unchecked` is empty."""
+        """Whether nothing was found. Look at `unchecked` to see how much that proves."""
         return not self.findings
 
     def __add__(self, other: "Report") -> "Report":
@@ -46,6 +50,7 @@ class Report:
         )
 
     def lines(self) -> list[str]:
+        """The report as lines of text."""
         findings = [f"{finding.cause}: {finding.message}" for finding in self.findings]
         passed = [f"ok: {text}" for text in self.passed]
         return [*findings, *passed, *(f"not checked: {text}" for text in self.unchecked)]

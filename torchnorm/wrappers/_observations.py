@@ -59,6 +59,7 @@ class ObservationNormalizing(Normalizing):
 
     @property
     def obs_rms(self) -> Any:
+        """The statistics as in gymnasium, with `mean`, `var` and `count`. Assign to change them."""
         return self._statistics.get()
 
     @obs_rms.setter
@@ -67,6 +68,7 @@ class ObservationNormalizing(Normalizing):
 
     @property
     def epsilon(self) -> float:
+        """What is added to the variance. It can be set."""
         return self._obs_norm.eps
 
     @epsilon.setter
@@ -76,6 +78,13 @@ class ObservationNormalizing(Normalizing):
     def reset(
         self, *, seed: Any = None, options: dict[str, Any] | None = None, env_ids: Any = None
     ) -> Any:
+        """Reset the environment, learn from the first observation, and return it normalized.
+
+        Args:
+            seed: Passed on to the environment.
+            options: Passed on to the environment.
+            env_ids: The environments to reset, for a simulator whose `reset` takes this.
+        """
         norm = self._obs_norm
         self._start_using()
         mask = None if self._envs is None else protocols.reset_mask(self._envs, options, env_ids)
@@ -86,6 +95,7 @@ class ObservationNormalizing(Normalizing):
         return self._with_rows(obs, mask), info
 
     def step(self, action: Any) -> Any:
+        """Step the environment with `action`, learn from the observation, and normalize it."""
         obs, reward, terminated, truncated, info = self.env.step(action)
         obs = getattr(self, self._HOOK)(obs)
         if "final_obs" in info or "final_observation" in info:

@@ -35,9 +35,7 @@ class RewardNormalizing(Normalizing):
         self._reward_norm: RewardNorm = norm
         self._install(norm, {"gamma": gamma, "epsilon": epsilon, "clip": clip})
 
-    def _start_returns(
-        self,
-    ) -> None:
+    def _start_returns(self) -> None:
         """The returns are the wrapper's own, so that wrappers can share one module."""
         envs = protocols.batch_size(self.env)
         autoreset = None if envs is None else protocols.autoreset_of(self.env)
@@ -61,6 +59,7 @@ class RewardNormalizing(Normalizing):
 
     @property
     def return_rms(self) -> Any:
+        """The statistics as in gymnasium, with `mean`, `var` and `count`. Assign to change them."""
         return self._statistics.get()
 
     @return_rms.setter
@@ -69,6 +68,7 @@ class RewardNormalizing(Normalizing):
 
     @property
     def gamma(self) -> float:
+        """The discount of the return. It can be set."""
         return self._reward_norm.gamma
 
     @gamma.setter
@@ -77,17 +77,12 @@ class RewardNormalizing(Normalizing):
 
     @property
     def epsilon(self) -> float:
+        """What is added to the variance. It can be set."""
         return self._reward_norm.eps
 
     @epsilon.setter
     def epsilon(self, value: float) -> None:
         self._reward_norm.eps = value
-
-    def _get_returns(self) -> Any:
-        return self._returns.values
-
-    def _set_returns(self, value: Any) -> None:
-        self._returns.assign(value)
 
     def _reset_batch(self, seed: Any, options: dict[str, Any] | None, env_ids: Any) -> Any:
         mask = protocols.reset_mask(len(self._returns.values), options, env_ids)

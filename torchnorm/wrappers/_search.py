@@ -9,10 +9,10 @@ from torchnorm.envs.stack import layers, workers_have
 
 
 def find_normalizers(env: Any) -> nn.ModuleDict:
-    """The modules of the torchnorm wrappers in `env`, as one module to save, load or freeze.
+    """The normalizers of all torchnorm wrappers in `env`, as one module to save, load or freeze.
 
-    The keys are `obs_norm` and `reward_norm`. Further distinct modules, as when each
-    sub-environment has its own, are `obs_norm_1` and so on.
+    Its keys are `obs_norm` and `reward_norm`. If there are several of a kind, as when each
+    sub-environment has its own, the others are `obs_norm_1` and so on.
     """
     for layer in layers(env):
         if {"obs_rms", "return_rms", "ret_rms"} & vars(layer).keys():

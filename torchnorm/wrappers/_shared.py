@@ -18,7 +18,7 @@ GYMNASIUM_PRIOR = 1e-4
 
 
 class Default(float):
-    """gymnasium's default for an argument. It gives way to the setting of a `norm=` module."""
+    """Marks an argument that was left at its default, so that `norm=` may differ from it."""
 
 
 EPSILON = Default(1e-8)
@@ -105,7 +105,7 @@ class Normalizing(gym.utils.RecordConstructorArgs):
         return self.env.reset(seed=seed, options=options, **chosen)
 
     def _start_using(self) -> None:
-        """Called from `reset`, because a worker's errors reach the user only from there on."""
+        """Called from `reset`: an error in a worker's constructor would not reach the user."""
         norm, process = self._module, multiprocessing.current_process()
         in_worker = process.daemon or process.name.startswith("Worker<")
         if in_worker and self._is_borrowed and norm.home_pid != os.getpid() and not norm.is_frozen:
@@ -121,12 +121,13 @@ class Normalizing(gym.utils.RecordConstructorArgs):
             norm.alerts.set_applied_by(self, applying)
 
     def close(self, **kwargs: Any) -> Any:
+        """Close the environment, passing `kwargs` on to it."""
         self._set_applying(False)
         return self.env.close(**kwargs)
 
     @property
     def update_running_mean(self) -> bool:
-        """Whether the statistics learn. `freeze()` on the module stops them as well."""
+        """Set it to False to stop learning. `freeze()` on the module has the same effect."""
         return self._update_running_mean
 
     @update_running_mean.setter

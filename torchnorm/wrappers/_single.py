@@ -19,10 +19,11 @@ class NormalizeObservation(ObservationNormalizing, gym.ObservationWrapper):
 
     Args:
         env: The environment. Its observations may be dicts, tuples or batched tensors.
-        epsilon: Added to the variance.
-        clip: The output's limit on both sides.
-        norm: A module to use, such as the agent's. It brings its own settings and no prior.
-        collect_only: Learn, but pass raw observations on, as off-policy methods need.
+        epsilon: Added to the variance. The default is 1e-8.
+        clip: The output is clipped to between `-clip` and `clip`. None does not clip.
+        norm: An `ObsNorm` to use, such as the agent's, in place of a new one. Its own settings
+            apply, and its count does not start from gymnasium's 1e-4.
+        collect_only: Update the statistics, but pass on raw observations, as a replay buffer needs.
     """
 
     _HOOK = "observation"
@@ -40,6 +41,7 @@ class NormalizeObservation(ObservationNormalizing, gym.ObservationWrapper):
         self._set_up(epsilon, clip, norm, collect_only)
 
     def observation(self, observation: Any) -> Any:
+        """Learn from `observation` unless learning is switched off, and return it normalized."""
         return self._process(observation)
 
 
@@ -48,14 +50,13 @@ class NormalizeReward(RewardNormalizing, gym.Wrapper):
 
     Args:
         env: The environment. Its rewards may be batched tensors.
-        gamma: The discount of the return.
-        epsilon: Added to the variance.
-        clip: The output's limit on both sides.
-        norm: A module to use, such as the agent's. It brings its own settings and no prior.
-        collect_only: Learn, but pass raw rewards on, as off-policy methods need.
+        gamma: The discount of the return. The default is 0.99.
+        epsilon: Added to the variance. The default is 1e-8.
+        clip: The output is clipped to between `-clip` and `clip`. None does not clip.
+        norm: A `RewardNorm` to use, such as the agent's, in place of a new one. Its own settings
+            apply, and its count does not start from gymnasium's 1e-4.
+        collect_only: Update the statistics, but pass on raw rewards, as a replay buffer needs.
     """
-
-    discounted_reward = property(RewardNormalizing._get_returns, RewardNormalizing._set_returns)
 
     def __init__(
         self,
@@ -73,15 +74,32 @@ class NormalizeReward(RewardNormalizing, gym.Wrapper):
         self._start_returns()
         self._reward, self._terminated = np.zeros(1), np.zeros(1, bool)
 
+    @property
+    def discounted_reward(self) -> Any:
+        """The running discounted return, under gymnasium's name. It can be assigned."""
+        return self._returns.values
+
+    @discounted_reward.setter
+    def discounted_reward(self, value: Any) -> None:
+        self._returns.assign(value)
+
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None, env_ids: Any = None
     ) -> Any:
+        """Reset the environment. As in gymnasium, a single environment keeps its running return.
+
+        Args:
+            seed: Passed on to the environment.
+            options: Passed on to the environment.
+            env_ids: The environments to reset, for a simulator whose `reset` takes this.
+        """
         self._start_using()
         if self._is_batched:
             return self._reset_batch(seed, options, env_ids)
         return self._reset_env(seed, options, env_ids)  # gymnasium keeps the return here
 
     def step(self, action: Any) -> Any:
+        """Step the environment with `action`, learn from the reward, and return it scaled."""
         if self._is_batched:
             return self._step_batch(action)
         obs, reward, terminated, truncated, info = self.env.step(action)

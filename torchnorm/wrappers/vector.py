@@ -20,10 +20,18 @@ __all__ = ["NormalizeObservation", "NormalizeReward"]
 
 
 class NormalizeObservation(ObservationNormalizing, gym.vector.VectorObservationWrapper):
-    """gymnasium's vector `NormalizeObservation`. Arguments are as in the single version.
+    """gymnasium's vector `NormalizeObservation`, with its statistics in the module `obs_norm`.
 
-    Final observations in `info` are normalized but not counted. A partial reset counts only the
-    environments that it resets.
+    Final observations in `info` are normalized, but not learned from. When only some environments
+    are reset, only their observations are learned from.
+
+    Args:
+        env: The vector environment or batched simulator, in any autoreset mode.
+        epsilon: Added to the variance. The default is 1e-8.
+        clip: The output is clipped to between `-clip` and `clip`. None does not clip.
+        norm: An `ObsNorm` to use, such as the agent's, in place of a new one. Its own settings
+            apply, and its count does not start from gymnasium's 1e-4.
+        collect_only: Update the statistics, but pass on raw observations, as a replay buffer needs.
     """
 
     _HOOK = "observations"
@@ -41,16 +49,22 @@ class NormalizeObservation(ObservationNormalizing, gym.vector.VectorObservationW
         self._set_up(epsilon, clip, norm, collect_only)
 
     def observations(self, observations: Any) -> Any:
+        """Learn from `observations` unless learning is switched off, and return them normalized."""
         return self._process(observations)
 
 
 class NormalizeReward(RewardNormalizing, gym.vector.VectorWrapper):
-    """gymnasium's vector `NormalizeReward`. Arguments are as in the single version.
+    """gymnasium's vector `NormalizeReward`, with its statistics in the module `reward_norm`.
 
-    A partial reset clears only the returns of the environments that it resets.
+    Args:
+        env: The vector environment or batched simulator, in any autoreset mode.
+        gamma: The discount of the return. The default is 0.99.
+        epsilon: Added to the variance. The default is 1e-8.
+        clip: The output is clipped to between `-clip` and `clip`. None does not clip.
+        norm: A `RewardNorm` to use, such as the agent's, in place of a new one. Its own settings
+            apply, and its count does not start from gymnasium's 1e-4.
+        collect_only: Update the statistics, but pass on raw rewards, as a replay buffer needs.
     """
-
-    accumulated_reward = property(RewardNormalizing._get_returns, RewardNormalizing._set_returns)
 
     def __init__(
         self,
@@ -66,17 +80,34 @@ class NormalizeReward(RewardNormalizing, gym.vector.VectorWrapper):
         self._set_up(gamma, epsilon, clip, norm, collect_only)
         self._start_returns()
 
+    @property
+    def accumulated_reward(self) -> Any:
+        """Each environment's discounted return, under gymnasium's name. It can be assigned."""
+        return self._returns.values
+
+    @accumulated_reward.setter
+    def accumulated_reward(self, value: Any) -> None:
+        self._returns.assign(value)
+
     def reset(
         self, *, seed: Any = None, options: dict[str, Any] | None = None, env_ids: Any = None
     ) -> Any:
+        """Reset all environments or some, and clear the returns of those that are reset.
+
+        Args:
+            seed: Passed on to the environment.
+            options: Passed on to the environment.
+            env_ids: The environments to reset, for a simulator whose `reset` takes this.
+        """
         self._start_using()
         return self._reset_batch(seed, options, env_ids)
 
     def step(self, actions: Any) -> Any:
+        """Step the environments with `actions`, learn from the rewards, and return them scaled."""
         return self._step_batch(actions)
 
     def normalize(self, reward: Any) -> Any:
-        """As in gymnasium, this also counts the current returns once more."""
+        """Scale `reward`. As in gymnasium, the present returns are learned from once more."""
         if self._update_running_mean:
             self.return_rms.update(self._returns.values)
         return self._reward_norm.scale_quietly(reward).double().cpu().numpy()[()]

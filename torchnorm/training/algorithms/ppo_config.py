@@ -9,11 +9,13 @@ from torchnorm.training._hyperparameters import Config
 @dataclasses.dataclass(frozen=True)
 class PPOConfig(Config):
     hidden_sizes: tuple[int, ...] = (64, 64)
-    """Hidden layers of the actor and the critic."""
+    """The widths of the hidden layers of the actor and the critic."""
     activation: str = "tanh"
-    """tanh, relu, elu, leaky_relu, gelu or silu."""
+    """The hidden layers' activation: tanh, relu, elu, leaky_relu, gelu or silu."""
     action_mapping: Literal["scale", "clip", "tanh"] | None = None
-    """How Box actions get into their bounds. By default scale, which maps -1..1 onto them."""
+    """How the actor's output becomes a Box action: scale (the default) maps -1..1 onto the bounds,
+    tanh squashes it first, and clip only clips it.
+    """
     anneal_lr: bool = True
     """Let the learning rate fall linearly to 0."""
     adaptive_kl: float | None = None
@@ -23,23 +25,23 @@ class PPOConfig(Config):
     normalize_value: bool = False
     """Train the critic on normalized returns."""
     num_steps: int = 2048
-    """Steps per environment between updates. A last, unfinished rollout is saved, not learned."""
+    """Steps per environment in a rollout, after which the agent is updated."""
     num_minibatches: int = 32
     """Gradient steps per pass over a rollout."""
     update_epochs: int = 10
     """Passes over each rollout."""
     gae_lambda: float = 0.95
-    """The advantage estimate's decay."""
+    """The lambda of generalized advantage estimation: 0 trusts the critic, 1 the rewards."""
     clip_coef: float = 0.2
-    """How far the probability ratio may move."""
+    """The objective clips the ratio of new to old action probability to 1 ± this."""
     clip_vloss: bool = False
-    """Clip the value's change as well, as CleanRL does. It makes CartPole unreliable."""
+    """Also clip the value's change to clip_coef, as CleanRL does. It makes CartPole unreliable."""
     ent_coef: float = 0.0
     """The weight of the entropy bonus."""
     vf_coef: float = 0.5
     """The weight of the value loss, which is half the squared error."""
     max_grad_norm: float = 0.5
-    """The limit on the gradient's norm."""
+    """A gradient with a larger norm is scaled down to this one."""
 
     def check_sizes(self) -> None:
         if self.num_steps * self.num_envs < 2 * self.num_minibatches:

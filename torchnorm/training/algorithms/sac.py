@@ -17,7 +17,7 @@ class SACConfig(OffPolicyConfig):
     ent_coef: float | Literal["auto"] = "auto"
     """The temperature: the weight of the entropy bonus. auto learns it, starting from 1."""
     target_entropy: float | Literal["auto"] = "auto"
-    """What a learned temperature aims for. auto is minus the number of action elements."""
+    """The entropy that a learned temperature aims for. auto is minus the size of an action."""
 
 
 class SACAlgorithm(OffPolicy):

@@ -14,17 +14,17 @@ from torchnorm.training.algorithms.off_policy import Batch, Inputs, OffPolicy, O
 @dataclasses.dataclass(frozen=True)
 class TD3Config(OffPolicyConfig):
     hidden_sizes: tuple[int, ...] = (400, 300)
-    """Hidden layers of the actor and each critic."""
+    """The widths of the hidden layers of the actor and each critic."""
     learning_rate: float = 1e-3
     """Adam's step size."""
     exploration_noise: float = 0.1
-    """The spread of the noise on actions, as a share of half their range."""
+    """The standard deviation of the noise on actions, as a share of half their range."""
     policy_delay: int = 2
-    """Gradient steps of the critics for each one of the actor and the targets."""
+    """The actor and the target networks are updated once in this many steps of the critics."""
     target_noise: float = 0.2
-    """The spread of the noise on the target actor's actions."""
+    """The standard deviation of the noise on the target actor's actions."""
     target_noise_clip: float = 0.5
-    """The limit on that noise."""
+    """The noise on the target actor's actions is clipped to ± this."""
 
 
 class TD3Algorithm(OffPolicy):
