@@ -1,14 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+DOCS_READY := .venv/.docs-ready
 export OMP_NUM_THREADS ?= 1
 
-.PHONY: demo test test-slow test-versions test-simulators lint bench
+.PHONY: demo test test-slow test-versions test-simulators lint bench docs
 
 $(READY): pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-deps -r requirements-dev.txt
 	$(BIN)/pip install --quiet --no-deps --editable .
+	touch $@
+
+$(DOCS_READY): requirements-docs.txt $(READY)
+	$(BIN)/pip install --quiet --no-deps -r requirements-docs.txt
 	touch $@
 
 demo: $(READY)
@@ -35,3 +40,6 @@ lint: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.speed
+
+docs: $(DOCS_READY)
+	$(BIN)/mkdocs build
