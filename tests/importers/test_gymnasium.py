@@ -1,11 +1,11 @@
 import contextlib
 import pickle
-import types
 
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from tianshou.env import DummyVectorEnv, VectorEnvNormObs
 
 from tests.support.truth import assert_close, two_pass
 from torchnorm import ObsNorm, RewardNorm
@@ -52,22 +52,31 @@ def test_wrappers_of_all_sub_environments_are_pooled(kind):
     )  # syncs count it once
 
 
-def test_bare_statistics_of_gymnasium_and_tianshou(tmp_path):
+def test_bare_statistics_of_gymnasium(tmp_path):
     rms = gym.wrappers.utils.RunningMeanStd(shape=(1,))
     rms.var[:] = 0
     (tmp_path / "file").write_bytes(pickle.dumps(rms))
     assert_close(from_gymnasium(tmp_path / "file").obs_norm([0.01]), [100], 1e-4)
     torch.save({"model": torch.nn.Linear(1, 1).state_dict(), "obs_rms": rms}, tmp_path / "file")
     assert_close(from_gymnasium(tmp_path / "file").obs_norm([0.01]), [100], 1e-4)
-    tianshou = types.SimpleNamespace(**vars(rms), clip_max=10.0, eps=1e-4)
-    assert_close(from_gymnasium(tianshou).obs_norm([[0.01], [1]]), [[1], [10]])
 
 
-def test_tianshou_itself():
-    rms = pytest.importorskip("tianshou.utils.statistics").RunningMeanStd()
-    x = np.random.default_rng(0).normal([5, 0], [1e-4, 3], (99, 2))
-    rms.update(x)
-    assert_close(from_gymnasium(rms).obs_norm(x * [1, 9]), rms.norm(x * [1, 9]))
+@pytest.mark.parametrize("stored", ["live", "pickle", "checkpoint"])
+def test_tianshous_statistics_give_its_outputs(stored, tmp_path):
+    envs = VectorEnvNormObs(DummyVectorEnv([lambda: gym.make("Pendulum-v1")] * 3))
+    envs.seed(0)
+    envs.reset()
+    for _ in range(20):
+        envs.step(np.ones((3, 1), np.float32))
+    rms, path = envs.get_obs_rms(), tmp_path / "file"
+    rms.var[0] = 1e-8  # nearly constant, so its epsilon matters
+    if stored == "pickle":
+        path.write_bytes(pickle.dumps(rms))
+    elif stored == "checkpoint":  # as its MuJoCo examples save one
+        torch.save({"model": torch.nn.Linear(1, 1).state_dict(), "obs_rms": rms}, path)
+    x = rms.mean + np.random.default_rng(0).normal(0, [1e-3, 1, 50], (99, 3))
+    assert abs(rms.norm(x)).max() == 10
+    assert_close(from_gymnasium(rms if stored == "live" else path).obs_norm(x), rms.norm(x))
 
 
 def test_nothing_is_guessed_silently():

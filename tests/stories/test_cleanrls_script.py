@@ -1,0 +1,52 @@
+"""The README's change, made to CleanRL's own script as its package on PyPI has it."""
+
+import importlib.metadata
+import re
+import runpy
+import sys
+
+import pytest
+import torch
+
+from tests.support.processes import ROOT
+from tests.support.truth import assert_same
+
+
+def cleanrls_script():
+    path = importlib.metadata.distribution("cleanrl").locate_file("cleanrl")
+    source = (path / "ppo_continuous_action.py").read_text()
+    # The names that its repository, and so the README, has had since that release.
+    return source.replace("terminated, truncated", "terminations, truncations")
+
+
+def with_the_readmes_change(source):
+    added = re.findall(r"^\+(.*)", (ROOT / "README.md").read_text(), re.MULTILINE)
+    imports, obs_norm, reward_norm, layer, _, reward, update = added
+    for pattern, replacement, times in [
+        (r".*wrappers\.(Normalize|Transform).*\n", "", 4),
+        (r"super\(\).__init__\(\)", rf"\g<0>\n{obs_norm}\n{reward_norm}", 1),
+        (r"nn\.Sequential\(", rf"\g<0>\n{layer}", 2),
+        (r".*rewards\[step\] =.*", reward, 1),
+        (r".*y_pred, y_true =", rf"{update}\n\g<0>", 1),
+    ]:
+        source, made = re.subn(pattern, replacement, source)
+        assert made == times
+    return f"{imports}\n{source}"
+
+
+@pytest.mark.filterwarnings("ignore:.*out of date")
+def test_cleanrls_own_script_trains_saves_and_reloads(tmp_path, monkeypatch):
+    (tmp_path / "ppo.py").write_text(with_the_readmes_change(cleanrls_script()))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", False)  # the script sets it
+    arguments = (
+        "ppo.py --env-id InvertedPendulum-v4 --total-timesteps 12288 --num-envs 4 --num-steps 512"
+    )
+    monkeypatch.setattr(sys, "argv", arguments.split())
+    script = runpy.run_path("ppo.py", run_name="__main__")
+    torch.save(script["agent"].state_dict(), "agent.pt")
+    loaded, obs = script["Agent"](script["envs"]), script["b_obs"].cpu()
+    loaded.load_state_dict(torch.load("agent.pt", map_location="cpu", weights_only=True))
+    assert_same(loaded.actor_mean(obs), script["agent"].cpu().actor_mean(obs))
+    assert loaded.obs_norm.running_count[0] == loaded.reward_norm.running_count == 12288
+    assert script["dones"].mean() < 1 / 20  # a random policy falls within about 8 steps
