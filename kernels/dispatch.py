@@ -18,7 +18,7 @@ from .probes import is_recording, likeness_test
 
 BACKENDS = ("auto", "triton", "numba", "torch")
 PLAIN_TORCH = cast(Backend, torch_backend)
-MOST_PLANS = 1024  # a caller may bring another batch size every time
+MOST_PLANS = 1024  # a caller may use another batch size every time
 
 _NATIVE = {"cpu": "numba", "cuda": "triton"}
 _ORDINARY_TENSORS = (Tensor, nn.Parameter)
@@ -29,7 +29,7 @@ _chosen: dict[torch.device, Backend] = {}
 
 
 def describe(argument: Any) -> Hashable:
-    """All that a plan may take for granted about an argument."""
+    """The key of an argument: those with equal keys can share a plan."""
     if argument is None:
         return None
     kind = type(argument)
@@ -58,7 +58,7 @@ class Kept:
 
 
 class Binding:
-    """A state with its back end, and its plans if it is pinned."""
+    """A state with its back end. Once it is pinned to the buffers' addresses, it keeps plans."""
 
     def __init__(self, state: State, backend: Backend) -> None:
         self.state = state
@@ -82,8 +82,8 @@ class Binding:
         return self.backend
 
     def keep(self, key: tuple[Hashable, ...], plan: Plan, lone_input: Any = None) -> Kept:
-        is_plain = type(lone_input) is Tensor and not lone_input.requires_grad
-        kept = Kept(plan, likeness_test(lone_input) if is_plain else None)
+        is_ordinary = type(lone_input) is Tensor and not lone_input.requires_grad
+        kept = Kept(plan, likeness_test(lone_input) if is_ordinary else None)
         if _UNKNOWN not in key:
             if len(self.plans) >= MOST_PLANS:
                 self.plans.clear()
@@ -171,7 +171,7 @@ def _check_memory(state: State) -> None:
 
 
 def _backend_for(device: torch.device) -> Backend | None:
-    """None where plain torch must serve for now, and the choice is to be made again."""
+    """None means plain torch for this call only: the next one chooses again."""
     name = requested_backend()
     native = _NATIVE.get(device.type)
     if device.type == "meta":

@@ -139,9 +139,9 @@ def _new_large_tensor(shape: tuple[int, ...], dtype: np.dtype) -> Tensor:
 
 def _report(state: State, trouble: int) -> None:
     if trouble & kernels.IMPOSSIBLE:
-        state.watcher.about_impossible_state()
+        state.watcher.warn_about_impossible_state()
     if trouble & kernels.SKIPPED:
-        state.watcher.about_skips(state.skipped)
+        state.watcher.warn_about_skips(state.skipped)
 
 
 @functools.cache

@@ -19,7 +19,7 @@ from .numba_primitives import (
     is_given,
     keep_alive,
     nothing_like,
-    plain,
+    runtime_int,
 )
 from .numba_scaling import normalize_rows
 
@@ -72,7 +72,7 @@ def _observe(job: Job, x: Pointer, mask: Pointer, out: Pointer, slopes: Pointer)
     if job.work & LEARN and job.outer and is_learning(job):
         blocks = -(-job.outer // _block_rows(job))
         table = np.empty(4 * job.features * blocks)
-        _measure(job, x, mask, data(table), plain(0), blocks)
+        _measure(job, x, mask, data(table), runtime_int(0), blocks)
         trouble |= SKIPPED * absorb(job, data(table), blocks)
         keep_alive(table)
     if is_given(out):
@@ -161,8 +161,8 @@ def _reward_step(
             current = 0.0 if clear_after & ((terminated[i] | cut_short[i]) != 0) else current
             returns[i] = before if masked & (stepping[i] == 0) else current
         if learning:
-            one = plain(1)
-            block_moments(samples, mask, plain(0), envs, one, one, np.inf, moments)
+            one = runtime_int(1)
+            block_moments(samples, mask, runtime_int(0), envs, one, one, np.inf, moments)
             trouble |= SKIPPED * absorb(job, moments, one)
             for i in range(envs if records else 0):  # a float maximum would not vectorize
                 if abs(samples[i]) > largest and (not masked or mask[i]):

@@ -176,7 +176,7 @@ def is_learning(job: Job) -> bool:
 
 @internal
 def is_impossible(job: Job) -> bool:
-    """Whether no data could have led to the state. `Alerts.if_impossible` has the same rule."""
+    """Whether no data could give this state. `Alerts.warn_if_impossible` has the same rule."""
     mean, var, count = doubles_at(job.mean_at), doubles_at(job.var_at), doubles_at(job.count_at)
     possible = 0
     for j in range(job.features):

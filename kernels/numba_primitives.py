@@ -132,8 +132,8 @@ def as_work_type(_: Any, scratch: Any, x: Any) -> Any:
 
 
 @intrinsic
-def plain(_: Any, number: Any) -> Any:
-    """An integer literal as an ordinary integer, or the callee would be compiled again for it."""
+def runtime_int(_: Any, number: Any) -> Any:
+    """Hides that `number` is a literal. numba would compile the callee again for each one."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return args[0]

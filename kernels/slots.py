@@ -1,7 +1,8 @@
 """What each element of the float64 `settings` tensor means. Part of the file format.
 
 Kernels read settings from this tensor, so that a change reaches compiled functions, CUDA graphs
-and twins. A flag is on above 0.5, because `lerp_` on a target network blends it.
+and copies that share the buffers. A flag is on above 0.5, because `lerp_` on a target network
+blends it.
 """
 
 VERSION = 0

@@ -238,7 +238,7 @@ def plan_observe(state: State, task: Task, x: Tensor, mask: Tensor | None) -> Pl
             good = rows.abs() <= setting.value[slots.MAX_ABS]
             _learn(state, setting, rows, good, offered, work_dtype(x) == torch.float64)
             if is_watched:
-                state.watcher.about_skips(state.skipped)
+                state.watcher.warn_about_skips(state.skipped)
         if not task.work & EMIT:
             return None
         y = _normalize(state, x, setting, task.out_dtype)
@@ -276,7 +276,7 @@ def plan_reward_step(state: State, task: Task, reward: Tensor) -> Plan:
             current = torch.where(_flat(mask), current, returns)
         returns.copy_(current)
         if is_watched:
-            state.watcher.about_skips(state.skipped)
+            state.watcher.warn_about_skips(state.skipped)
         return _normalize(state, reward, setting, task.out_dtype) if task.work & EMIT else None
 
     return step
@@ -286,5 +286,5 @@ def _look_before(state: State) -> bool:
     """Checks the state if that costs no host sync, and tells whether it did."""
     is_watched = is_readable(state.mean) and state.mean.is_cpu
     if is_watched:
-        state.watcher.if_impossible(state.buffers)
+        state.watcher.warn_if_impossible(state.buffers)
     return is_watched

@@ -19,7 +19,7 @@ def ordinary_launch(kernel: Any, grid: Grid, arguments: tuple[Any, ...]) -> Any:
 
 
 class Launch:
-    """A call brings the kernel's first arguments. Their dtypes never change, but addresses do."""
+    """A call passes the kernel's first arguments. Their dtypes never change, but addresses do."""
 
     def __init__(
         self, kernel: Any, grid: tuple[int, int], device: torch.device, *rest: Any

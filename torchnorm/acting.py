@@ -33,7 +33,7 @@ class Decision(NamedTuple):
 
 
 class Actor:
-    """A module, which gets batches of tensors. `function` is the part of it that acts."""
+    """Gets actions from a module, in batches of tensors. `function` is the part of it that acts."""
 
     def __init__(self, module: nn.Module, function: Act, obs_spec: Spec, action_spec: Spec) -> None:
         self.module, self._function = module, function
@@ -44,7 +44,7 @@ class Actor:
             next(module.buffers(), torch.empty(0)).device if weight is None else weight.device
         )
 
-    def observers(self) -> list[ObsNorm]:
+    def obs_norms(self) -> list[ObsNorm]:
         return [norm for norm in normalizers_in(self.module) if isinstance(norm, ObsNorm)]
 
     def require_fit(self, obs_spec: Spec, action_spec: Spec) -> None:
@@ -56,8 +56,8 @@ class Actor:
                 raise ValueError(f"The policy's {name} space is {own}, which does not fit {given}.")
 
     @contextlib.contextmanager
-    def at_rest(self) -> Iterator[None]:
-        """Nothing learns, even if a wrapper of the environment holds one of the normalizers."""
+    def without_learning(self) -> Iterator[None]:
+        """Eval mode, in which nothing learns, even if a wrapper shares one of the normalizers."""
         with frozen(self.module), contextlib.ExitStack() as stack:
             with contextlib.suppress(NotImplementedError):  # torch.export's modules have no modes
                 stack.enter_context(in_eval_mode(self.module))
@@ -72,7 +72,7 @@ class Actor:
     def act_on_batch(self, obs: Any, deterministic: bool) -> Tensor:
         return self.decide(obs, deterministic).actions
 
-    def is_sound(self, obs: Any, action: Any) -> bool:
+    def is_usable(self, obs: Any, action: Any) -> bool:
         return bool(np.isfinite(action).all())
 
     @torch.no_grad()
@@ -103,10 +103,10 @@ class AgentActor(Actor):
         return actions
 
     @torch.no_grad()
-    def is_sound(self, obs: Any, action: Any) -> bool:
+    def is_usable(self, obs: Any, action: Any) -> bool:
         """A discrete action is an argmax, which looks fine even if the network's input was NaN."""
         if self.action_spec.kind == "Box":
-            return super().is_sound(obs, action)
+            return super().is_usable(obs, action)
         entries = (as_tensor(pick(obs, path), _CPU) for path, _ in self.obs_spec.leaves())
         is_finite = all(entry.isfinite().all() for entry in entries)
         return is_finite or not self.module.actor_output(obs).isnan().any()
@@ -145,14 +145,14 @@ class _FunctionActor(Actor):
         output = self._function(assemble(self.obs_spec, iter(given)))
         return _decision(output, len(entries[0]), self.action_spec, deterministic).actions
 
-    def is_sound(self, obs: Any, action: Any) -> bool:
-        return self.action_spec.kind != "Box" or super().is_sound(obs, action)
+    def is_usable(self, obs: Any, action: Any) -> bool:
+        return self.action_spec.kind != "Box" or super().is_usable(obs, action)
 
 
 def actor_for(
     module: nn.Module, policy: Act | None, specs: Callable[[], tuple[Spec, Spec]]
 ) -> Actor:
-    """An agent knows its spaces. For any other module `specs` is asked."""
+    """An agent knows its own spaces. For any other module, `specs()` gives them."""
     module = uncompiled(module)
     if policy is not None and not callable(policy):
         raise TypeError(f"policy= takes a function or a module, got {type(policy).__name__}.")
@@ -183,9 +183,10 @@ def actor_in(env: Any, agent: Any, policy: Act | None) -> Actor:
         actor = _FunctionActor(agent, env)
     else:
         raise TypeError(
-            f"Expected an agent, a module, or a lone function; got {type(agent).__name__}."
+            f"Expected an agent, a module, or a function without policy=; "
+            f"got {type(agent).__name__}."
         )
-    if isinstance(actor.module, Agent) or actor.observers():
+    if isinstance(actor.module, Agent) or actor.obs_norms():
         making.require_raw(env)
     actor.require_fit(*protocols.spaces_of(env))
     take_over(env)
@@ -194,8 +195,8 @@ def actor_in(env: Any, agent: Any, policy: Act | None) -> Actor:
 
 @contextlib.contextmanager
 def opened(env: Any) -> Iterator[Any]:
-    """From an id, a function or an environment. What is made here is closed here."""
-    if not is_recipe(env):
+    """Yields `env`. An id or a function is first made into one, which is closed afterwards."""
+    if not is_env_maker(env):
         yield env
         return
     made = making.make_registered(env) if isinstance(env, str) else env()
@@ -204,21 +205,22 @@ def opened(env: Any) -> Iterator[Any]:
 
 
 @contextlib.contextmanager
-def another(recipe: Any, env: Any) -> Iterator[Any]:
-    """A new environment from `recipe`, or else `env` again: there may be only one robot."""
+def new_or_same_env(recipe: Any, env: Any) -> Iterator[Any]:
+    """Yields a new environment from `recipe`, or `env` if that fails, as with a real robot."""
     with contextlib.ExitStack() as cleanup:
         with contextlib.suppress(Exception):
             env = cleanup.enter_context(opened(env if recipe is None else recipe))
         yield env
 
 
-def is_recipe(env: Any) -> bool:
+def is_env_maker(env: Any) -> bool:
+    """Whether `env` is an id or a function that makes an environment, and not one itself."""
     return isinstance(env, str | type) or (callable(env) and not hasattr(env, "step"))
 
 
 @contextlib.contextmanager
 def own_randomness(device: torch.device, seed: int | None = None) -> Iterator[None]:
-    """Leaves torch's generators as they were."""
+    """Restores torch's random generators afterwards. With `seed`, it seeds them first."""
     gpus = [torch.empty(0, device=device).get_device()] if device.type == "cuda" else []
     with torch.random.fork_rng(devices=gpus):
         if seed is not None:

@@ -31,14 +31,14 @@ class Alerts:
         others = tuple(ref for ref in self.wrappers if ref() not in (None, wrapper))
         self.wrappers = (*others, weakref.ref(wrapper)) if applying else others
 
-    def at_save(self, buffers: Buffers) -> None:
-        """Saving waits for the GPU anyway, so what could not be looked at before is now."""
-        self.about_skips(buffers["skipped_count"])
+    def check_at_save(self, buffers: Buffers) -> None:
+        """The checks that read a GPU's values. Saving waits for the GPU anyway."""
+        self.warn_about_skips(buffers["skipped_count"])
         if "running_var" in buffers:
-            self.if_impossible(buffers)
-            self._if_never_fed(buffers)
+            self.warn_if_impossible(buffers)
+            self._warn_if_never_updated(buffers)
 
-    def about_skips(self, skipped: Tensor) -> None:
+    def warn_about_skips(self, skipped: Tensor) -> None:
         if not is_readable(skipped) or "skips" in self.given:
             return
         if (skips := float(skipped.sum()) - self.skips_loaded) > 0:
@@ -50,15 +50,15 @@ class Alerts:
                 stacklevel=4,
             )
 
-    def if_impossible(self, buffers: Buffers) -> None:
-        """`numba_moments.is_impossible` has the same rule."""
+    def warn_if_impossible(self, buffers: Buffers) -> None:
+        """For statistics that no data can give. `numba_moments.is_impossible` has the same rule."""
         if is_readable(buffers["running_var"]) and "impossible" not in self.given:
             mean, var, count = _moments(buffers)
             is_finite = np.isfinite(mean) & np.isfinite(var) & np.isfinite(count)
             if not (is_finite & (var >= 0) & (count >= 0) & ((var > 0) | (count > 0))).all():
-                self.about_impossible_state()
+                self.warn_about_impossible_state()
 
-    def about_impossible_state(self) -> None:
+    def warn_about_impossible_state(self) -> None:
         if "impossible" not in self.given:
             self.given.add("impossible")
             warnings.warn(
@@ -74,10 +74,10 @@ class Alerts:
         self.uses += 1
         if self.uses == MANY_USES:
             count = buffers["running_count"]
-            if count.is_cpu or is_unwritten(count):  # as in `if_blank`
-                self._if_never_fed(buffers)
+            if count.is_cpu or is_unwritten(count):  # as in `warn_if_blank`
+                self._warn_if_never_updated(buffers)
 
-    def _if_never_fed(self, buffers: Buffers) -> None:
+    def _warn_if_never_updated(self, buffers: Buffers) -> None:
         if self.uses < MANY_USES or "unfed" in self.given or not is_readable(buffers["settings"]):
             return
         mean, var, count = _moments(buffers)
@@ -92,7 +92,7 @@ class Alerts:
                 stacklevel=5,
             )
 
-    def if_blank(self, count: Tensor) -> None:
+    def warn_if_blank(self, count: Tensor) -> None:
         # Reading a GPU's count is a host sync, so it is done only if nothing ever wrote to it.
         if is_readable(count) and "blank" not in self.given:
             self.given.add("blank")
@@ -103,7 +103,7 @@ class Alerts:
                     stacklevel=3,
                 )
 
-    def if_applied_by_wrapper(self) -> None:
+    def warn_if_applied_by_wrapper(self) -> None:
         if "twice" not in self.given and any(wrapper() for wrapper in self.wrappers):
             self.given.add("twice")
             warnings.warn(

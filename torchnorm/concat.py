@@ -38,7 +38,9 @@ class ConcatObs(nn.Module):
         self._parts: list[tuple[Path, tuple[int, ...], int, list[tuple[int, int]]]] = []
         for path, leaf in to_spec(shape_or_space).leaves():
             if leaf.kind not in ("Box", "MultiBinary", *_ONE_HOT):
-                raise TypeError(f"observation{path_text(path)} is a {leaf.kind}: it has no vector.")
+                raise TypeError(
+                    f"observation{path_text(path)} is a {leaf.kind}, which cannot be flattened."
+                )
             ranges = _value_ranges(leaf) if leaf.kind in _ONE_HOT else []
             self._parts.append((path, leaf.shape, leaf.size, ranges))
             self.out_features += sum(stop - start for start, stop in ranges) or leaf.size
@@ -97,7 +99,7 @@ class ConcatObs(nn.Module):
             ranks = saved.tolist() if isinstance(saved, Tensor) and saved.dim() == 1 else []
             if sorted(ranks) != list(range(len(self._parts))):
                 raise RuntimeError(
-                    f"Cannot load {prefix + 'order'!r} into ConcatObs: it is no order of "
+                    f"Cannot load {prefix + 'order'!r} into ConcatObs: it is not an order of "
                     f"{len(self._parts)} entries. Was it saved for another environment?"
                 )
             self._arrange([int(rank) for rank in ranks])
@@ -114,7 +116,7 @@ def _ranks_of(order: Iterable[Hashable], paths: list[Path]) -> list[int]:
     known = ", ".join(map(path_text, paths))
     for key in [order] if isinstance(order, str) else order:
         if not (matches := paths_under(key, paths)):
-            raise KeyError(f"order= names {key!r}, which is no entry. These are: {known}.")
+            raise KeyError(f"order= names {key!r}, which is not an entry. These are: {known}.")
         ranks += map(paths.index, matches)
     if sorted(ranks) != list(range(len(paths))):
         raise ValueError(f"order= must name each of these once: {known}.")

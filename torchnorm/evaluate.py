@@ -80,13 +80,13 @@ def play(
         trained_on = actor.module.env_record if isinstance(actor.module, Agent) else None
         if trained_on is not None and (complaint := difference(trained_on, record_of(env))):
             warnings.warn(complaint, stacklevel=3)
-        if any(not norm.running_count.any() for norm in actor.observers()):
+        if any(not norm.running_count.any() for norm in actor.obs_norms()):
             warnings.warn(
                 "The agent's observation statistics have seen no data, so it does not normalize. "
                 "If it was trained, they were lost on the way: see Troubleshooting in the manual.",
                 stacklevel=3,
             )
-        cleanup.enter_context(actor.at_rest())
+        cleanup.enter_context(actor.without_learning())
         if not options.flag("deterministic", deterministic):
             cleanup.enter_context(own_randomness(actor.device, seed))
         player = _Player(actor, env, deterministic, on_observation)
@@ -130,7 +130,7 @@ class _Player:
         while not done:
             self.on_observation(obs)
             action = self.actor.act(obs, self.deterministic)
-            if usable := self.actor.is_sound(obs, action):
+            if usable := self.actor.is_usable(obs, action):
                 obs, reward, terminated, truncated, _ = self.env.step(action)
                 reward = one_number("reward", reward)
             if not (usable and math.isfinite(reward)):

@@ -17,7 +17,7 @@ is_compiling = torch.compiler.is_dynamo_compiling
 
 
 def read_values(x: Any, device: torch.device, keep_arrays: bool = False) -> Any:
-    """`x` as a tensor on `device`. With `keep_arrays`, what is no tensor becomes an array."""
+    """`x` as a tensor on `device`. With `keep_arrays`, anything but a tensor becomes an array."""
     if not isinstance(x, Tensor):
         return as_array(x) if keep_arrays else as_tensor(x, device)
     if x.dtype.is_complex:

@@ -45,7 +45,7 @@ class Normalizer(nn.Module):
         self.alerts = Alerts(type(self).__name__)
         self.sync_history = SharedHistory(self)
         self.home_pid = os.getpid()
-        self._constants: dict[str, list[float]] = {}  # as constructed; `meta` tensors hold nothing
+        self._constants: dict[str, list[float]] = {}  # to refill the buffers after `to_empty`
 
     def _create_state(self, shape: tuple[int, ...], **settings: Any) -> None:
         values = settings_codec.initial(**settings)
@@ -98,7 +98,7 @@ class Normalizer(nn.Module):
     def _fill_as_constructed(self) -> None:
         for name, value in self._LEARNED.items():
             self.get_buffer(name).fill_(value)
-        for name, values in (self._constants or _stand_in_constants(self)).items():
+        for name, values in (self._constants or _default_constants(self)).items():
             self.get_buffer(name).copy_(torch.tensor(values, dtype=torch.float64, device="cpu"))
         self.reset()
 
@@ -164,7 +164,7 @@ class Normalizer(nn.Module):
         """
         state = dict(self.__dict__)
         if self._buffers:
-            self.alerts.at_save(self._buffers)
+            self.alerts.check_at_save(self._buffers)
             state["_buffers"] = {**self._buffers, "pause_depth": None}
         for name in ("alerts", "sync_history", "_compiled_call_impl"):
             state.pop(name, None)
@@ -181,10 +181,10 @@ class Normalizer(nn.Module):
             self._constants = _constants_from_buffers(self)
         if self._buffers:
             self.pause_depth = self.settings.new_zeros(())
-            self._own_buffers()
+            self._make_buffers_writable()
             self.sync_history.mark()
 
-    def _own_buffers(self) -> None:
+    def _make_buffers_writable(self) -> None:
         """Copy any loaded buffer that the kernels could not update in place."""
         with torch.inference_mode(False):
             for name, buffer in self._buffers.items():
@@ -203,20 +203,20 @@ class Normalizer(nn.Module):
 
     def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
         if self._buffers:
-            self.alerts.at_save(self._buffers)
+            self.alerts.check_at_save(self._buffers)
         super()._save_to_state_dict(*args, **kwargs)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         present = check_state(self, state_dict, prefix)
         if present and self._buffers:
-            self._make_room(state_dict, prefix)
+            self._resize_for_load(state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *rest)
         if present and self._buffers:
-            self._own_buffers()
+            self._make_buffers_writable()
             self.sync_history.mark()
             self.alerts.start_over(self.skipped_count)
 
-    def _make_room(self, state_dict: dict[str, Any], prefix: str) -> None:
+    def _resize_for_load(self, state_dict: dict[str, Any], prefix: str) -> None:
         """Before a load, resize the buffers whose size may differ from the saved one."""
 
 
@@ -239,7 +239,7 @@ def _constants_from_buffers(norm: Normalizer) -> dict[str, list[float]]:
     return constants
 
 
-def _stand_in_constants(norm: Normalizer) -> dict[str, list[float]]:
+def _default_constants(norm: Normalizer) -> dict[str, list[float]]:
     warnings.warn(
         f"This {type(norm).__name__} comes from a pickle without values, so its settings are "
         "lost, and defaults stand in. Load its state_dict, or build it again.",

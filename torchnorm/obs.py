@@ -119,7 +119,7 @@ class ObsNorm(RunningMeanStd):
     def forward(self, x: Any, *, out: Any = None) -> Any:
         """Normalize `x` without learning from it. Gradients reach `x`. `out` is as in `observe`."""
         if not is_compiling() and self.alerts.wrappers:
-            self.alerts.if_applied_by_wrapper()
+            self.alerts.warn_if_applied_by_wrapper()
         if self._is_nested:
             return self._rebuild(x, self._run_entries(EMIT, x, None, out))
         return self._plan(EMIT, x, None, out)(x, None, out)
@@ -131,7 +131,7 @@ class ObsNorm(RunningMeanStd):
             mean, var, shape = self.running_mean, self.running_var, self._script_shape
             return torch_backend.scripted(x, mean, var, self.settings, None, shape, self._inner)
 
-    # TorchScript and the legacy ONNX exporter fail on a keyword-only argument. Both follow this.
+    # TorchScript and the legacy ONNX exporter fail on `out=`. Both read `__wrapped__` instead.
     forward.__wrapped__ = _scripted_forward  # type: ignore[attr-defined]
 
     def update(self, x: Any, mask: Any = None) -> None:
@@ -159,9 +159,9 @@ class ObsNorm(RunningMeanStd):
         if not self.training:
             work = EMIT
             for _, leaf in self.leaves():
-                leaf.alerts.if_blank(leaf.running_count)
+                leaf.alerts.warn_if_blank(leaf.running_count)
         if not is_compiling() and self.alerts.wrappers:
-            self.alerts.if_applied_by_wrapper()
+            self.alerts.warn_if_applied_by_wrapper()
         if self._is_nested:
             return self._rebuild(x, self._run_entries(work, x, mask, out))
         return self._plan(work, x, mask, out)(x, mask, out)
@@ -285,7 +285,7 @@ def _chosen_paths(spec: Spec, keys: Iterable[Hashable] | None) -> list[Path]:
     for key in [keys] if isinstance(keys, str) else keys or ():
         if not (matches := paths_under(key, boxes)):
             known = ", ".join(map(path_text, boxes))
-            raise KeyError(f"keys= names {key!r}, which is no Box entry. These are: {known}.")
+            raise KeyError(f"keys= names {key!r}, which is not a Box entry. These are: {known}.")
         chosen += matches
     if not chosen:
         raise ValueError(f"Nothing to normalize: no Box entry of {spec} is chosen.")

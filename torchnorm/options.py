@@ -1,4 +1,4 @@
-"""Reads options as they were meant, or refuses them. Results are plain Python values."""
+"""Checks the options that users pass, and turns them into built-in Python values."""
 
 import difflib
 import math

@@ -18,7 +18,7 @@ _MOST_OVERLAP_WORK: Any = 100_000  # the exact test is exponential at worst
 def check_out(
     out: Any, x: Any, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
 ) -> None:
-    """What follows from the description of `out` alone."""
+    """The checks of shape, dtype and device, which are needed only once per plan."""
     if not isinstance(out, Tensor):
         raise TypeError(f"out must be a tensor, got {type(out).__name__}.")
     if (tuple(out.shape), out.dtype, out.device) != (shape, dtype, device):
@@ -35,7 +35,7 @@ def check_out(
 
 
 def check_out_memory(out: Tensor, x: Any) -> None:
-    """What may differ from call to call. `out` may be `x` itself, but not a part of it."""
+    """The check of addresses, for every call. `out` may be `x` itself, but not a part of it."""
     if out.is_inference() and not torch.is_inference_mode_enabled():
         raise ValueError("out was made in inference mode, and cannot be written outside it.")
     if out.is_neg() or not (out.data_ptr() or out.numel() == 0):

@@ -1,7 +1,8 @@
-"""The rules for a call's arguments, and the way from them to a back end's plan.
+"""Checks a call's arguments, and gets a back end's plan for them.
 
-Planning refuses whatever it will refuse before anything is learned. The plan then serves every
-call whose arguments have the same description, and converts them only if the example needed it.
+A plan is a function that runs one kind of call. All errors are raised while it is made, before
+anything is learned. It is then reused for all arguments of the same shapes, dtypes and devices, and
+converts them only if the first ones needed that.
 """
 
 from __future__ import annotations  # Dynamo in torch 2.4 cannot evaluate an inner function's
@@ -21,7 +22,7 @@ from torchnorm.outputs import check_out
 
 
 class SampleLayout(NamedTuple):
-    """One sample, read as (rows, features, inner). Only `channel_dim` makes the ends exceed 1."""
+    """One sample, read as (rows, features, inner). Without `channel_dim`, rows and inner are 1."""
 
     shape: tuple[int, ...]
     rows: int = 1

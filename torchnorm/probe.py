@@ -1,4 +1,4 @@
-"""A file's proof: a few steps of its environment, and what its policy does in them."""
+"""The probe in a file: a few recorded steps and the policy's actions, for `verify` to replay."""
 
 import dataclasses
 import math
@@ -48,7 +48,7 @@ class Probe:
     trace: Trace
     policy_actions: Tensor | None  # None for a policy that does not repeat itself
     policy_scores: Tensor | None
-    is_coarse: bool  # whether the policy computed with less than float32's precision
+    is_coarse: bool  # computed with less than float32's precision; files store this name
     recent_return: float | None
     return_is_from_training: bool  # and so from sampled actions
 
@@ -56,13 +56,13 @@ class Probe:
         return {"version": VERSION, **vars(self), "trace": vars(self.trace)}
 
 
-def is_coarse(actor: Actor) -> bool:
-    """A GPU's convolutions use TF32 by default."""
+def has_low_precision(actor: Actor) -> bool:
+    """Whether it computes with less than float32. A GPU's convolutions use TF32 by default."""
     return actor.dtype.itemsize < 4 or actor.device.type != "cpu"
 
 
 def make_probe(trace: Trace, actor: Actor, recent_return: float, from_training: bool) -> Probe:
-    with actor.at_rest(), own_randomness(actor.device):
+    with actor.without_learning(), own_randomness(actor.device):
         first, second = (actor.decide(trace.batch(actor.obs_spec)) for _ in range(2))
     actions: Tensor | None = _as_the_env_takes(first.actions, actor.action_spec)
     scores = None if first.scores is None else first.scores.to("cpu", torch.float32, copy=True)
@@ -74,16 +74,16 @@ def make_probe(trace: Trace, actor: Actor, recent_return: float, from_training: 
             stacklevel=4,
         )
     known_return = recent_return if math.isfinite(recent_return) else None
-    return Probe(trace, actions, scores, is_coarse(actor), known_return, from_training)
+    return Probe(trace, actions, scores, has_low_precision(actor), known_return, from_training)
 
 
 def _as_the_env_takes(actions: Tensor, spec: Spec) -> Tensor:
     return torch.from_numpy(np.array(action_array(actions.detach(), spec)))
 
 
-def read_probe(plain: Any, obs_spec: Spec, action_spec: Spec) -> Probe:
+def read_probe(stored: Any, obs_spec: Spec, action_spec: Spec) -> Probe:
     try:
-        fields = dict(plain)
+        fields = dict(stored)
         if (version := fields.pop("version")) != VERSION:
             raise ValueError(f"it has version {version!r}. If a newer torchnorm saved it, upgrade")
         probe = Probe(**{**fields, "trace": Trace(**fields["trace"])})

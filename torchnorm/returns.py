@@ -15,9 +15,10 @@ GYMNASIUM_RULE = interface.CLEAR_BEFORE_TERMINAL | interface.ADVANCE_WHEN_IDLE
 
 
 class Returns:
-    """Whoever steps environments keeps one, so that several can share a `RewardNorm`.
+    """The running returns. Each wrapper and trainer has its own, so they can share a `RewardNorm`.
 
-    `values` is float64, an array or a tensor, and `RewardNorm.advance` writes into it by `rule`.
+    `values` is a float64 array or tensor. `RewardNorm.advance` updates it, and `rule` says when it
+    is cleared.
     """
 
     def __init__(self, values: Any, rule: int = OWN_RULE) -> None:
@@ -75,7 +76,7 @@ class Subset:
         self._padded = torch.nn.functional.pad(self._table, (0, 0, 0, 1))
         self.returns = Returns(self._padded.index_select(0, self._rows).view(-1), whole.rule)
 
-    def spoil_strays(self, reward: Any) -> Any:
+    def nan_for_bad_ids(self, reward: Any) -> Any:
         if self._in_range is None:
             return reward
         values = read_values(reward, self._table.device)

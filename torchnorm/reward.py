@@ -16,7 +16,7 @@ from torchnorm.plans import Step, plan_reward_step, read_step
 from torchnorm.returns import Returns, Subset
 from torchnorm.stats import Moments
 
-Arguments = tuple[Any, Any, Any, Any]  # the fields of a `Step`, which is slow to make
+Arguments = tuple[Any, Any, Any, Any]  # a `Step` as a bare tuple, which is quicker to make
 
 
 class RewardNorm(Moments):
@@ -90,7 +90,7 @@ class RewardNorm(Moments):
             return torch_backend.scripted(reward, *statistics, torch.jit.annotate(list[int], []), 1)
         else:
             if not is_compiling() and self.alerts.wrappers:
-                self.alerts.if_applied_by_wrapper()
+                self.alerts.warn_if_applied_by_wrapper()
             return self.scale_quietly(reward)
 
     def scale_quietly(self, reward: Any) -> Tensor:
@@ -139,10 +139,10 @@ class RewardNorm(Moments):
                 them stepped. The others' returns stay as they are.
         """
         if not is_compiling() and self.alerts.wrappers:
-            self.alerts.if_applied_by_wrapper()
+            self.alerts.warn_if_applied_by_wrapper()
         if self.training:
             return self._own_step(LEARN | EMIT, (reward, terminated, truncated, mask), env_ids)
-        self.alerts.if_blank(self.running_count)
+        self.alerts.warn_if_blank(self.running_count)
         return self._step(EMIT, None, (reward, terminated, truncated, mask))
 
     def advance(
@@ -240,7 +240,7 @@ class RewardNorm(Moments):
         if not self.returns.numel():
             raise ValueError("env_ids= needs the number of environments. Give num_envs=.")
         subset = Subset(Returns(self.returns), env_ids, self._agents() or 1)
-        step = Step(subset.spoil_strays(step.reward), step.terminated, step.truncated, step.mask)
+        step = Step(subset.nan_for_bad_ids(step.reward), step.terminated, step.truncated, step.mask)
         scaled = self._step(work, subset.returns, step)
         subset.write_back()
         return scaled
@@ -253,7 +253,7 @@ class RewardNorm(Moments):
         if (rewards := math.prod(step.reward.shape)) == 0:
             return None
         if rewards != size:
-            if size and self._is_idle():
+            if size and self._has_stopped_learning():
                 return None
             if not self._may_resize:
                 fix = "call reset_returns() first" if self._num_envs is None else "change num_envs="
@@ -273,7 +273,7 @@ class RewardNorm(Moments):
         sizes = self._num_envs
         return math.prod(sizes) if isinstance(sizes, tuple) else sizes or 0
 
-    def _is_idle(self) -> bool:
+    def _has_stopped_learning(self) -> bool:
         learning = torch_backend.is_learning(self.running_count, self.settings, self.pause_depth)
         return is_readable(learning) and not learning
 
@@ -281,7 +281,7 @@ class RewardNorm(Moments):
         with torch.inference_mode(False):
             self.register_buffer("returns", self.settings.new_zeros(size))
 
-    def _make_room(self, state_dict: dict[str, Any], prefix: str) -> None:
+    def _resize_for_load(self, state_dict: dict[str, Any], prefix: str) -> None:
         saved = state_dict[prefix + "returns"]
         if saved.shape != self.returns.shape:
             if self._num_envs is None:

@@ -15,7 +15,7 @@ from torch import nn
 from torchnorm import files
 from torchnorm.acting import Act, Actor, actor_in, opened, own_randomness
 from torchnorm.agents._base import Agent, unpack
-from torchnorm.agents._compiled import plain_key, uncompiled
+from torchnorm.agents._compiled import uncompiled, uncompiled_key
 from torchnorm.agents._files import agent_content, agent_in
 from torchnorm.envs import protocols
 from torchnorm.envs.batch import BatchSource
@@ -53,7 +53,7 @@ def save(
     """
     source = uncompiled(agent_or_trainer)
     if policy is not None and env is None:
-        raise TypeError("policy= is for the probe, which also needs env=.")
+        raise TypeError("policy= is only used to record steps for verify. Give env= too.")
     if isinstance(source, nn.Module):
         sections = {"agent": _content_of(source)}
         if env is not None:
@@ -63,7 +63,7 @@ def save(
     elif not hasattr(source, "write_run"):
         raise TypeError(f"torchnorm.save takes a module or a trainer, got {type(source).__name__}.")
     elif env is not None:
-        raise TypeError("A trainer takes its probe from its own first steps. Leave out env=.")
+        raise TypeError("A trainer records its own first steps for verify. Leave out env=.")
     else:
         source.write_run(path)
 
@@ -94,7 +94,7 @@ def load(path: files.FilePath, device: Device = None, *, into: Any = None) -> An
 def _content_of(module: nn.Module) -> dict[str, Any]:
     if isinstance(module, Agent):
         return agent_content(module)
-    state = OrderedDict((plain_key(key), value) for key, value in module.state_dict().items())
+    state = OrderedDict((uncompiled_key(key), value) for key, value in module.state_dict().items())
     return {"description": None, "state": state}
 
 
@@ -114,7 +114,7 @@ def _played_sections(module: nn.Module, env: Any, policy: Act | None) -> dict[st
     }
     source, returns = source_for(actor, env), list[float]()
     recorder = Recorder(source, actor.obs_spec, actor.action_spec)
-    with actor.at_rest(), own_randomness(actor.device):
+    with actor.without_learning(), own_randomness(actor.device):
         for _ in range(MAX_STEPS_FOR_A_RETURN):
             if recorder.phase == "done" and returns:
                 break
@@ -122,7 +122,7 @@ def _played_sections(module: nn.Module, env: Any, policy: Act | None) -> dict[st
             if not actions.isfinite().all():
                 raise ValueError("The policy gives NaN actions. Leave out env= to save it anyway.")
             recorder.record(source.step(actions))
-            # In a batch, the first episodes to end would be the shortest.
+            # In a batch, the first episodes to end would be the shortest, so follow one.
             returns += [one.total_reward for one in source.finished_episodes() if one.env == 0]
     if (trace := recorder.trace()) is None:
         warnings.warn(
@@ -158,8 +158,8 @@ def _module_in(content: Any, path: files.FilePath, into: Any) -> Any:
 def _fill(module: nn.Module, state: Mapping[str, Any]) -> None:
     before = copy.deepcopy(module.state_dict())
     # A wrapper such as DDP puts "module." before every key.
-    names = {plain_key(key).removeprefix("module."): key for key in before}
-    names |= {plain_key(key): key for key in before}
+    names = {uncompiled_key(key).removeprefix("module."): key for key in before}
+    names |= {uncompiled_key(key): key for key in before}
     try:
         module.load_state_dict({names.get(key, key): value for key, value in state.items()})
     except BaseException:  # torch copies all that fits before it complains

@@ -70,9 +70,9 @@ class Spec:
         return {**vars(self), "entries": entries}
 
     @staticmethod
-    def from_plain(plain: Mapping[str, Any]) -> "Spec":
-        entries = tuple((key, Spec.from_plain(entry)) for key, entry in plain["entries"])
-        return Spec(**{**plain, "entries": entries})
+    def from_plain(stored: Mapping[str, Any]) -> "Spec":
+        entries = tuple((key, Spec.from_plain(entry)) for key, entry in stored["entries"])
+        return Spec(**{**stored, "entries": entries})
 
 
 def assemble(spec: Spec, leaves: Iterator[Any]) -> Any:
@@ -131,8 +131,8 @@ def _is_not_a_size(part: Any) -> bool:
 
 
 def _dict_spec(entries: Mapping[Any, Spec]) -> Spec:
-    plain = [(k.item() if isinstance(k, np.generic) else k, v) for k, v in entries.items()]
-    return Spec("Dict", entries=tuple(sorted(plain, key=lambda item: entry_name(item[0]))))
+    pairs = [(k.item() if isinstance(k, np.generic) else k, v) for k, v in entries.items()]
+    return Spec("Dict", entries=tuple(sorted(pairs, key=lambda item: entry_name(item[0]))))
 
 
 def _space_spec(space: Any, kinds: list[str]) -> Spec:

@@ -62,7 +62,7 @@ class ValueNorm(RunningMeanStd):
             mask: One flag per sample. Those whose flag is false are not learned from.
         """
         if not self.training:
-            self.alerts.if_blank(self.running_count)
+            self.alerts.warn_if_blank(self.running_count)
         return self._normalize(x, mask, self.training)
 
     def inverse(self, y: Any) -> Tensor:
@@ -245,14 +245,14 @@ class PercentileScale(Normalizer):
         torch_backend.store(self.running_count, self.running_count + n)
         torch_backend.store(self.skipped_count, self.skipped_count + skips)
         if values.is_cpu:
-            self.alerts.about_skips(self.skipped_count)
+            self.alerts.warn_about_skips(self.skipped_count)
 
     def observe(self, x: Any, mask: Any = None) -> Tensor:
         """Do `update` with `x` and `mask` unless in eval mode, then scale `x`."""
         if self.training:
             self.update(x, mask)
         else:
-            self.alerts.if_blank(self.running_count)
+            self.alerts.warn_if_blank(self.running_count)
         return self.forward(x)
 
     def inverse(self, y: Any) -> Tensor:

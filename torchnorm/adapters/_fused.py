@@ -1,7 +1,7 @@
-"""The kernels' two passes over a batch, for statistics that live in another library's buffers.
+"""Runs the kernels on statistics that live in another library's buffers.
 
-A drop-in keeps its namesake's buffers, since those libraries write into them: to broadcast them,
-to copy them to targets. The normalizers here are scratch space, filled anew for each call.
+The adapters keep those buffers, because the libraries write into them to broadcast them or to copy
+them to target networks. The normalizers here are scratch space, filled anew for each call.
 """
 
 from typing import Any, NamedTuple
@@ -34,7 +34,7 @@ class Statistics(NamedTuple):
 
 
 class FusedPasses:
-    """Pickled drop-ins name this class by its path, and record its arguments."""
+    """Pickled adapters hold this class's import path and arguments, so neither may change."""
 
     def __init__(self, library: str, shape: tuple[int, ...]) -> None:
         self._library, self._shape = library, shape
@@ -102,9 +102,8 @@ class _Normalizer:
     ) -> None:
         self.settings = eps, clip
         self._module = module = FORMULAS[library].obs_norm(shape, eps, clip).cpu()
-        module.assign_statistics(
-            count=1
-        )  # with a count of 0, a variance of 0 would look like damage
+        # With a count of 0, a variance of 0 would look like damage.
+        module.assign_statistics(count=1)
         self._mean, self._var = as_vector(module.running_mean), as_vector(module.running_var)
 
     def normalize(self, x: Tensor, mean: Vector, var: Vector) -> Tensor:

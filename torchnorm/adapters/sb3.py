@@ -119,7 +119,7 @@ class _Normalized(BaseAlgorithm):
         if has_statistics and vecnormalize is not None:
             raise ValueError(f"{path} has statistics of its own. Leave out vecnormalize=.")
         if vecnormalize is not None:
-            model._adopt(vecnormalize)
+            model._import_vecnormalize(vecnormalize)
         elif not has_statistics:
             raise ValueError(
                 f"{path} holds no statistics. If it was trained with VecNormalize, pass "
@@ -138,11 +138,11 @@ class _Normalized(BaseAlgorithm):
         if self._options is not None:
             self._start_normalizing(self._options)
         elif normalizing_extractors(self.policy):
-            self._take_charge()
+            self._share_statistics()
 
     def _start_normalizing(self, options: _Options) -> None:
         add_normalizers(self, options.norm_obs, options.norm_obs_keys, options.norm_reward)
-        self._take_charge()
+        self._share_statistics()
         shared = {"eps": options.epsilon, "frozen": not options.training}
         if self.obs_norm is not None:
             self.obs_norm.write_settings(clip=finite_or_none(options.clip_obs), **shared)
@@ -150,20 +150,20 @@ class _Normalized(BaseAlgorithm):
             self.reward_norm.write_settings(clip=finite_or_none(options.clip_reward), **shared)
             self.reward_norm.gamma = self.gamma  # type: ignore[attr-defined]
 
-    def _adopt(self, vecnormalize: Any) -> None:
+    def _import_vecnormalize(self, vecnormalize: Any) -> None:
         source = from_sb3(vecnormalize)
         keys: Any = None
         if source.obs_norm is not None:
             require_fit(source.obs_norm, self.observation_space)
             keys = source.obs_norm.entry_keys() or None
         add_normalizers(self, source.obs_norm is not None, keys, source.norm_reward)
-        self._take_charge()
+        self._share_statistics()
         for norm, given in (self.obs_norm, source.obs_norm), (self.reward_norm, source.reward_norm):
             if norm is not None and given is not None:
                 norm.load_state_dict(given.state_dict())
         self._last_obs = None  # the saved one is normalized
 
-    def _take_charge(self) -> None:
+    def _share_statistics(self) -> None:
         share_normalizers(self)
         self._extractor = normalizing_extractors(self.policy)[0]
         if self.env is not None:

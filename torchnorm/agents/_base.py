@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torchnorm import files
 from torchnorm.agents import _changes
-from torchnorm.agents._compiled import INNER, plain_key, watch_for_wrappers
+from torchnorm.agents._compiled import INNER, uncompiled_key, watch_for_wrappers
 from torchnorm.agents._networks import OwnNetworks
 from torchnorm.agents._policy import Policy
 from torchnorm.files import archive
@@ -22,7 +22,7 @@ from torchnorm.spaces import Spec
 Self = TypeVar("Self", bound="Agent")
 Description = dict[str, Any]
 
-STOCK: dict[str, type["Agent"]] = {}
+STOCK: dict[str, type["Agent"]] = {}  # the built-in agents, by their `_KIND`
 DESCRIPTION_VERSION = 1
 _METADATA_KEY = "torchnorm_agent"
 _PARALLEL = "module."  # what DistributedDataParallel and DataParallel put before each key
@@ -47,7 +47,10 @@ class Agent(Policy):
     def _finish(self, own: OwnNetworks) -> None:
         """The last step of a constructor. Records the layers, so that later changes are noticed."""
         if None not in own:
-            raise ValueError("encoder= serves the stock actor and critic, but both are replaced.")
+            raise ValueError(
+                "encoder= is for the built-in actor and critic, but both are replaced. "
+                "Leave it out."
+            )
         self._has_own_networks = any(network is not None for network in own)
         self._stock_structure = [] if self._has_own_networks else _changes.structure(self)
         self._stock_attachments = _changes.attachments(self)
@@ -85,13 +88,14 @@ class Agent(Policy):
         """Internal."""
         if description is not None:
             self._require_same_design(description)
-        names = {plain_key(key): key for key in self.state_dict()}
+        names = {uncompiled_key(key): key for key in self.state_dict()}
         state = {names.get(key, key): value for key, value in _without_root(state).items()}
-        copy.deepcopy(self).load_state_dict(state)  # torch would stop half way
+        copy.deepcopy(self).load_state_dict(state)  # a trial: torch could fail half way
         self.load_state_dict(state)
-        self._take_notes(description or {})
+        self.restore_records(description or {})
 
-    def _take_notes(self, description: Description) -> None:
+    def restore_records(self, description: Description) -> None:
+        """Internal. Takes over the recorded environment, and what an importer found."""
         self._env_record = description.get("environment")
         self._inheritance = description.get("inheritance")
 
@@ -116,18 +120,18 @@ class Agent(Policy):
         compiled = f"{prefix}{INNER}."
         for key in [key for key in state_dict if key.startswith(compiled)]:
             state_dict[prefix + key.removeprefix(compiled)] = state_dict.pop(key)
-        self._prepare_load(state_dict, prefix, metadata)
+        self.prepare_load(state_dict, prefix, metadata)
         super()._load_from_state_dict(state_dict, prefix, metadata, *rest)
 
-    def _prepare_load(self, state_dict: dict[str, Any], prefix: str, metadata: Any) -> None:
-        """Checks the state before torch copies any of it."""
+    def prepare_load(self, state_dict: dict[str, Any], prefix: str, metadata: Any) -> None:
+        """Internal. Checks the state before torch copies any of it."""
         if description := metadata.get(_METADATA_KEY):
             self._require_same_design(description)
         for name, child in self.named_children():
             if isinstance(child, Normalizer):
                 check_state(child, state_dict, f"{prefix}{name}.")
         if description:
-            self._take_notes(description)
+            self.restore_records(description)
 
     def is_stock(self) -> bool:
         """Internal. Whether it is unmodified, so that its options alone would build it again."""
@@ -141,7 +145,7 @@ class Agent(Policy):
             "kind": self._KIND,
             "custom": None if self.is_stock() else type(self).__name__,
             "attachments": [item for item in attached if item not in self._stock_attachments],
-            "fixed": [plain_key(k) for k, p in self.named_parameters() if not p.requires_grad],
+            "fixed": [uncompiled_key(k) for k, p in self.named_parameters() if not p.requires_grad],
             "observation_space": self._obs_spec.to_plain(),
             "action_space": self._action_spec.to_plain(),
             "options": self._options,
@@ -152,12 +156,12 @@ class Agent(Policy):
 
     def uncompiled_state(self, keep_vars: bool = False) -> dict[str, Tensor]:
         """Internal. `state_dict` without the prefixes of compiled parts."""
-        return {plain_key(k): v for k, v in self.state_dict(keep_vars=keep_vars).items()}
+        return {uncompiled_key(k): v for k, v in self.state_dict(keep_vars=keep_vars).items()}
 
     def fix_weights(self, names: list[str]) -> None:
         """Internal. These parameters do not learn, and all others do."""
         for name, parameter in self.named_parameters():
-            parameter.requires_grad_(plain_key(name) not in names)
+            parameter.requires_grad_(uncompiled_key(name) not in names)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         """Plain data, which a default `torch.load` accepts.
@@ -169,9 +173,9 @@ class Agent(Policy):
         return rebuild_agent, (self.describe_design(), self.uncompiled_state(keep_vars=True))
 
     def __deepcopy__(self: Self, memo: dict[int, Any]) -> Self:
-        twin = memo[id(self)] = type(self).__new__(type(self))
-        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
-        return twin
+        clone = memo[id(self)] = type(self).__new__(type(self))
+        clone.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return clone
 
 
 def _attach_description(agent: Agent, state: Any, prefix: str, metadata: dict[str, Any]) -> None:
@@ -187,8 +191,8 @@ def _spaces(description: Description) -> tuple[Spec, Spec]:
 
 def _custom_complaint(description: Description) -> str:
     return (
-        f"It holds a subclassed or modified agent ({description['custom']}), which a stock one "
-        "would not match. Build that agent and call agent.load(path), or pass it as agent=."
+        f"It holds a subclassed or modified agent ({description['custom']}), which its options "
+        "alone cannot rebuild. Build that agent and call agent.load(path), or pass it as agent=."
     )
 
 
@@ -205,7 +209,7 @@ def rebuild_agent(description: Description, state: Mapping[str, Tensor]) -> Agen
         agent.load_state_dict(OrderedDict(state), assign=True)
     agent.fix_weights(description["fixed"])
     _changes.warn_about_missing(description["attachments"], agent)
-    agent._take_notes(description)
+    agent.restore_records(description)
     return agent.train(description["training"])
 
 
@@ -219,10 +223,10 @@ def unpack(content: Any) -> tuple[Description | None, Mapping[str, Tensor]]:
         raise ValueError(
             "it is neither a torchnorm agent nor a bare state_dict. If one is inside, take it out."
         )
-    state = {plain_key(key): value for key, value in content.items()}
+    state = {uncompiled_key(key): value for key, value in content.items()}
     root, description = _root_of(state), None
     for path, notes in getattr(content, "_metadata", {}).items():
-        if plain_key(f"{path}.").lstrip(".") == root:
+        if uncompiled_key(f"{path}.").lstrip(".") == root:
             description = notes.get(_METADATA_KEY, description)
     return description, state if description is None else _without_root(state)
 

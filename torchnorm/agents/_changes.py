@@ -4,13 +4,13 @@ import warnings
 
 from torch import nn
 
-from torchnorm.agents._compiled import INNER, plain_key
+from torchnorm.agents._compiled import INNER, uncompiled_key
 
 
 def structure(agent: nn.Module) -> list[str]:
     """Its layers. An agent whose structure has changed cannot be rebuilt from its options."""
     return [
-        f"{plain_key(name + '.')} {type(module)} {module.extra_repr()} "
+        f"{uncompiled_key(name + '.')} {type(module)} {module.extra_repr()} "
         f"{[*module._parameters, *module._buffers]} {'forward' in vars(module)}"
         for name, module in agent.named_modules()
         if INNER not in module._modules
@@ -20,7 +20,7 @@ def structure(agent: nn.Module) -> list[str]:
 def attachments(agent: nn.Module) -> list[str]:
     """Attributes and hooks. Most only label or watch an agent, so a file opens without them."""
     hooks = [
-        f"a hook on {plain_key(name + '.')[:-1] or 'the agent'}"
+        f"a hook on {uncompiled_key(name + '.')[:-1] or 'the agent'}"
         for name, module in agent.named_modules()
         if module._forward_hooks or module._forward_pre_hooks
     ]

@@ -8,7 +8,8 @@ from torch import nn
 INNER = "_orig_mod"  # what torch's wrapper calls the module inside it
 
 
-def plain_key(key: str) -> str:
+def uncompiled_key(key: str) -> str:
+    """A `state_dict` key without the prefix that `torch.compile` adds."""
     return key.replace(f"{INNER}.", "")
 
 
@@ -18,7 +19,11 @@ def uncompiled(module: Any) -> Any:
 
 @functools.cache
 def watch_for_wrappers(agent_type: type) -> None:
-    """The wrapper answers `load_state_dict` and pickling itself, and only this hook meets it."""
+    """Installs a process-wide hook that notices when `torch.compile` wraps an agent.
+
+    The wrapper handles `load_state_dict` and pickling itself, and there is no other way to reach
+    it.
+    """
 
     def adapt(wrapper: nn.Module, name: str, child: Any) -> None:
         if name == INNER and isinstance(child, agent_type):
@@ -32,7 +37,7 @@ def _add_prefix(agent: Any, state: dict[str, Any], prefix: str, metadata: Any, *
     inside = f"{prefix}{INNER}."
     for key in [key for key in state if key.startswith(prefix) and not key.startswith(inside)]:
         state[inside + key.removeprefix(prefix)] = state.pop(key)
-    agent._prepare_load(state, inside, metadata)
+    agent.prepare_load(state, inside, metadata)
 
 
 def _reduce(agent: Any, protocol: int) -> Any:

@@ -41,8 +41,8 @@ class Reading:
 Layout = tuple[Reading, ...]
 
 
-def plain_layout(given: Sequence[Mapping[str, Any]] | None) -> tuple[dict[str, Any], ...] | None:
-    """The option as a description holds it."""
+def layout_as_dicts(given: Sequence[Mapping[str, Any]] | None) -> tuple[dict[str, Any], ...] | None:
+    """`layout=` with every field filled in, as a file stores it."""
     return None if given is None else tuple(vars(Reading(**item)).copy() for item in given)
 
 
@@ -58,14 +58,16 @@ def checked_layout(options: Mapping[str, Any], spec: Spec) -> Layout | None:
     for reading in layout:
         leaf, frames = reading.leaf(spec), read.number("frames", reading.frames, whole=True)
         if (reading.channels_last or reading.cnn_features) and len(leaf.shape) != 3:
-            raise ValueError(f"layout= takes {leaf} for an image, which has three dimensions.")
+            raise ValueError(
+                f"layout= treats {leaf} as an image, but an image has three dimensions."
+            )
         if frames != layout[0].frames or (frames > 1 and leaf.shape[reading.frame_dim] % frames):
-            raise ValueError(f"layout= finds no {layout[0].frames} frames in {leaf}.")
+            raise ValueError(f"layout= cannot split {leaf} into {layout[0].frames} frames.")
     return layout
 
 
 def layout_advice(layout: Layout | None, spec: Spec) -> str:
-    """For an environment whose observations do not fit."""
+    """A hint to add to the error when an environment's observations do not fit."""
     if layout is None:
         return ""
     if layout[0].frames > 1:
@@ -144,9 +146,9 @@ class LayoutEncoder(nn.Module):
 
 
 class Padding:
-    """A stack of frames begins an episode with zeros, and these must stay zero.
+    """Keeps the zeros with which a stack of frames begins an episode from being normalized.
 
-    The source stacked after it had normalized, so its networks never saw them normalized.
+    The other library normalized first and stacked afterwards, so its networks saw them as zeros.
     """
 
     def __init__(self, spec: Spec, layout: Layout) -> None:

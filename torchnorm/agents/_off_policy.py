@@ -15,7 +15,10 @@ from torchnorm.spaces import Spec
 
 
 class TwinCritic(nn.Module):
-    """Q functions of a normalized observation and an action between -1 and 1, side by side."""
+    """Several Q functions of a normalized observation and an action between -1 and 1.
+
+    The name is from TD3's pair of critics. Pickles hold it, so it stays.
+    """
 
     def __init__(self, encoder: nn.Module, heads: list[nn.Sequential]) -> None:
         super().__init__()
@@ -27,7 +30,7 @@ class TwinCritic(nn.Module):
 
 
 class OffPolicyAgent(Agent):
-    """One `obs_norm` stands outside the actor and the critics, so targets never hold a copy."""
+    """`obs_norm` is outside the actor and the critics, so target networks never copy it."""
 
     def _build(self, own: OwnNetworks, actor_outputs: int, critics: int, outputs: int = 1) -> None:
         """`actor_outputs` is per element of the action, and `outputs` per critic."""

@@ -1,7 +1,7 @@
 """How every agent acts: from raw observations, through its normalizer, to its networks."""
 
 import copy
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -15,7 +15,7 @@ from torchnorm.agents._layout import (
     Padding,
     checked_layout,
     layout_advice,
-    plain_layout,
+    layout_as_dicts,
 )
 from torchnorm.agents._mlp import activation_name, call, mlp
 from torchnorm.agents._networks import (
@@ -34,32 +34,44 @@ from torchnorm.reward import RewardNorm
 from torchnorm.spaces import Spec, to_spec
 
 Entries = dict[Hashable, bool]  # keys of an observation, and whether each is normalized
-# In a description only where given.
+# Options that a file stores only if they were given.
 _OPTIONAL = ("actor_keys", "critic_keys", "action_bounds", "layout")
 _MAX_SPACE_SIZE = 1 << 24
 
 
-def shared_options(given: dict[str, Any]) -> dict[str, Any]:
-    """The options that all agents have, checked, from a constructor's `locals()`."""
-    hidden = read.layer_sizes("hidden_sizes", given["hidden_sizes"])
-    critic = hidden if given["critic_sizes"] is None else given["critic_sizes"]
+def shared_options(
+    *,
+    hidden_sizes: Sequence[int],
+    critic_sizes: Sequence[int] | None,
+    activation: str | type[nn.Module],
+    normalize_obs: bool,
+    normalize_reward: bool,
+    actor_keys: Sequence[Hashable] | None,
+    critic_keys: Sequence[Hashable] | None,
+    layout: Sequence[Mapping[str, Any]] | None,
+) -> dict[str, Any]:
+    """The options that all agents have, checked, and in the form that a file stores."""
+    hidden = read.layer_sizes("hidden_sizes", hidden_sizes)
+    critic = hidden if critic_sizes is None else critic_sizes
     return {
         "hidden_sizes": hidden,
         "critic_sizes": read.layer_sizes("critic_sizes", critic),
-        "activation": activation_name(given["activation"]),
-        **{name: read.flag(name, given[name]) for name in ("normalize_obs", "normalize_reward")},
-        **{name: read.keys(name, given[name]) for name in ("actor_keys", "critic_keys")},
-        "layout": plain_layout(given["layout"]),
+        "activation": activation_name(activation),
+        "normalize_obs": read.flag("normalize_obs", normalize_obs),
+        "normalize_reward": read.flag("normalize_reward", normalize_reward),
+        "actor_keys": read.keys("actor_keys", actor_keys),
+        "critic_keys": read.keys("critic_keys", critic_keys),
+        "layout": layout_as_dicts(layout),
     }
 
 
 class Policy(nn.Module):
-    """An agent, without what saving and loading need."""
+    """The part of an agent that acts. `Agent` adds saving and loading."""
 
     actor: nn.Module
     critic: nn.Module
-    # A scripted agent only acts. Where a class has `_scripted_forward`, TorchScript compiles that,
-    # since it follows `forward.__wrapped__`; so acting in Python pays nothing for it.
+    # A scripted agent only acts. TorchScript follows `forward.__wrapped__` to `_scripted_forward`,
+    # so the usual `forward` needs no branch for it.
     __jit_ignored_attributes__: ClassVar[list[str]] = ["critic", "reward_norm", "value_norm"]
     __jit_unused_properties__: ClassVar[list[str]] = [
         *("obs_spec", "actor_spec", "critic_spec", "action_spec", "env_record", "inheritance")
@@ -115,7 +127,7 @@ class Policy(nn.Module):
         return Network(encoder, mlp(width, hidden, outputs, self._options["activation"]))
 
     def _new_encoder(self, own: OwnNetworks, spec: Spec) -> tuple[nn.Module, int]:
-        """With the width of its output."""
+        """A new encoder, and the width of its output."""
         if own.encoder is not None:
             encoder = copy.deepcopy(own.encoder)
             return encoder, require_output("encoder", encoder, spec, None)
@@ -150,11 +162,11 @@ class Policy(nn.Module):
         return self._action_spec
 
     def build_options(self) -> dict[str, Any]:
-        """Internal. The constructor's arguments, but for spaces, gamma and own networks."""
+        """Internal. The constructor's arguments, except spaces, gamma and the user's networks."""
         return self._options
 
     def normalized(self, obs: Any, entries: Entries | None = None) -> Any:
-        """Internal. All of `obs`, or only these entries."""
+        """Internal. `obs` normalized: all of it, or only these entries."""
         norm: Any = self._modules.get("obs_norm")
         if self._padding is not None:
             return self._padding.restore(obs, call(norm, obs))
@@ -228,7 +240,7 @@ class Policy(nn.Module):
         return array if spec.shape or spec.kind == "Box" else array[()]
 
     def require_fit(self, obs_spec: Spec, action_spec: Spec, actor_only: bool = False) -> None:
-        """Internal. Entries that the agent does not see may differ."""
+        """Internal. Raises unless the spaces fit. Entries that it does not see may differ."""
         if actor_only:
             mine = self.actor_spec
             obs_spec = chosen_entries(obs_spec, self._options.get("actor_keys"), "actor_keys")

@@ -71,7 +71,16 @@ class PPOAgent(Agent):
         critic: nn.Module | None = None,
         encoder: nn.Module | None = None,
     ) -> None:
-        options = shared_options(locals())
+        options = shared_options(
+            hidden_sizes=hidden_sizes,
+            critic_sizes=critic_sizes,
+            activation=activation,
+            normalize_obs=normalize_obs,
+            normalize_reward=normalize_reward,
+            actor_keys=actor_keys,
+            critic_keys=critic_keys,
+            layout=layout,
+        )
         options["action_mapping"] = action_mapping
         options["normalize_value"] = read.flag("normalize_value", normalize_value)
         super().__init__(observation_space, action_space, gamma, options)
@@ -136,4 +145,4 @@ class PPOAgent(Agent):
         return actions(actions.sample(output, actions.fill_noise(torch.empty_like(output))))
 
 
-STOCK[PPOAgent._KIND] = PPOAgent
+STOCK["ppo"] = PPOAgent

@@ -15,7 +15,8 @@ from torchnorm.agents._networks import OwnNetworks
 from torchnorm.agents._off_policy import OffPolicyAgent, TwinCritic
 from torchnorm.agents._policy import Policy, shared_options
 
-__all__ = ["SACAgent", "SquashedGaussianAgent", "TQCAgent", "TwinCritic"]  # pickles name the last
+# Release 1's pickles look for `TwinCritic` in this module.
+__all__ = ["SACAgent", "SquashedGaussianAgent", "TQCAgent", "TwinCritic"]
 
 
 class SquashedGaussianAgent(OffPolicyAgent):
@@ -55,12 +56,10 @@ class SquashedGaussianAgent(OffPolicyAgent):
         return self.actions.to_bounds(self.squashed_sample(output, noise)[0])
 
 
-def _gaussian_options(given: dict[str, Any]) -> dict[str, Any]:
-    limit = given["clip_mean"]
+def _gaussian_options(clip_mean: float | None, action_bounds: Any) -> dict[str, Any]:
     return {
-        **shared_options(given),
-        "clip_mean": None if limit is None else float(limit),
-        "action_bounds": read.bounds("action_bounds", given["action_bounds"]),
+        "clip_mean": None if clip_mean is None else float(clip_mean),
+        "action_bounds": read.bounds("action_bounds", action_bounds),
     }
 
 
@@ -121,7 +120,17 @@ class SACAgent(SquashedGaussianAgent):
         critic: nn.Module | None = None,
         encoder: nn.Module | None = None,
     ) -> None:
-        options = _gaussian_options(locals())
+        options = shared_options(
+            hidden_sizes=hidden_sizes,
+            critic_sizes=critic_sizes,
+            activation=activation,
+            normalize_obs=normalize_obs,
+            normalize_reward=normalize_reward,
+            actor_keys=actor_keys,
+            critic_keys=critic_keys,
+            layout=layout,
+        )
+        options |= _gaussian_options(clip_mean, action_bounds)
         super().__init__(observation_space, action_space, gamma, options)
         self._build(OwnNetworks(actor, critic, encoder), actor_outputs=2, critics=2)
 
@@ -184,12 +193,22 @@ class TQCAgent(SquashedGaussianAgent):
         critic: nn.Module | None = None,
         encoder: nn.Module | None = None,
     ) -> None:
-        options = _gaussian_options(locals())
+        options = shared_options(
+            hidden_sizes=hidden_sizes,
+            critic_sizes=critic_sizes,
+            activation=activation,
+            normalize_obs=normalize_obs,
+            normalize_reward=normalize_reward,
+            actor_keys=actor_keys,
+            critic_keys=critic_keys,
+            layout=layout,
+        )
+        options |= _gaussian_options(clip_mean, action_bounds)
         critics = options["num_critics"] = read.number("num_critics", num_critics, True, 1, 100)
         outputs = options["num_quantiles"] = read.number("num_quantiles", num_quantiles, True)
         super().__init__(observation_space, action_space, gamma, options)
         self._build(OwnNetworks(actor, critic, encoder), 2, critics, outputs)
 
 
-STOCK[SACAgent._KIND] = SACAgent
-STOCK[TQCAgent._KIND] = TQCAgent
+STOCK["sac"] = SACAgent
+STOCK["tqc"] = TQCAgent

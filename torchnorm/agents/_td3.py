@@ -68,7 +68,16 @@ class TD3Agent(OffPolicyAgent):
         critic: nn.Module | None = None,
         encoder: nn.Module | None = None,
     ) -> None:
-        options = shared_options(locals())
+        options = shared_options(
+            hidden_sizes=hidden_sizes,
+            critic_sizes=critic_sizes,
+            activation=activation,
+            normalize_obs=normalize_obs,
+            normalize_reward=normalize_reward,
+            actor_keys=actor_keys,
+            critic_keys=critic_keys,
+            layout=layout,
+        )
         options["action_bounds"] = read.bounds("action_bounds", action_bounds)
         super().__init__(observation_space, action_space, gamma, options)
         self._build(OwnNetworks(actor, critic, encoder), actor_outputs=1, critics=2)
@@ -87,4 +96,4 @@ class TD3Agent(OffPolicyAgent):
         return self.actions.to_bounds(unit + SAMPLING_NOISE * torch.randn_like(unit))
 
 
-STOCK[TD3Agent._KIND] = TD3Agent
+STOCK["td3"] = TD3Agent

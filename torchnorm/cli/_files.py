@@ -11,7 +11,7 @@ import tyro
 from torch import nn
 
 import torchnorm
-from torchnorm.acting import Act, Actor, another, opened
+from torchnorm.acting import Act, Actor, new_or_same_env, opened
 from torchnorm.cli._named_code import MakeEnv, named_env, named_policy
 from torchnorm.cli._terminal import File, printable, say
 from torchnorm.envs import making, protocols
@@ -20,10 +20,10 @@ from torchnorm.saving import Saved, read_saved
 from torchnorm.spaces import Spec, to_spec
 from torchnorm.verify import (
     actor_of,
-    ask_the_environment,
-    ask_the_policy,
     diagnosis,
     require_recorded,
+    verify_environment,
+    verify_policy,
     verify_saved,
 )
 
@@ -36,13 +36,13 @@ class _EvenSample(list[Any]):
     """Keeps every n-th observation, and doubles n whenever it is full."""
 
     def __init__(self, capacity: int) -> None:
-        self._capacity, self._seen, self._stride = capacity, 0, 1
+        self._capacity, self._seen, self._keep_every = capacity, 0, 1
 
     def offer(self, obs: Any) -> None:
-        if self._seen % self._stride == 0:
+        if self._seen % self._keep_every == 0:
             self.append(copy.deepcopy(obs))
             if len(self) == self._capacity:
-                self[:], self._stride = self[::2], 2 * self._stride
+                self[:], self._keep_every = self[::2], 2 * self._keep_every
         self._seen += 1
 
 
@@ -107,11 +107,11 @@ def _say_what_the_probe_finds(saved: Saved, actor: Actor, env: Any, make: MakeEn
     if saved.probe is None:
         return False
     try:
-        report = ask_the_policy(saved, actor)
+        report = verify_policy(saved, actor)
         # A batch is costly to make, and is not replayed. A single one may remember its episodes.
         is_replayed = saved.probe.trace.can_be_replayed and not protocols.is_batched(env)
-        with another(make if is_replayed else None, env) as fresh:
-            answer = ask_the_environment(saved, actor, fresh, make)
+        with new_or_same_env(make if is_replayed else None, env) as fresh:
+            answer = verify_environment(saved, actor, fresh, make)
     except Exception as error:  # the evaluation stands, and so does its exit status
         say(f"verify: not checked: {error}")
         return False
@@ -184,7 +184,7 @@ def export(
     obs_spec = saved.specs[0] if saved.specs else _normalized_shape(saved.module)
     observations = None
     if saved.probe is not None:
-        for finding in ask_the_policy(saved, actor_of(saved, None, part)).findings:
+        for finding in verify_policy(saved, actor_of(saved, None, part)).findings:
             raise ValueError(f"{finding.message} Nothing was exported.")
         observations = saved.probe.trace.batch(obs_spec)
     torchnorm.export(
@@ -219,7 +219,7 @@ class _Method(nn.Module):
 
 
 def _acting_module(module: nn.Module, part: Act | None) -> nn.Module:
-    """`export` works on a copy, which a closure would not follow."""
+    """The acting part as a module. A closure would miss the copy that `export` works on."""
     if part is None or isinstance(part, nn.Module):
         return module if part is None else part
     if getattr(part, "__self__", None) is module:

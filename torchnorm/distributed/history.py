@@ -35,7 +35,7 @@ class SharedHistory:
         return {name: value.cpu() for name, value in shared.items()}
 
     def mark(self) -> None:
-        """All that the normalizer holds now is shared."""
+        """Record that all ranks share what the normalizer holds now."""
         with torch.inference_mode(False):
             self.restore({name: b.clone() for name, b in self._norm.learned_buffers().items()})
 
@@ -57,13 +57,13 @@ class SharedHistory:
         self._settings_version = _version(self._settings)
 
     def is_overwritten(self) -> bool:
-        """Since the stamp. No kernel writes `settings`, so a write betrays a copy of all state."""
+        """Whether a whole state was copied in. That writes `settings`, which no kernel does."""
         settings = self._norm.settings
         return settings is not self._settings or _version(settings) != self._settings_version
 
     @contextlib.contextmanager
     def own_write(self) -> Iterator[None]:
-        """A change of settings, or a move, which must not be taken for a copy of all state."""
+        """Around our own changes to `settings`, which `is_overwritten` must not count."""
         untouched = not is_compiling() and not self.is_overwritten()
         yield
         if untouched:

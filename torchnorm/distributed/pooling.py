@@ -22,9 +22,10 @@ def pool_ranks(totals: Buffers, history: Buffers, forgets: bool) -> Buffers:
 
 
 def _moments(totals: Buffers, history: Buffers, changed: Tensor, forgets: bool) -> Buffers:
-    """Every rank's totals contain the history, so it joins once more with a negative weight.
+    """Every rank's totals include the shared history, so all but one copy of it is subtracted.
 
-    With momentum each rank holds a decayed share of it, and the ranks are averaged instead.
+    With momentum, each rank holds a decayed share of the history, and the ranks are averaged
+    instead.
     """
     ranks = changed.sum(0, dtype=torch.float64)
     surplus = 0.0 if forgets else ranks - 1

@@ -1,4 +1,4 @@
-"""The processes that train one agent together. A lone process is a team of one."""
+"""The processes that train one agent together. With one process, nothing is exchanged."""
 
 from collections.abc import Callable
 from typing import Any

@@ -16,7 +16,8 @@ from torchnorm.normalizer import Normalizer, normalizers_in
 _DISAGREEMENTS = (
     "The ranks' normalizers differ in kind, shape or momentum. Build the same ones on every rank.",
     "The ranks started from different statistics. Load the same checkpoint on every rank, with "
-    "load_state_dict, and leave twins and untied target networks out of the sync.",
+    "load_state_dict. Leave untied target networks, and copies that share another normalizer's "
+    "buffers, out of the sync.",
 )
 
 
@@ -33,9 +34,9 @@ def sync(module: nn.Module, group: Any = None) -> None:
     if not (dist.is_available() and dist.is_initialized()) or dist.get_rank(group) < 0:
         return
     norms = normalizers_in(module)
-    histories = [_history(norm) for norm in norms]
+    histories = [_shared_statistics(norm) for norm in norms]
     gather = functools.partial(_gather, group=group, device=_exchange_device(module, group))
-    _agree(norms, histories, gather)
+    _require_agreement(norms, histories, gather)
     if not norms:
         return
     buffers = [b.flatten() for norm in norms for b in norm.learned_buffers().values()]
@@ -49,7 +50,7 @@ def sync(module: nn.Module, group: Any = None) -> None:
         norm.sync_history.mark()
 
 
-def _history(norm: Normalizer) -> dict[str, Tensor]:
+def _shared_statistics(norm: Normalizer) -> dict[str, Tensor]:
     """The statistics that all ranks already share.
 
     State that was copied into the buffers, as `distributed.checkpoint` does, counts as loaded just
@@ -80,7 +81,7 @@ def _gather(mine: Tensor, group: Any, device: torch.device) -> Tensor:
     return everyone.cpu()
 
 
-def _agree(
+def _require_agreement(
     norms: list[Normalizer], histories: list[dict[str, Tensor]], gather: Callable[[Tensor], Tensor]
 ) -> None:
     """Compares short checksums first: exchanging buffers of different sizes would hang or abort."""
@@ -89,7 +90,7 @@ def _agree(
         for n in norms
     ]
     shared = b"".join(t.numpy().tobytes() for history in histories for t in history.values())
-    header = [_digest(repr(layout).encode()), _digest(shared), is_broadcast_by_ddp(norms)]
+    header = [_checksum(repr(layout).encode()), _checksum(shared), is_broadcast_by_ddp(norms)]
     headers = gather(torch.tensor(header, device="cpu"))
     if headers[:, 2].any():
         raise RuntimeError(
@@ -101,5 +102,5 @@ def _agree(
             raise RuntimeError(f"{complaint} Unlike rank 0: rank {', '.join(map(str, odd[:8]))}.")
 
 
-def _digest(content: bytes) -> int:
+def _checksum(content: bytes) -> int:
     return int.from_bytes(hashlib.blake2b(content, digest_size=7).digest(), "little")

@@ -37,9 +37,10 @@ def _per_row(mask: Tensor, like: Tensor) -> Tensor:
 
 
 class BatchSource:
-    """With `needs_final_obs`, a time-out is valid only if its last observation is known.
+    """A `Source` for one batched environment.
 
-    Without `bootstraps` nobody uses last observations, and their absence gets no warning.
+    With `needs_final_obs`, a time-out is valid only if its last observation is known. Without
+    `bootstraps`, nothing uses last observations, so there is no warning if they are missing.
     """
 
     def __init__(
@@ -53,7 +54,9 @@ class BatchSource:
         needs_final_obs: bool = False,
         bootstraps: bool = True,
     ) -> None:
-        self.env, self.num_envs = env, int(protocols.attribute(env, "num_envs"))
+        num_envs = protocols.batch_size(env)
+        assert num_envs is not None
+        self.env, self.num_envs = env, num_envs
         self._obs_spec, self._leaves, self._action_spec = obs_spec, obs_spec.leaves(), action_spec
         self._device, self._seed = device, seed
         self._whole_history, self._needs_final_obs = whole_history, needs_final_obs
@@ -95,7 +98,7 @@ class BatchSource:
             )
             raw.append(values)
             if values.is_floating_point():
-                fine = _is_fine(values.reshape(self.num_envs, -1).abs().amax(1))
+                fine = _is_in_range(values.reshape(self.num_envs, -1).abs().amax(1))
                 good = fine if good is None else good & fine
         good = torch.ones_like(self._is_filler) if good is None else good
         entries = []
@@ -112,15 +115,15 @@ class BatchSource:
             source.require_shape(name, column.shape, (self.num_envs,))
         return column.reshape(-1)
 
-    def _shown(self, rows: _Rows) -> Any:
-        return assemble(self._obs_spec, map(self._moved, rows.entries))
+    def _as_observation(self, rows: _Rows) -> Any:
+        return assemble(self._obs_spec, map(self._to_training_device, rows.entries))
 
-    def _moved(self, tensor: Tensor) -> Tensor:
+    def _to_training_device(self, tensor: Tensor) -> Tensor:
         # Only a copy towards an accelerator may run ahead of the host.
         return tensor.to(self._device, non_blocking=self._device.type != "cpu")
 
     def observation(self) -> Any:
-        return self._shown(self._rows or self._reset())
+        return self._as_observation(self._rows or self._reset())
 
     def _step_env(self, action: Tensor) -> tuple[Any, Any, Tensor, Tensor, Any]:
         given: Any
@@ -168,13 +171,17 @@ class BatchSource:
         else:
             last = before.where(ended, last)
             usable = ~timed_out if self._needs_final_obs else played
-        has_reward = _is_fine(reward.abs()) & played
+        has_reward = _is_in_range(reward.abs()) & played
         sound = has_reward & before.good & last.good
         reward, valid = torch.where(has_reward, reward, 0).double(), sound & usable
         self._log.add(Outcome(reward, played, ended, timed_out, played & ~sound))
-        flags = map(self._moved, (terminated & valid, ended | ~valid, valid))
+        flags = map(self._to_training_device, (terminated & valid, ended | ~valid, valid))
         return Transition(
-            self._shown(before), action, self._moved(reward), self._shown(last), *flags
+            self._as_observation(before),
+            action,
+            self._to_training_device(reward),
+            self._as_observation(last),
+            *flags,
         )
 
     def _final_rows(self, info: Any, others: _Rows) -> _Rows | None:
@@ -254,8 +261,8 @@ class BatchSource:
 
     def why_not_restored(self) -> str:
         return (
-            "A batch comes back if it has state_dict() and load_state_dict(), or if it repeats "
-            "from a seed and is trained with whole_history."
+            "A batch can be restored if it has state_dict() and load_state_dict(), or if a seed "
+            "makes it repeatable and it is trained with whole_history."
         )
 
     def close(self) -> None:
@@ -263,6 +270,6 @@ class BatchSource:
             self.env.close()
 
 
-def _is_fine(magnitude: Tensor) -> Tensor:
-    """False for NaN too. float16 would round the limit to infinity."""
+def _is_in_range(magnitude: Tensor) -> Tensor:
+    """Whether it is within `MAX_ABS`, which NaN is not. float16 would round that to infinity."""
     return (magnitude.float() if magnitude.element_size() < 4 else magnitude) <= MAX_ABS

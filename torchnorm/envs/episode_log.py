@@ -1,4 +1,4 @@
-"""Adds up a batch's episodes on the host, from steps that wait on the device until then."""
+"""Adds up a batch's episodes. Steps stay on the device until `read`, which fetches all at once."""
 
 import warnings
 from typing import Any, NamedTuple

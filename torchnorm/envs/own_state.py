@@ -15,7 +15,7 @@ _DTYPES = {str(kind): kind for kind in vars(torch).values() if isinstance(kind, 
 
 
 class OwnState:
-    """Uses the outermost layer of `env` that has a pair of such methods."""
+    """Calls `state_dict` and `load_state_dict`, or the like, on the outermost layer with them."""
 
     def __init__(self, env: Any) -> None:
         self._get = self._set = None

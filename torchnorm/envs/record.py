@@ -59,7 +59,7 @@ def _batch_record(core: Any) -> Record:
     is_registered = is_a(spec, "EnvSpec") and is_from(spec, "gymnasium")
     given = _unregistered_arguments(spec) if is_registered else _arguments(core)
     kwargs = {
-        name: _plain(value)
+        name: _storable(value)
         for name, value in given.items()
         if name not in _OF_A_BATCH and not dataclasses.is_dataclass(value)
     }
@@ -80,20 +80,20 @@ def _unregistered_arguments(spec: Any) -> dict[str, Any]:
     return {
         name: value
         for name, value in spec.kwargs.items()
-        if name not in registered or _plain(value) != _plain(registered[name])
+        if name not in registered or _storable(value) != _storable(registered[name])
     }
 
 
 def _call_text(layer: Any, without: tuple[str, ...] = ()) -> str:
     given = {name: value for name, value in _arguments(layer).items() if name not in without}
-    arguments = ", ".join(f"{name}={_plain(value)!r}" for name, value in given.items())
+    arguments = ", ".join(f"{name}={_storable(value)!r}" for name, value in given.items())
     return f"{type(layer).__name__}({arguments})"
 
 
 def _single_record(env: Any) -> Record:
     spec = env.unwrapped.spec
     given = _unregistered_arguments(spec) if spec else _arguments(env.unwrapped)
-    kwargs = {name: _plain(value) for name, value in given.items() if name != "render_mode"}
+    kwargs = {name: _storable(value) for name, value in given.items() if name != "render_mode"}
     wrappers: list[str] = []
     limits = []
     for layer in reversed(layers(env)):
@@ -121,7 +121,7 @@ def record_text(record: Record) -> str:
 
 
 def is_same(one: Record, other: Record) -> bool:
-    """By their text, in which NaN equals NaN. An id's batch has another class than its single."""
+    """Compares text, so that NaN equals NaN. With an id the class may differ, as a batch's does."""
 
     def text(record: Record) -> str:
         return pprint.pformat({**record, "class": record["id"] or record["class"]})
@@ -148,7 +148,8 @@ def _arguments(layer: Any) -> dict[str, Any]:
     return {k: v for k, v in kept.items() if isinstance(v, kinds) or dataclasses.is_dataclass(v)}
 
 
-def _plain(value: Any, depth: int = 0) -> Any:
+def _storable(value: Any, depth: int = 0) -> Any:
+    """`value` in built-in types. Anything else becomes a placeholder that starts with `OPAQUE`."""
     if isinstance(value, np.generic):
         value = value.item()
     if value is None or type(value) in (bool, int, float, str):
@@ -156,9 +157,9 @@ def _plain(value: Any, depth: int = 0) -> Any:
     if depth > MAX_DEPTH:  # it may contain itself
         return f"{OPAQUE}{type(value).__name__}>"
     if type(value) in (list, tuple):
-        return _bounded(type(value)(_plain(item, depth + 1) for item in value))
+        return _bounded(type(value)(_storable(item, depth + 1) for item in value))
     if type(value) is dict and all(type(key) is str for key in value):
-        return _bounded({key: _plain(item, depth + 1) for key, item in value.items()})
+        return _bounded({key: _storable(item, depth + 1) for key, item in value.items()})
     if isinstance(value, np.ndarray) and value.dtype != object:
         return f"{OPAQUE}array {hashlib.sha256(value.tobytes()).hexdigest()[:8]}>"
     if isinstance(value, enum.Enum):
@@ -167,7 +168,7 @@ def _plain(value: Any, depth: int = 0) -> Any:
         return f"{OPAQUE}path {os.fspath(value)}>"
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         names = [field.name for field in dataclasses.fields(value)]
-        fields = {name: _plain(getattr(value, name, None), depth + 1) for name in names}
+        fields = {name: _storable(getattr(value, name, None), depth + 1) for name in names}
         return f"{OPAQUE}{type(value).__name__} {fields}>"
     return f"{OPAQUE}{type(value).__name__}>"
 

@@ -14,7 +14,7 @@ from torchnorm.agents._base import Agent
 from torchnorm.agents._compiled import uncompiled
 from torchnorm.export import _examples
 from torchnorm.export._baking import bake, drop_unused
-from torchnorm.export._description import describe, plain_metadata
+from torchnorm.export._description import describe, json_metadata
 from torchnorm.export._onnx import to_onnx
 from torchnorm.export._signature import Job, Names, Signature
 from torchnorm.export._torch_formats import require_no_checkpoint, to_pt2, to_torchscript
@@ -73,7 +73,7 @@ def export(
             raise ValueError(f"{name} must be an int of 1 or more, or None; got {number!r}.")
     if _WRITERS[suffix] is to_torchscript:
         require_no_checkpoint(path)
-    metadata = plain_metadata(metadata)
+    metadata = json_metadata(metadata)
     module = uncompiled(module)
     signature = Signature(_input_spec(module, observation_space), input_names, batch_size)
     real = None if observations is None else _examples.read_observations(observations, signature)

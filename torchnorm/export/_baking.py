@@ -20,7 +20,7 @@ from torchnorm.value import ValueNorm
 
 
 class _Baked(RunningMeanStd):
-    """The present formula in float32. The mean is split in two, to keep its digits."""
+    """A normalizer as float32 constants. The mean is the sum of two, to keep its precision."""
 
     table: Tensor
     is_blank = False
@@ -56,7 +56,9 @@ class _BakedObsNorm(_Baked, ObsNorm):
 
     def forward(self, x: Any, *, out: Any = None) -> Any:
         if out is not None:
-            raise TypeError("An exported file keeps no tensor between calls. Do without out=.")
+            raise TypeError(
+                "An exported file keeps no tensor between calls. Call the ObsNorm without out=."
+            )
         return self.normalize(x)
 
     def observe(self, x: Any, mask: Any = None, *, out: Any = None) -> Any:
@@ -75,7 +77,10 @@ class _BakedValueNorm(_Baked, ValueNorm):
 
 
 def bake(module: nn.Module) -> nn.Module:
-    """In place. A subclass stays in front, so that its `super().forward` is the baked one."""
+    """Turns the normalizers in `module` into constants, in place.
+
+    A user's subclass keeps its own methods, and its `super().forward` reaches the baked one.
+    """
     for name, child in module._modules.items():
         if child is not None:
             module._modules[name] = bake(uncompiled(child))
@@ -104,7 +109,7 @@ class _TensorsInUse(TorchFunctionMode):
 
 
 def drop_unused(module: nn.Module, observation: Any) -> None:
-    """Critics, statistics and whatever else acting never touches. Warns of blank statistics."""
+    """Removes the tensors that acting never uses, such as critics'. Warns of blank statistics."""
     with _TensorsInUse() as in_use:
         module(observation)
     for part in list(module.modules()):

@@ -14,7 +14,7 @@ NAME = "torchnorm.json"
 VERSION = 1
 
 
-def plain_metadata(metadata: Mapping[str, Any] | None) -> dict[str, Any]:
+def json_metadata(metadata: Mapping[str, Any] | None) -> dict[str, Any]:
     """Arrays and tensors become lists."""
     if metadata is None:
         return {}

@@ -17,7 +17,7 @@ _ROWS = 64
 
 
 def around_the_statistics(module: nn.Module, signature: Signature) -> list[Tensor]:
-    """Far from them everything clips, and any export would pass."""
+    """Random inputs near the mean. Far from it all values clip, and any export would pass."""
     generator, inputs = torch.Generator().manual_seed(0), []
     norms = _normalizers_of(signature.inputs, module)
     for entry, norm in zip(signature.inputs, norms, strict=True):
@@ -34,7 +34,7 @@ def around_the_statistics(module: nn.Module, signature: Signature) -> list[Tenso
 
 
 def _normalizers_of(entries: list[Input], module: nn.Module) -> Iterator[ObsNorm | None]:
-    """For each entry the one with its key, or else one that is left and has its shape."""
+    """For each entry, the normalizer with its key, or else an unused one with its shape."""
     norms = [norm for norm in module.modules() if isinstance(norm, ObsNorm)]
     by_key = {path: leaf for norm in norms for path, leaf in norm.leaves() if path}
     claimed = [by_key.get(entry.path) for entry in entries]

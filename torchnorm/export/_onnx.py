@@ -31,7 +31,7 @@ def to_onnx(job: Job) -> Written:
     (opset,) = {entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")}
     if job.opset not in (None, opset):
         raise ValueError(f"torch cannot write this module with opset {job.opset}. Try {opset}.")
-    _forget_origins(model)
+    _remove_stack_traces(model)
     _require_float32(model, onnx)
     texts = {key: v if isinstance(v, str) else json.dumps(v) for key, v in job.metadata.items()}
     onnx.helper.set_model_props(model, {**texts, _description.NAME: job.description})
@@ -47,7 +47,7 @@ def to_onnx(job: Job) -> Written:
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """torch lists the torchvision operators that it lacks, and its own deprecations."""
+    """Hides torch's messages about missing torchvision operators and its own deprecations."""
     logger = logging.getLogger("torch.onnx")
     level = logger.level
     logger.setLevel(logging.ERROR)
@@ -102,14 +102,14 @@ def _with_tracing(job: Job, onnx: Any) -> Any:
     return model
 
 
-def _forget_origins(message: Any) -> None:
-    """torch notes on every node the stack trace, with source paths, that made it."""
+def _remove_stack_traces(message: Any) -> None:
+    """Removes the stack traces, with the user's paths, that torch attaches to every node."""
     for field, value in message.ListFields():
         if field.name in ("metadata_props", "doc_string"):
             message.ClearField(field.name)
         elif field.message_type is not None:
             for part in [value] if hasattr(value, "ListFields") else value:
-                _forget_origins(part)
+                _remove_stack_traces(part)
 
 
 def _require_float32(model: Any, onnx: Any) -> None:

@@ -55,7 +55,7 @@ def to_torchscript(job: Job) -> Written:
 
 
 def require_no_checkpoint(path: FilePath) -> None:
-    """TorchScript and checkpoints share the suffix `.pt`, and a slip must not cost a run."""
+    """TorchScript and checkpoints both end in `.pt`, so a typo could overwrite a trained run."""
     path = os.path.expanduser(path)
     if not os.path.isfile(path) or not os.path.getsize(path):
         return

@@ -54,10 +54,10 @@ class Stored:
 
     def read_into(self, target: Tensor) -> None:
         try:
-            is_sound = self._read(target) == self._checksum
+            is_usable = self._read(target) == self._checksum
         except zipfile.BadZipFile:
-            is_sound = False
-        if not is_sound:
+            is_usable = False
+        if not is_usable:
             raise ValueError(f"the checksum of its {self._name} is wrong, so it was damaged.")
 
     def _read(self, target: Tensor) -> str:

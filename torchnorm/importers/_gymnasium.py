@@ -10,7 +10,7 @@ from torchnorm import files
 from torchnorm.envs.stack import is_a, layers, workers_have
 from torchnorm.files.foreign import read_pickle
 from torchnorm.files.inert import attributes, class_name, field
-from torchnorm.importers._statistics import Imported, fill, obs_norm_from, plain_statistics
+from torchnorm.importers._statistics import Imported, fill, numpy_statistics, obs_norm_from
 from torchnorm.normalizer import normalizers_in
 from torchnorm.obs import ObsNorm
 from torchnorm.reward import RewardNorm
@@ -153,7 +153,7 @@ def to_gymnasium(
         settings = {"epsilon": norm.eps} | ({"gamma": norm.gamma} if name == "return_rms" else {})
         distinct = {id(rms := getattr(wrapper, name)): rms for wrapper in wrappers}
         for rms in distinct.values():
-            values = plain_statistics(norm, np.shape(rms.mean), kind)
+            values = numpy_statistics(norm, np.shape(rms.mean), kind)
             edits.append((rms, {**values, "count": values["count"] / len(distinct)}))
         edits += [(wrapper, settings) for wrapper in wrappers]
         if norm.clip is not None:

@@ -12,8 +12,8 @@ from torchnorm.importers._statistics import (
     fill,
     finite_or_none,
     numbers,
+    numpy_statistics,
     obs_norm_from,
-    plain_statistics,
 )
 from torchnorm.obs import ObsNorm
 from torchnorm.reward import RewardNorm
@@ -90,16 +90,19 @@ def to_sb3(
         pairs = [(target.obs_rms, obs_norm)]
         if isinstance(target.obs_rms, dict):
             if set(target.obs_rms) != set(obs_norm.entry_keys()):
-                raise ValueError(f"The keys differ: {[*target.obs_rms]}, {obs_norm.entry_keys()}.")
+                raise ValueError(
+                    f"VecNormalize has the keys {[*target.obs_rms]}, "
+                    f"but obs_norm has {obs_norm.entry_keys()}."
+                )
             pairs = [(rms, obs_norm[key]) for key, rms in target.obs_rms.items()]
         edits += [
-            (rms, plain_statistics(norm, rms.mean.shape, "VecNormalize")) for rms, norm in pairs
+            (rms, numpy_statistics(norm, rms.mean.shape, "VecNormalize")) for rms, norm in pairs
         ]
         edits.append((target, {"clip_obs": obs_norm.clip or float("inf")}))
     if reward_norm is not None:
         settings = {"clip_reward": reward_norm.clip or float("inf"), "gamma": reward_norm.gamma}
         edits += [
-            (target.ret_rms, plain_statistics(reward_norm, (), "VecNormalize")),
+            (target.ret_rms, numpy_statistics(reward_norm, (), "VecNormalize")),
             (target, settings),
         ]
     for holder, values in edits:

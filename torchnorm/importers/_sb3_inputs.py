@@ -79,8 +79,8 @@ class Inputs:
     def is_stock(self) -> bool:
         """Whether an agent without a layout reads observations in just this way."""
         first = self.layout[0]
-        is_plain = first == Reading(normalized=first.normalized)
-        return is_plain and image_channel_dim(self.spec) is None
+        is_unchanged = first == Reading(normalized=first.normalized)
+        return is_unchanged and image_channel_dim(self.spec) is None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,12 +99,14 @@ class Preprocessing:
         shapes = {key: leaf.shape for key, leaf in before.items()} | learned
         raw, layout = {}, []
         for key, leaf in policy_entries.items():
-            is_turned = _is_image(leaf) and self._was_turned(leaf, shapes.get(key), key in learned)
-            shape = (*leaf.shape[1:], leaf.shape[0]) if is_turned else leaf.shape
+            is_transposed = _is_image(leaf) and self._was_transposed(
+                leaf, shapes.get(key), key in learned
+            )
+            shape = (*leaf.shape[1:], leaf.shape[0]) if is_transposed else leaf.shape
             raw[key] = dataclasses.replace(leaf, shape=shape)
             is_pixels = _is_image(leaf) and self.divides_images
             features = self.cnn_features(key)
-            layout.append(Reading(key, key in learned, is_pixels, is_turned, features))
+            layout.append(Reading(key, key in learned, is_pixels, is_transposed, features))
         spec = raw[None] if None in raw else to_spec(raw)
         if all(key in raw and raw[key].shape == shape for key, shape in learned.items()):
             return Inputs(spec, tuple(layout))
@@ -136,7 +138,9 @@ class Preprocessing:
             return spec_of(field(self.vec_normalize, "action_space")).fits(actions, bounds=True)
         return False
 
-    def _was_turned(self, image: Spec, before: tuple[int, ...] | None, is_normalized: bool) -> bool:
+    def _was_transposed(
+        self, image: Spec, before: tuple[int, ...] | None, is_normalized: bool
+    ) -> bool:
         """A model records every image as channels first, whatever the environment gave."""
         channels, height, width = image.shape
         if self.channels is not None and not is_normalized:

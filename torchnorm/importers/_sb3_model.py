@@ -65,7 +65,7 @@ def agent_from_sb3(
             "VecNormalize, it will act badly without them.",
             stacklevel=2,
         )
-    if saved.plain("use_sde"):
+    if saved.json_value("use_sde"):
         warnings.warn(
             "The model explores with gSDE. Deterministic actions are the same here, "
             "but sampled ones use plain Gaussian noise.",
@@ -99,7 +99,7 @@ def _build(
         weights.cnn_features,
     ).inputs(entries, actions)
 
-    uses_sde = bool(model.plain("use_sde"))
+    uses_sde = bool(model.json_value("use_sde"))
     if kind == "ppo":
         converted = _sb3_weights.actor_critic(weights, inputs.layout, actions.kind == "Box")
     else:

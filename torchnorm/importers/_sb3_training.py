@@ -1,6 +1,7 @@
-"""What a trainer needs to go on where an SB3 model stopped. A value that ours cannot take is left.
+"""The hyperparameters with which a trainer goes on where an SB3 model stopped.
 
-Counts of steps are SB3's over all its environments, since our trainers start with one.
+A value that our trainers cannot take is left out. Counts of steps are summed over SB3's
+environments, since our trainers start with one.
 """
 
 import contextlib
@@ -18,13 +19,13 @@ _FRACTION = {"low": 0, "high": 1}
 
 def hyperparameters(model: SavedModel, kind: str) -> dict[str, Any]:
     found = _on_policy(model) if kind == "ppo" else _off_policy(model, kind)
-    found["gamma"] = _number(model.plain("gamma"), **_FRACTION)
+    found["gamma"] = _number(model.json_value("gamma"), **_FRACTION)
     return {name: value for name, value in found.items() if value is not None}
 
 
 def log_temperature(model: SavedModel) -> Any:
-    """Also a fixed one, for a user who lets it learn from here on."""
-    if fixed := _number(model.plain("ent_coef")):
+    """The log of the entropy weight. A fixed one is kept too, in case the user lets it learn."""
+    if fixed := _number(model.json_value("ent_coef")):
         return math.log(fixed)
     variables = model.member("pytorch_variables.pth", "tensors.pth")
     if variables is None or (learned := (variables.content or {}).get("log_ent_coef")) is None:
@@ -39,7 +40,7 @@ def _number(value: Any, **limits: Any) -> Any:
 
 
 def _count(model: SavedModel, name: str) -> Any:
-    return _number(model.plain(name), whole=True)
+    return _number(model.json_value(name), whole=True)
 
 
 def _learning_rate(model: SavedModel) -> Any:
@@ -52,12 +53,12 @@ def _learning_rate(model: SavedModel) -> Any:
 
 
 def _on_policy(model: SavedModel) -> dict[str, Any]:
-    value_weight = _number(model.plain("vf_coef"), low=0)
+    value_weight = _number(model.json_value("vf_coef"), low=0)
     found = {
-        "gae_lambda": _number(model.plain("gae_lambda"), **_FRACTION),
-        "ent_coef": _number(model.plain("ent_coef"), low=0),
+        "gae_lambda": _number(model.json_value("gae_lambda"), **_FRACTION),
+        "ent_coef": _number(model.json_value("ent_coef"), low=0),
         "vf_coef": value_weight and _number(2 * value_weight),  # our loss is half of SB3's
-        "max_grad_norm": _number(model.plain("max_grad_norm")),
+        "max_grad_norm": _number(model.json_value("max_grad_norm")),
     }
     if "clip_range" not in model:  # the steps and rates of A2C and TRPO do not suit PPO
         return found
@@ -70,12 +71,12 @@ def _on_policy(model: SavedModel) -> dict[str, Any]:
         "anneal_lr": False if rate else None,
         "update_epochs": _count(model, "n_epochs"),
         "clip_coef": _number(model.constant("clip_range")),
-        "target_kl": _number(model.plain("target_kl")),
+        "target_kl": _number(model.json_value("target_kl")),
     }
 
 
 def _off_policy(model: SavedModel, kind: str) -> dict[str, Any]:
-    tau = _number(model.plain("tau"), **_FRACTION)
+    tau = _number(model.json_value("tau"), **_FRACTION)
     found = {
         "learning_rate": _learning_rate(model),
         "buffer_size": _count(model, "buffer_size"),
@@ -88,12 +89,12 @@ def _off_policy(model: SavedModel, kind: str) -> dict[str, Any]:
         return found | {
             "exploration_noise": _noise(model),
             "policy_delay": _count(model, "policy_delay"),
-            "target_noise": _number(model.plain("target_policy_noise"), low=0),
-            "target_noise_clip": _number(model.plain("target_noise_clip"), low=0),
+            "target_noise": _number(model.json_value("target_policy_noise"), low=0),
+            "target_noise_clip": _number(model.json_value("target_noise_clip"), low=0),
         }
-    dropped = model.plain("top_quantiles_to_drop_per_net") if kind == "tqc" else None
+    dropped = model.json_value("top_quantiles_to_drop_per_net") if kind == "tqc" else None
     return found | {
-        "ent_coef": _number(model.plain("ent_coef"), low=0),
+        "ent_coef": _number(model.json_value("ent_coef"), low=0),
         "target_entropy": _number(model.attribute("target_entropy"), low=-math.inf),
         "dropped_quantiles": _number(dropped, whole=True, low=0),
     }
@@ -113,7 +114,7 @@ def _train_every(model: SavedModel) -> Any:
 
 def _noise(model: SavedModel) -> Any:
     """Only Gaussian noise has a counterpart here."""
-    printed = model.plain("action_noise")
+    printed = model.json_value("action_noise")
     if not isinstance(printed, dict) or "stable_baselines3" not in str(printed.get(":type:")):
         return None
     noise = model.attribute("action_noise")

@@ -34,7 +34,7 @@ class Converted:
 
 
 class Weights:
-    """Each is taken out when it is used, so that what is left over shows."""
+    """SB3's weights by name. Each is removed when it is used, so that unknown ones are noticed."""
 
     def __init__(self, state: State) -> None:
         self._left = dict(state)
@@ -103,7 +103,7 @@ def _under(prefix: str, state: State) -> State:
 
 
 def _mlp(name: str, layers: list[Layer]) -> State:
-    """An activation follows each layer, and takes a place."""
+    """Named as in our `nn.Sequential`, where an activation lies between every two layers."""
     places = {f"{name}.{2 * i}": layer._asdict() for i, layer in enumerate(layers)}
     return {f"{at}.{part}": value for at, layer in places.items() for part, value in layer.items()}
 
@@ -148,7 +148,7 @@ def off_policy(weights: Weights, layout: Layout, kind: str, uses_sde: bool) -> C
         return _under("actor", encoder | _mlp("layers", layers))
 
     def critic_state(owner: str, found: list[list[Layer]]) -> State:
-        """SAC and TD3 have two here. DDPG's one is doubled, and the twins then learn as one."""
+        """Our SAC and TD3 have two critics. DDPG's one is copied, and both then learn alike."""
         state = weights.take_encoder(f"{owner}.features_extractor", layout)
         for i in range(options.get("num_critics", 2)):
             state |= _mlp(f"heads.{i}", found[i % len(found)])

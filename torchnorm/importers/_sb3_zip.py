@@ -23,7 +23,7 @@ class SavedModel:
     def __init__(self, file: BinaryIO) -> None:
         if not is_model(file):
             raise ValueError(
-                "it is no SB3 model, which is a zip file with a member 'data'. "
+                "it is not an SB3 model, which is a zip file with a member 'data'. "
                 "`torchnorm inspect` shows what it is."
             )
         self._archive = zipfile.ZipFile(file)
@@ -32,19 +32,19 @@ class SavedModel:
     def __contains__(self, name: str) -> bool:
         return name in self._data
 
-    def plain(self, name: str) -> Any:
+    def json_value(self, name: str) -> Any:
         """An attribute of the model as JSON has it; None if it is absent."""
         return self._data.get(name)
 
     def attribute(self, name: str) -> Any:
         """The pickled form where there is one: the printed one abbreviates long arrays."""
         pickled = self._pickled(name)
-        return self.plain(name) if pickled is None else real(parse(pickled))
+        return self.json_value(name) if pickled is None else real(parse(pickled))
 
     def constant(self, name: str) -> Any:
         """A number, also one that SB3 has wrapped in a schedule. None for a real schedule."""
         if (pickled := self._pickled(name)) is None:
-            return self.plain(name)
+            return self.json_value(name)
         values = [value for _, value in operations(io.BytesIO(pickled))]
         numbers = {value for value in values if type(value) is float}
         is_constant = any(value in _CONSTANT_SCHEDULES for value in values if type(value) is str)
@@ -59,13 +59,13 @@ class SavedModel:
         return None
 
     def _pickled(self, name: str) -> bytes | None:
-        value = self.plain(name)
+        value = self.json_value(name)
         is_pickled = isinstance(value, dict) and _PICKLED in value
         return base64.b64decode(value[_PICKLED]) if is_pickled else None
 
 
 def class_path(kind: Any) -> str:
-    """Of a class that a file names, or holds whole because a script defined it."""
+    """The import path of a pickled class. One that a script defined is `__main__.<name>`."""
     if not isinstance(kind, Described):
         raise ValueError(f"expected a class, found {type(kind).__name__}.")
     if kind.name.endswith("_class_setstate"):

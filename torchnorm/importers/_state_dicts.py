@@ -173,7 +173,7 @@ def _without_infinite_variance(mean: Tensor, var: Tensor) -> tuple[Tensor, Tenso
 def _debiased(
     loc: Tensor, squares: Tensor, count: Tensor, decay: float | None
 ) -> tuple[Tensor, Tensor]:
-    """In the source's precision: its variance is a difference, and the rounding is part of it."""
+    """TorchRL's mean and variance, in its own precision, since its rounding affects the result."""
     if decay is None:
         warnings.warn(
             "TorchRL does not save its decay; assuming 0.9999. Pass decay=.", stacklevel=4

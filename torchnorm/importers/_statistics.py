@@ -59,7 +59,7 @@ def finite_or_none(clip: Any) -> float | None:
     return None if clip is None or numbers(clip) == np.inf else float(clip)
 
 
-def plain_statistics(norm: Any, shape: tuple[int, ...], target: str) -> dict[str, Any]:
+def numpy_statistics(norm: Any, shape: tuple[int, ...], target: str) -> dict[str, Any]:
     """For a library that divides by `sqrt(var + eps)` and keeps statistics per element."""
     if any(norm.read_setting(name) for name in ("std_offset", "std_floor", "return_bound")):
         raise ValueError(

@@ -68,7 +68,7 @@ class Trainer(Run):
                 wish = max(signals, default=0) + _STOP_REQUEST * self._wants_to_stop
                 if reason := ranks.largest(wish):
                     break
-            self._notice_disturbance()
+            self._restart_if_disturbed()
             self._mid_step, metrics = True, None
             randomness.seed(self.steps)
             obs = source.observation()
@@ -77,7 +77,7 @@ class Trainer(Run):
             step = source.step(action)
             algorithm.record(step)
             self.parts.recorder.record(step)
-            self.steps += self._stride
+            self.steps += self._total_envs
             if algorithm.is_due(self.steps):
                 learned_steps = self.steps - algorithm.unlearned_steps()
                 with randomness.for_networks(is_stock):
@@ -115,7 +115,7 @@ class Trainer(Run):
     def _start_callbacks(self, stack: contextlib.ExitStack, goal: int) -> None:
         self._listeners = list(self._callbacks)
         if self._log_dir is not None and self.rank == 0:
-            self._listeners.append(TensorBoard(self._log_dir, self._stride))
+            self._listeners.append(TensorBoard(self._log_dir, self._total_envs))
         if self._progress and self.rank == 0:
             self._listeners.append(ProgressBar(goal))
         for listener in self._listeners:
@@ -123,12 +123,14 @@ class Trainer(Run):
             stack.callback(listener.on_end, self)
 
     def _notify(self, event: str, news: Any) -> None:
-        self._is_alone = event in ("on_episodes", "on_evaluation") and self.parts.ranks.size > 1
+        self._in_unshared_callback = (
+            event in ("on_episodes", "on_evaluation") and self.parts.ranks.size > 1
+        )
         try:
             for listener in self._listeners:
                 getattr(listener, event)(self, news)
         finally:
-            self._is_alone = False
+            self._in_unshared_callback = False
 
     def _report_episodes(self) -> None:
         self._collect_episodes()

@@ -18,7 +18,7 @@ class OutFile:
         self._fingerprint: str | None = None
 
     def claim(self, fingerprint: str, steps: int) -> None:
-        """This run has just read or written the file."""
+        """Record that this run has just read or written the file, and so may replace it."""
         self._fingerprint, self.steps = fingerprint, steps
 
     def _is_anothers(self) -> bool:
@@ -35,7 +35,7 @@ class OutFile:
             )
 
     def save(self, write: Callable[[Path], str], steps: int) -> None:
-        """If the file has become another run's, this run's work is kept beside it."""
+        """If another run has replaced the file meanwhile, this one saves beside it instead."""
         if self._is_anothers():
             beside = self.path.with_stem(f"{self.path.stem}.step_{steps}.{os.getpid()}")
             write(beside)

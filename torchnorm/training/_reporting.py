@@ -40,8 +40,8 @@ class ProgressBar(Callback):
 
 
 class TensorBoard(Callback):
-    def __init__(self, log_dir: FilePath, stride: int) -> None:
-        self._log_dir, self._stride = log_dir, stride
+    def __init__(self, log_dir: FilePath, total_envs: int) -> None:
+        self._log_dir, self._total_envs = log_dir, total_envs
 
     def on_start(self, trainer: Any) -> None:
         try:
@@ -55,7 +55,7 @@ class TensorBoard(Callback):
     def on_episodes(self, trainer: Any, episodes: Sequence[Episode]) -> None:
         """Those that ended in one step are logged as their mean."""
         for steps_ago, group in itertools.groupby(episodes, lambda episode: episode.steps_ago):
-            together, step = list(group), trainer.steps - steps_ago * self._stride
+            together, step = list(group), trainer.steps - steps_ago * self._total_envs
             for name, field in (("return", "total_reward"), ("length", "length")):
                 mean = statistics.fmean(getattr(episode, field) for episode in together)
                 self._writer.add_scalar(f"charts/episodic_{name}", mean, step)

@@ -130,13 +130,13 @@ class Run:
             self.agent.reward_norm.gamma = config.gamma
         self.agent.env_record, self.agent.inheritance = envs.record, None
         self._evaluator = Evaluator(eval_env_fn or env_fn, envs.members)
-        self._stride = envs.num_envs * ranks.size
+        self._total_envs = envs.num_envs * ranks.size
         self._recent_returns: deque[float] = deque(maxlen=RECENT_EPISODES)
         self._recent_lengths: deque[int] = deque(maxlen=RECENT_EPISODES)
         self._unreported: list[Episode] = []
         self._goal = 0
         self._mid_step = False
-        self._is_alone = False  # in a callback that the other ranks are not in
+        self._in_unshared_callback = False  # the other ranks cannot join a save then
         self.steps = 0
         self.evaluations: list[tuple[int, float]] = []
 
@@ -179,7 +179,7 @@ class Run:
 
         Use it in a callback: with several environments, `steps` skips most numbers.
         """
-        return period > 0 and self.steps % period < self._stride
+        return period > 0 and self.steps % period < self._total_envs
 
     def close(self) -> None:
         """Close the environments."""
@@ -192,7 +192,7 @@ class Run:
             self._recent_lengths.append(episode.length)
             self._unreported.append(episode)
 
-    def _notice_disturbance(self) -> None:
+    def _restart_if_disturbed(self) -> None:
         if self.parts.source.is_disturbed:
             self.parts.source.is_disturbed = False
             if self.steps:
@@ -216,9 +216,9 @@ class Run:
                 "The trainer was stopped inside a step, so a file would not resume exactly. "
                 "Resume the last checkpoint, or save trainer.agent alone."
             )
-        if self._is_alone:
+        if self._in_unshared_callback:
             raise RuntimeError("All ranks must save a run together: in on_step or on_update.")
-        self._notice_disturbance()
+        self._restart_if_disturbed()
         if not self._weights_are_finite():
             raise RuntimeError(f"The weights hold NaN or infinity. {DIVERGED}")
         self._collect_episodes()

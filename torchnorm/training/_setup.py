@@ -32,18 +32,17 @@ class Environments:
 
 
 def make_envs(env_fn: Callable[[], Any], config: Any, needs_spare: bool) -> Environments:
-    """With `needs_spare`, one more is made and closed, so that a refusal comes first."""
+    """With `needs_spare`, one more is made and closed, so that evaluation cannot fail later."""
     first = env_fn()
     making.require_raw(first)
     described = (*protocols.spaces_of(first), record_of(first))
-    if protocols.is_batched(first):
-        count = int(protocols.attribute(first, "num_envs"))
+    if (count := protocols.batch_size(first)) is not None:
         if config.num_envs not in (1, count) or config.vectorize != "serial":
             raise ValueError(
                 f"env_fn gives a batch of {count} already. Leave out num_envs and vectorize."
             )
         if needs_spare:
-            raise ValueError("Evaluating beside a batch needs eval_env_fn=, or --eval-env-fn.")
+            raise ValueError("With a batch, eval_every needs eval_env_fn=, or --eval-env-fn.")
         return Environments([first], True, count, *described)
     if config.vectorize != "serial":
         batch = making.vectorized(first, env_fn, config.num_envs, config.vectorize)
@@ -136,7 +135,7 @@ def checked_agent(agent: Any, kind: Any, envs: Environments) -> Any:
 
 
 def config_for(agent: Any, kind: type, config: Any, given: Collection[str]) -> Any:
-    """`config` with the agent's own options. A `given` one may not contradict them."""
+    """`config` with the agent's own options. Raises if one that the user gave contradicts them."""
     names = [name for name in _agent_options(kind, config) if name != "gamma"]
     own = {name: agent.build_options().get(name) for name in names}
     for name in own.keys() & given:

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from torchnorm import files
-from torchnorm.acting import Act, Actor, actor_for, is_recipe, opened, own_randomness
+from torchnorm.acting import Act, Actor, actor_for, is_env_maker, opened, own_randomness
 from torchnorm.envs import making, protocols
 from torchnorm.envs.record import difference, record_of
 from torchnorm.envs.stack import normalized_by
@@ -62,15 +62,15 @@ def verify_saved(saved: Saved, env: Any, policy: Act | None) -> Report:
             return Report(unchecked=(f"The policy: {_NO_PROBE}.", f"The environment. {why_not}"))
         actor = actor_of(saved, made, policy)
         if made is None:
-            return ask_the_policy(saved, actor) + Report(unchecked=(f"The environment. {why_not}",))
-        report = ask_the_policy(saved, actor)
-        answer = ask_the_environment(saved, actor, made, env if is_recipe(env) else None)
+            return verify_policy(saved, actor) + Report(unchecked=(f"The environment. {why_not}",))
+        report = verify_policy(saved, actor)
+        answer = verify_environment(saved, actor, made, env if is_env_maker(env) else None)
         report += answer + _caveat(saved, made, answer)
         return report + check_statistics(actor, made) if answer.unchecked else report
 
 
 def require_recorded(saved: Saved, env: Any) -> None:
-    """A file names its environment's wrappers, but cannot make them."""
+    """Raises unless `env` is the file's. A file names wrappers, but cannot make them again."""
     if complaint := difference(saved.record, record_of(env)):
         raise ValueError(f"{complaint} Give the original with env_fn= or --env-fn.")
 
@@ -81,19 +81,19 @@ def actor_of(saved: Saved, env: Any, policy: Act | None) -> Actor:
     return actor_for(saved.module, policy, lambda: saved.specs or protocols.spaces_of(env))
 
 
-def ask_the_policy(saved: Saved, actor: Actor) -> Report:
+def verify_policy(saved: Saved, actor: Actor) -> Report:
     if saved.probe is None:
         return Report(unchecked=(f"The policy: {_NO_PROBE}.",))
     return check_actions(saved.probe, actor)
 
 
-def ask_the_environment(saved: Saved, actor: Actor, env: Any, recipe: Any) -> Report:
+def verify_environment(saved: Saved, actor: Actor, env: Any, recipe: Any) -> Report:
     """Replays the probe in `env`. `recipe`, if any, makes a new one for a second replay."""
     try:
         actor.require_fit(*protocols.spaces_of(env))
     except ValueError as error:
         return Report((Finding("different_spaces", str(error)),))
-    if (saved.specs or actor.observers()) and (wrapper := normalized_by(env, "observations")):
+    if (saved.specs or actor.obs_norms()) and (wrapper := normalized_by(env, "observations")):
         return Report((already_normalized(f"it has {wrapper}"),))
     if saved.probe is None:
         reason = "the file has no probe"
@@ -109,7 +109,7 @@ def ask_the_environment(saved: Saved, actor: Actor, env: Any, recipe: Any) -> Re
 
 
 def _caveat(saved: Saved, env: Any, answer: Report) -> Report:
-    """Another argument or wrapper may show only later in an episode."""
+    """Notes a changed argument or wrapper, whose effect may come after the recorded steps."""
     if answer.ok and (complaint := difference(saved.record, record_of(env))):
         return Report(unchecked=(f"What the probe does not reach. {complaint}",))
     return Report()

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from torchnorm.acting import Actor, own_randomness
 from torchnorm.envs.source import action_array
-from torchnorm.probe import Probe, is_coarse
+from torchnorm.probe import Probe, has_low_precision
 from torchnorm.verify._report import Finding, Report
 
 TOLERANCE, COARSE_TOLERANCE = 1e-4, 3e-2  # as shares of the largest output
@@ -15,9 +15,9 @@ TIES = 1 / 16  # the share of discrete actions that rounding may flip, while the
 def check_actions(probe: Probe, actor: Actor) -> Report:
     if probe.policy_actions is None:
         return Report(unchecked=("The policy, which did not repeat itself when it was saved.",))
-    with actor.at_rest(), own_randomness(actor.device):
+    with actor.without_learning(), own_randomness(actor.device):
         decision = actor.decide(probe.trace.batch(actor.obs_spec))
-    tolerance = COARSE_TOLERANCE if probe.is_coarse or is_coarse(actor) else TOLERANCE
+    tolerance = COARSE_TOLERANCE if probe.is_coarse or has_low_precision(actor) else TOLERANCE
     recorded = _rows(probe.policy_actions)
     actions = action_array(decision.actions, actor.action_spec).reshape(recorded.shape)
     scores_differ, allowed = False, 0.0

@@ -96,11 +96,11 @@ def _sources(
         unused.setdefault((recorded[:, column] + 0.0).tobytes(), []).append(column)
     inexact = []
     for column in changed:
-        if twins := unused.get((found[:, column] + 0.0).tobytes()):
-            yield column, twins.pop()
+        if equals := unused.get((found[:, column] + 0.0).tobytes()):
+            yield column, equals.pop()
         else:
             inexact.append(column)
-    left = np.array(sorted(column for twins in unused.values() for column in twins), int)
+    left = np.array(sorted(column for equals in unused.values() for column in equals), int)
     for column in inexact if len(inexact) <= MAX_INEXACT else ():
         is_close = (np.abs(recorded[:, left] - found[:, [column]]) <= slack[left]).all(0)
         if is_close.any():
@@ -133,7 +133,7 @@ def _line(x: np.ndarray, y: np.ndarray, scale: float, is_integer: bool) -> _Line
 
 
 def _are_z_scores(lines: dict[int, _Line], moving: np.ndarray) -> bool:
-    """Other units leave some features alone, or give many the same factor."""
+    """Whether all features seem normalized. New units would spare some, or share a factor."""
     if len(moving) < 2 or not all(c in lines and lines[c].factor > 0 for c in moving):
         return False
     factors = {f"{lines[c].factor:.3g}" for c in moving}

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchnorm.acting import Actor, another
+from torchnorm.acting import Actor, new_or_same_env
 from torchnorm.nested import pick
 from torchnorm.probe import Trace
 from torchnorm.verify import _columns
@@ -25,7 +25,7 @@ def check_environment(
     """None if the environment does not repeat itself. `recipe` makes another like `env`."""
 
     def play(env: Any) -> Play:
-        with actor.at_rest():
+        with actor.without_learning():
             return replay(trace, env, actor.obs_spec, actor.action_spec)
 
     comparison, first = _Comparison(trace, actor), play(env)
@@ -33,7 +33,7 @@ def check_environment(
         return report
     if finding := comparison.normalization(first):  # a running normalizer never repeats itself
         return Report((finding,))
-    with another(recipe, env) as second_env:
+    with new_or_same_env(recipe, env) as second_env:
         plays = [first, second := play(second_env)]
         repeats = agree(first, second)
         if _start_alike(plays) and not comparison.explain(first):
@@ -56,7 +56,7 @@ def _start_alike(plays: list[Play]) -> bool:
 
 
 class _Comparison:
-    """Of plays with the recorded one."""
+    """Compares replays with the recorded steps."""
 
     def __init__(self, trace: Trace, actor: Actor) -> None:
         self.recorded, self._trace, self._actor = Play.of(trace), trace, actor
@@ -103,7 +103,7 @@ class _Comparison:
         return None
 
     def _normalized_by_the_policy(self) -> np.ndarray | None:
-        spec, norms = self._actor.obs_spec, self._actor.observers()
+        spec, norms = self._actor.obs_spec, self._actor.obs_norms()
         by_path = dict(norms[0].leaves()) if norms else {}
         batch, entries = self._trace.batch(spec), []
         for path, leaf in spec.leaves():

@@ -21,7 +21,7 @@ def check_statistics(actor: Actor, env: Any) -> Report:
 
 
 def diagnosis(actor: Actor, observations: list[Any]) -> Report:
-    """Of the entries that the actor sees. `observations` are single ones, or batches alike."""
+    """`diagnose` for the entries that the actor sees, on a list of observations or of batches."""
     report = Report()
     for path, norm in _normalizers(actor).items():
         found = diagnose(norm, [pick(obs, path) for obs in observations])
@@ -34,9 +34,9 @@ def diagnosis(actor: Actor, observations: list[Any]) -> Report:
 
 
 def _normalizers(actor: Actor) -> dict[Path, ObsNorm]:
-    """The first of the module's, as far as it takes the environment's entries as they are."""
+    """The entries of the module's first `ObsNorm` whose shapes match the environment's."""
     shapes = {path: leaf.shape for path, leaf in actor.obs_spec.leaves()}
-    leaves = (leaf for norm in actor.observers()[:1] for leaf in norm.leaves())
+    leaves = (leaf for norm in actor.obs_norms()[:1] for leaf in norm.leaves())
     return {path: norm for path, norm in leaves if norm.sample_layout().shape == shapes.get(path)}
 
 
@@ -45,7 +45,7 @@ def _played_observations(actor: Actor, env: Any) -> list[Any]:
     most_rows = max(MAX_VALUES // sum(leaf.size for _, leaf in leaves), 64)
     rows_per_step = min(source.num_envs, max(most_rows // MAX_STEPS, 1))
     seen, episodes = [], 0
-    with actor.at_rest(), own_randomness(actor.device):
+    with actor.without_learning(), own_randomness(actor.device):
         for _ in range(min(MAX_STEPS, most_rows)):
             obs = source.observation()
             rows = (pick(obs, path)[:rows_per_step].to("cpu", copy=True) for path, _ in leaves)

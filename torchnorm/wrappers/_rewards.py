@@ -107,7 +107,7 @@ class RewardNormalizing(Normalizing):
         """Arrays come back in float64, as gymnasium's do; tensors stay tensors."""
         norm, statistics = self._reward_norm, self._statistics
         is_array = type(reward) is _ndarray or not isinstance(reward, Tensor)
-        settings: Any = norm._buffers["settings"]
+        settings: Any = norm._buffers["settings"]  # `norm.settings` is too slow for every step
         if not (is_array and settings.is_cpu and type(self._returns.values) is _ndarray):
             self._follow_device(reward)
         if statistics.foreign:

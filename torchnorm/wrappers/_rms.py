@@ -27,11 +27,26 @@ class Statistics:
         """A shallow copy of gymnasium's is a snapshot, since its updates replace the arrays."""
         return Statistics(copy.deepcopy(self._norm))
 
+    @property
+    def norm(self) -> Moments:
+        """Internal. The module whose buffers it shows."""
+        return self._norm
+
+    @property
+    def mirror(self) -> Any:
+        """Internal. The assigned object that gets a copy of every change, or None."""
+        return self._mirror
+
+    def attach(self, norm: Moments, mirror: Any) -> None:
+        """Internal."""
+        self._norm, self._mirror = norm, mirror
+
     def _write(self, **fields: Any) -> None:
         self._norm.assign_statistics(**fields)
-        self._push()
+        self.update_mirror()
 
-    def _push(self) -> None:
+    def update_mirror(self) -> None:
+        """Internal."""
         if (mirror := self._mirror) is not None:
             mirror.mean, mirror.var, mirror.count = self.mean.copy(), self.var.copy(), self.count
 
@@ -83,7 +98,7 @@ class Statistics:
         given = {"running_mean": mean, "running_var": var, "running_count": count}
         moments = {name: as_tensor(value, like.device).double() for name, value in given.items()}
         self._norm.absorb_moments({**moments, "skipped_count": torch.zeros_like(like)})
-        self._push()
+        self.update_mirror()
 
 
 class StatisticsByKey(Mapping[Hashable, Any]):
@@ -103,9 +118,10 @@ class StatisticsByKey(Mapping[Hashable, Any]):
 
 
 class StatisticsSlot:
-    """The attribute of one wrapper, with what assigning to it means in gymnasium.
+    """One wrapper's `obs_rms` or `return_rms`, with gymnasium's behaviour on assignment.
 
-    There the assigned object is shared from then on, and the replaced one keeps its numbers.
+    There, the assigned object is shared from then on, and the replaced one keeps its numbers. An
+    object whose memory we cannot share is listed in `foreign`, and copied to and from at each step.
     """
 
     def __init__(self, norm: Moments, borrowed: bool) -> None:
@@ -133,43 +149,42 @@ class StatisticsSlot:
                 source = source[key]
             if not all(hasattr(source, field) for field in _FIELDS):
                 raise TypeError(f"Expected an object with mean, var and count, got {source!r}.")
-            copy.deepcopy(view._norm).assign_statistics(
-                **_fields(source)
-            )  # refuses before anything changes
+            # A trial on a copy, so that an error changes nothing.
+            copy.deepcopy(view.norm).assign_statistics(**_fields(source))
             sources[path] = source
         replaced, self._views, self.foreign = self._views, self._new_views(), []
         for path, source in sources.items():
-            if isinstance(source, Statistics) and source._norm is self._views[path]._norm:
+            if isinstance(source, Statistics) and source.norm is self._views[path].norm:
                 self._views[path] = source
             else:
                 self._adopt(self._views[path], source, replaced[path])
 
     def _adopt(self, view: Statistics, source: Any, replaced: Statistics) -> None:
-        norm = view._norm
-        replaced._norm, replaced._mirror = copy.deepcopy(norm), None
+        norm = view.norm
+        replaced.attach(copy.deepcopy(norm), mirror=None)
         if not self._borrowed:  # an agent's buffers must keep their addresses; ours may change
-            copies = replaced._norm.learned_buffers()
-            _use_buffers(replaced._norm, norm.learned_buffers())
+            copies = replaced.norm.learned_buffers()
+            _use_buffers(replaced.norm, norm.learned_buffers())
             _use_buffers(norm, copies)
-            if isinstance(source, Statistics) and _interchangeable(source._norm, norm):
-                _use_buffers(norm, source._norm.learned_buffers())
+            if isinstance(source, Statistics) and _interchangeable(source.norm, norm):
+                _use_buffers(norm, source.norm.learned_buffers())
                 norm.sync_history.mark()
                 return
         norm.assign_statistics(**_fields(source))
-        view._mirror = source
+        view.attach(norm, mirror=source)
         self.foreign.append((view, _values(source)))
 
     def pull(self) -> None:
         """Take over what was changed in assigned objects whose memory we cannot share."""
         for view, seen in self.foreign:
-            if not all(map(np.array_equal, values := _values(view._mirror), seen)):
-                view._norm.assign_statistics(**_fields(view._mirror))
+            if not all(map(np.array_equal, values := _values(view.mirror), seen)):
+                view.norm.assign_statistics(**_fields(view.mirror))
                 seen[:] = values
 
     def push(self) -> None:
         for view, seen in self.foreign:
-            view._push()
-            seen[:] = _values(view._mirror)
+            view.update_mirror()
+            seen[:] = _values(view.mirror)
 
 
 def _use_buffers(norm: Moments, buffers: dict[str, torch.Tensor]) -> None:

@@ -42,6 +42,8 @@ def check_epsilon(epsilon: float) -> None:
 
 
 class Normalizing(gym.utils.RecordConstructorArgs):
+    """Users pickle wrappers, so their attributes keep the names of release 1."""
+
     env: Any
 
     def _wrap(self, base: Any, env: Any) -> None:

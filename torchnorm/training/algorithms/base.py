@@ -21,7 +21,7 @@ LEAST_ENVS_TO_COMPILE = 256  # on a CPU; with fewer, entering compiled code cost
 
 
 class Algorithm(abc.ABC):
-    """It knows no environment, file, signal or progress bar, and never waits for its device."""
+    """Acts, stores steps and learns. It knows no environment, file, signal or progress bar."""
 
     NAME: ClassVar[str]
     CONFIG: ClassVar[type[Config]]
@@ -52,14 +52,14 @@ class Algorithm(abc.ABC):
 
     @abc.abstractmethod
     def update(self, progress: float) -> dict[str, Tensor]:
-        """`progress` runs from 0 to 1. Returning values to log ends a cycle."""
+        """`progress` runs from 0 to 1. If it returns any metrics, the loop reports them."""
 
     @abc.abstractmethod
     def steps_before_learning(self) -> int: ...
 
     @abc.abstractmethod
     def unlearned_steps(self) -> int:
-        """Those of all ranks since the last update."""
+        """The steps of all ranks since the last update."""
 
     @abc.abstractmethod
     def state_dict(self) -> dict[str, Any]:
@@ -77,7 +77,7 @@ class Algorithm(abc.ABC):
 
     @contextlib.contextmanager
     def collecting(self) -> Iterator[None]:
-        """Eval mode, except in updates. Switching takes time, and no stock layer has modes."""
+        """Eval mode, except in updates. Built-in layers have no modes, so they skip the switch."""
         self._has_modes = not self.agent.is_stock()
         with contextlib.ExitStack() as stack:
             if self._has_modes:
@@ -113,5 +113,7 @@ class Algorithm(abc.ABC):
         return compiled(function, self.device) if self.config.compile else function
 
     def _kept(self, result: Tensor) -> Tensor:
-        """A result of a `_compiled` function that must outlast the next call."""
+        """Copies a compiled function's result if its next call, as a CUDA graph, would overwrite
+        it.
+        """
         return result.clone() if self.config.compile and result.is_cuda else result

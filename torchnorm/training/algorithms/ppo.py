@@ -68,7 +68,7 @@ class PPOAlgorithm(Algorithm):
         is_large = self.device.type == "cpu" and rows >= LEAST_ROWS
         with torch.no_grad(), LargeBatches() if is_large else nullcontext():
             inputs = agent.network_inputs(raw_obs)
-            samples, metrics = self._assess(rollout, *inputs)
+            samples, metrics = self._prepare_samples(rollout, *inputs)
         is_large = is_large and not self.config.compile
         with self._training_mode(), LargeBatches() if is_large else nullcontext():
             metrics |= self._optimize(inputs, samples)
@@ -79,10 +79,10 @@ class PPOAlgorithm(Algorithm):
         self.ranks.share_buffers(agent)
         return {**metrics, "charts/learning_rate": self.learning_rate}
 
-    def _assess(
+    def _prepare_samples(
         self, rollout: TensorDict, actor_input: Any, critic_input: Any
     ) -> tuple[TensorDict, dict[str, Tensor]]:
-        """Weights and statistics stood still during the rollout, so this is the acting policy."""
+        """Adds values, advantages and log-probabilities, by the same weights that acted."""
         agent, config, valid = self.agent, self.config, rollout["valid"]
         output, own_value = agent.actor(actor_input), agent.critic(critic_input)[:, 0]
         value = own_value if agent.value_norm is None else agent.value_norm.inverse(own_value)
@@ -105,7 +105,7 @@ class PPOAlgorithm(Algorithm):
         return samples, metrics
 
     def _compute_gradient(self, batch: Minibatch) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """As one vector; then the policy's loss, the value's, and the log probability ratios."""
+        """The flat gradient, the policy and value losses, and the log probability ratios."""
         agent, config, weight = self.agent, self.config, batch.weight
         output = call(agent.actor, batch.actor_input)
         log_ratio = agent.actions.log_prob(output, batch.action) - batch.old_log_prob
@@ -141,7 +141,7 @@ class PPOAlgorithm(Algorithm):
                 gradient, *measures = self._gradient_of(batch)
                 history.append((*map(self._kept, measures), batch.weight))
                 if config.target_kl or config.adaptive_kl:
-                    self._follow_kl(_approximate_kl(measures[-1], batch.weight), stopped)
+                    self._react_to_kl(_approximate_kl(measures[-1], batch.weight), stopped)
                 self.ranks.average(gradient)
                 norm = torch.linalg.vector_norm(gradient)
                 torch.mul(
@@ -159,7 +159,7 @@ class PPOAlgorithm(Algorithm):
             "losses/clip_fraction": (is_clipped * weight).mean(),
         }
 
-    def _follow_kl(self, kl: Tensor, stopped: Tensor | None) -> None:
+    def _react_to_kl(self, kl: Tensor, stopped: Tensor | None) -> None:
         self.ranks.average(kl)
         if (wanted := self.config.adaptive_kl) is not None:
             rate = self.learning_rate

@@ -46,26 +46,26 @@ class SACAlgorithm(OffPolicy):
     def _critic_loss(self, batch: Batch, noise: Tensor) -> Tensor:
         with torch.no_grad():
             action, log_prob = self._draw(batch.next_obs, noise)
-            future = self._cautious(self.targets["critic"](batch.next_obs.critic, action))
+            future = self._pessimistic(self.targets["critic"](batch.next_obs.critic, action))
             future = future - self.log_alpha.exp() * log_prob[:, None]
             wanted = torch.addcmul(batch.reward[:, None], batch.discount[:, None], future)
         return self._regression_loss(self.agent.critic(batch.obs.critic, batch.action), wanted)
 
-    def _cautious(self, values: Tensor) -> Tensor:
-        """The targets' estimates without their most hopeful ones."""
+    def _pessimistic(self, values: Tensor) -> Tensor:
+        """The target critics' estimates without the highest, which tend to be too high."""
         return values.amin(-1, keepdim=True)
 
     def _regression_loss(self, values: Tensor, wanted: Tensor) -> Tensor:
         return (values - wanted).square().mean()
 
-    def _worth(self, values: Tensor) -> Tensor:
-        """What the actor tries to raise."""
+    def _value_for_actor(self, values: Tensor) -> Tensor:
+        """The critics' estimates as one value, which the actor tries to raise."""
         return values.min(-1).values
 
     def _actor_loss(self, obs: Inputs, noise: Tensor) -> tuple[Tensor, Tensor]:
         action, log_prob = self._draw(obs, noise)
-        worth = self._worth(self.agent.critic(obs.critic, action))
-        loss = (self.log_alpha.detach().exp() * log_prob - worth).mean()
+        value = self._value_for_actor(self.agent.critic(obs.critic, action))
+        loss = (self.log_alpha.detach().exp() * log_prob - value).mean()
         if not self.log_alpha.requires_grad:
             return loss, loss
         wanted = self.config.target_entropy

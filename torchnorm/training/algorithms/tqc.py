@@ -29,7 +29,7 @@ class TQCConfig(SACConfig):
 class TQCAlgorithm(SACAlgorithm):
     NAME, CONFIG, AGENT = "tqc", TQCConfig, TQCAgent
 
-    def _cautious(self, values: Tensor) -> Tensor:
+    def _pessimistic(self, values: Tensor) -> Tensor:
         kept = values.shape[1] - self.config.num_critics * self.config.dropped_quantiles
         return values.sort(-1).values[:, :kept]
 
@@ -48,5 +48,5 @@ class TQCAlgorithm(SACAlgorithm):
             loss = errors.sub_(limited, alpha=0.5).mul_(slopes).mean()
         return loss - ((values - values.detach()) * slopes.mean(-1)).mean()
 
-    def _worth(self, values: Tensor) -> Tensor:
+    def _value_for_actor(self, values: Tensor) -> Tensor:
         return values.mean(-1)
