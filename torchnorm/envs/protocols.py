@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchnorm.envs.stack import is_a, is_from, layers
+from torchnorm.envs.stack import has_own, is_a, is_from, layers
 from torchnorm.spaces import Spec, to_spec
 
 FINAL_OBS_KEYS = ("final_obs", "final_observation")
@@ -21,12 +21,25 @@ class Autoreset(enum.Enum):
 
 
 def core_of(env: Any) -> Any:
+    """The environment inside all wrappers."""
     core = getattr(env, "unwrapped", None)  # which a wrapper lacks if its simulator does
     return layers(env)[-1] if core is None else core
 
 
+def _has(env: Any, name: str) -> bool:
+    """`hasattr`, without the warning that gymnasium 0.29's wrappers give when they pass it on."""
+    while _forwards_attributes(env) and not has_own(env, name):
+        env = env.env
+    return hasattr(env, name)
+
+
+def _forwards_attributes(env: Any) -> bool:
+    forward = getattr(type(env), "__getattr__", None)
+    return str(getattr(forward, "__module__", "")).startswith("gymnasium.")
+
+
 def is_rsl_rl(env: Any) -> bool:
-    return all(hasattr(env, name) for name in ("get_observations", "num_actions", "num_envs"))
+    return all(_has(env, name) for name in ("get_observations", "num_actions", "num_envs"))
 
 
 def is_batched(env: Any) -> bool:
@@ -44,17 +57,14 @@ def is_batched(env: Any) -> bool:
 
 
 def batch_size(env: Any) -> int | None:
+    """The number of environments in a batch. None for a single environment."""
     return int(attribute(env, "num_envs")) if is_batched(env) else None
 
 
 def attribute(env: Any, name: str) -> Any:
-    """From the outermost layer that has it, or None."""
-    holders = (layer for layer in [*layers(env), core_of(env)] if _has_own(layer, name))
+    """The attribute `name` of the outermost layer that has one, or None."""
+    holders = (layer for layer in [*layers(env), core_of(env)] if has_own(layer, name))
     return next((getattr(layer, name) for layer in holders), None)
-
-
-def _has_own(layer: Any, name: str) -> bool:
-    return name in vars(layer) or hasattr(type(layer), name)
 
 
 def autoreset_of(env: Any) -> Autoreset:
@@ -88,7 +98,7 @@ def _is_maniskill(core: Any) -> bool:
 def require_known(env: Any) -> None:
     """Refuse what is neither one gymnasium environment nor a batch that can be stepped."""
     name, core = type(env).__name__, core_of(env)
-    if hasattr(env, "step_async") and hasattr(env, "env_method"):
+    if _has(env, "step_async") and _has(env, "env_method"):
         raise TypeError(
             f"{name} is SB3's kind of batch. Pass a gymnasium environment or gym.make_vec(...), "
             "or stay in SB3 with torchnorm.adapters.sb3."
@@ -150,7 +160,7 @@ def reset_all(env: Any, seed: int) -> Any:
 
 
 def reset_some(env: Any, mask: Any) -> Any:
-    """Where autoreset is disabled."""
+    """Reset the environments in `mask`, for a batch that does not reset them itself."""
     core = core_of(env)
     if _is_maniskill(core):
         return env.reset(options={"env_idx": mask.nonzero().flatten()})[0]

@@ -1,5 +1,6 @@
-"""Looks through a stack of environment wrappers, without importing gymnasium."""
+"""Looks through a stack of environment wrappers, which it recognizes by their class names."""
 
+import contextlib
 from typing import Any
 
 _NORMALIZING = {
@@ -32,7 +33,21 @@ def is_from(layer: Any, package: str) -> bool:
 
 
 def workers_have(layer: Any, attribute: str) -> bool:
-    return is_a(layer, "AsyncVectorEnv") and any(layer.call("has_wrapper_attr", attribute))
+    """Whether `layer` is an `AsyncVectorEnv` whose environments have `attribute`."""
+    if not is_a(layer, "AsyncVectorEnv"):
+        return False
+    import gymnasium as gym
+
+    if hasattr(gym.Env, "has_wrapper_attr"):
+        return any(layer.call("has_wrapper_attr", attribute))
+    # gymnasium 0.29 cannot ask, and a worker dies of a missing attribute. So look at a new one.
+    with contextlib.closing(layer.env_fns[0]()) as env:
+        return any(has_own(inner, attribute) for inner in layers(env))
+
+
+def has_own(layer: Any, name: str) -> bool:
+    """Whether this very layer has the attribute. Old wrappers forward those that they lack."""
+    return name in vars(layer) or hasattr(type(layer), name)
 
 
 def normalized_by(env: Any, what: str) -> str | None:
