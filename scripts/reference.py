@@ -100,24 +100,27 @@ def members_of(value: Any) -> dict[str, str]:
     return {name: text for name, text in members.items() if not text.startswith("Internal")}
 
 
-def _directive(entry: Entry) -> str:
+def _directive(entry: Entry, **options: Any) -> str:
     """Asks mkdocstrings for one entry. JSON is valid YAML."""
-    options = {
-        "heading": entry.heading,
-        "toc_label": entry.heading.removeprefix("torchnorm.").removeprefix("wrappers."),
-        "members": list(members_of(entry.value)),
-    }
-    if entry.path in RESULTS:  # nobody calls their constructors
-        options["merge_init_into_class"] = False
+    options["members"] = list(members_of(entry.value))
     return f"::: {entry.path}\n    options: {json.dumps(options)}\n"
 
 
 def module(name: str) -> str:
-    return "\n".join(map(_directive, entries_of(name)))
+    return "\n".join(
+        _directive(entry, heading=entry.heading, toc_label=entry.heading.removeprefix("torchnorm."))
+        for entry in entries_of(name)
+    )
 
 
 def results() -> str:
-    return "\n".join(map(_directive, result_entries()))
+    """Without their constructors and import paths, which are not public."""
+    hidden = ("merge_init_into_class", "show_root_heading", "show_root_toc_entry", "show_labels")
+    return "\n".join(
+        f'## {entry.heading}\n\n<a id="{entry.path}"></a>\n\n'
+        + _directive(entry, heading_level=3, **dict.fromkeys(hidden, False))
+        for entry in result_entries()
+    )
 
 
 def hyperparameters() -> str:
