@@ -7,8 +7,9 @@ from PIL import Image
 
 import torchnorm
 from tests.support import cleanrl_agent
-from tests.support.runs import short_run
-from tests.support.truth import assert_same
+from tests.support.envs import Camera
+from tests.support.runs import as_tensors, observations, short_run
+from tests.support.truth import assert_close, assert_same
 from torchnorm.cli import main
 
 SMALL = "--total-timesteps 300 --num-steps 64 --num-minibatches 2 --hidden-sizes 8 --no-progress"
@@ -39,6 +40,27 @@ def test_stopping_and_resuming_gives_the_unbroken_agent(cli):
     result = torchnorm.evaluate(torchnorm.load("a.pt"), "CartPole-v1", 3, 5)
     printed = json.loads(cli("eval b.pt --episodes 3 --seed 5 --json").out)
     assert printed == {"returns": result.returns, "mean_return": result.mean_return}
+
+
+def test_eval_samples_actions_only_when_asked(cli):
+    cli(f"train ppo --env-id Pendulum-v1 --out a.pt {SMALL}")
+    agent = torchnorm.load("a.pt")
+    plain = json.loads(cli("eval a.pt --episodes 1 --json").out)["returns"]
+    assert plain == torchnorm.evaluate(agent, "Pendulum-v1", 1).returns
+    assert json.loads(cli("eval a.pt --episodes 1 --json --sample").out)["returns"] != plain
+
+
+def test_exports_flags_reach_the_file(cli):
+    onnx = pytest.importorskip("onnx")
+    own = "--env-fn tests.support.envs:Camera"
+    cli(f"train sac {own} --out a.pt --total-timesteps 30 --hidden-sizes 8 --no-progress")
+    cli("export a.pt a.onnx --opset 19 --batch-size 5")
+    model = onnx.load("a.onnx")
+    assert [entry.version for entry in model.opset_import if not entry.domain] == [19]
+    assert {entry.type.tensor_type.shape.dim[0].dim_value for entry in model.graph.input} == {5}
+    cli("export a.pt flat.pt --flat-inputs")
+    obs = as_tensors(observations(Camera(), 4))
+    assert_close(torch.jit.load("flat.pt")(*obs.values()), torchnorm.load("a.pt")(obs))
 
 
 def test_own_environment_must_be_named_again(cli):

@@ -16,18 +16,24 @@ def mean_return(line):
     return float(re.search(r"return[^:,]*?:? (-?[\d.]+)(,|$)", line)[1])
 
 
+SMALL_SAC = "--hidden 32 --batch-size 64 --learning-starts 200 --learning-rate 3e-3"
+
+
 @pytest.mark.parametrize(
-    "script,steps,least",
+    "script,options,steps,least",
     [
-        ("ppo_continuous_action", 4096, 0),
-        ("sac_continuous_action", 1050, -2000),
-        pytest.param("ppo_continuous_action", 100_000, 900, marks=pytest.mark.slow),
-        pytest.param("sac_continuous_action", 20_000, -250, marks=pytest.mark.slow),
+        ("ppo_continuous_action", "", 12_288, 200),
+        ("sac_continuous_action", SMALL_SAC, 4000, -700),
+        pytest.param("ppo_continuous_action", "", 100_000, 900, marks=pytest.mark.slow),
+        pytest.param("sac_continuous_action", "", 20_000, -250, marks=pytest.mark.slow),
     ],
+    ids=["ppo", "sac", "ppo-solved", "sac-solved"],
 )
-def test_the_reloaded_agent_has_identical_returns(script, steps, least, tmp_path):
-    (before,) = run(script, "--model", tmp_path / "agent.pt", "--total-timesteps", steps)
-    after, *rest = run(script, "--model", tmp_path / "agent.pt", "--eval-only")
+def test_the_agent_learns_and_plays_alike_after_loading(script, options, steps, least, tmp_path):
+    """Untrained, PPO's agent scores about 30 on InvertedPendulum, and SAC's -1600 on Pendulum."""
+    arguments = ["--model", tmp_path / "agent.pt", *options.split()]
+    (before,) = run(script, *arguments, "--total-timesteps", steps)
+    after, *rest = run(script, *arguments, "--eval-only")
     assert after == before.replace("before saving", "after loading")
     assert mean_return(after) >= least
     assert all(mean_return(without_statistics) < mean_return(after) for without_statistics in rest)

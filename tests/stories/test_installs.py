@@ -10,7 +10,9 @@ import sysconfig
 import venv
 
 import pytest
+import torch
 
+import torchnorm
 from tests.support.processes import ROOT
 
 
@@ -48,14 +50,20 @@ def test_the_readme_and_the_command_work_after_an_install(kind, tmp_path):
     *_, same_actions, place = run(programs / "python", "-c", example, cwd=tmp_path).splitlines()
     assert same_actions.endswith("True") and place.startswith(str(site))
     assert (site / "torchnorm" / "py.typed").exists() and not (site / "kernels").exists()
-    train = "train ppo --env-id CartPole-v1 --total-timesteps 128 --num-steps 64 --out run.pt"
-    run(programs / "torchnorm", *train.split(), cwd=tmp_path)
-    assert (
-        json.loads(run(programs / "torchnorm", "eval", "run.pt", "--json", cwd=tmp_path))[
-            "mean_return"
-        ]
-        > 5
+
+    def command(words):
+        return run(programs / "torchnorm", *words.split(), cwd=tmp_path)
+
+    command(
+        "train ppo --env-id CartPole-v1 --total-timesteps 12288 --num-envs 8 --num-steps 128 "
+        "--num-minibatches 4 --learning-rate 2e-3 --out run.pt"
     )
+    command("verify run.pt --strict")
+    assert json.loads(command("eval run.pt --json"))["mean_return"] > 150  # at random, about 22
+    command("export run.pt policy.pt")
+    obs = torch.randn(100, 4) / 10
+    exported = torch.jit.load(tmp_path / "policy.pt")
+    assert torch.equal(exported(obs), torchnorm.load(tmp_path / "run.pt")(obs))
 
 
 def test_kernels_work_where_no_folder_is_writable(tmp_path):
