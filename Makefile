@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 DOCS_READY := .venv/.docs-ready
+# Only its scripts are read, which run on newer Pythons than it declares.
+CLEANRL := cleanrl==1.2.0
 export OMP_NUM_THREADS ?= 1
 
 .PHONY: demo test test-slow test-versions test-simulators lint bench docs
@@ -9,6 +11,7 @@ export OMP_NUM_THREADS ?= 1
 $(READY): pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-deps -r requirements-dev.txt
+	$(BIN)/pip install --quiet --no-deps --ignore-requires-python $(CLEANRL)
 	$(BIN)/pip install --quiet --no-deps --editable .
 	touch $@
 

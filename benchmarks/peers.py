@@ -202,8 +202,8 @@ def reward_steps(reward: np.ndarray, done: np.ndarray, device: torch.device) -> 
         steps["rsl_rl"] = lambda: module(on_device[0])
     if device.type != "cpu":
         return steps
-    twin = torchnorm.RewardNorm(num_envs=envs)
-    steps["torchnorm, NumPy in"] = lambda: twin.observe(reward, done, done)
+    for_arrays = torchnorm.RewardNorm(num_envs=envs)
+    steps["torchnorm, NumPy in"] = lambda: for_arrays.observe(reward, done, done)
     with contextlib.suppress(ImportError):
         import gymnasium as gym
 

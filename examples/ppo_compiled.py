@@ -45,7 +45,7 @@ class Agent(nn.Module):
     def __init__(self, features: int, actions: int, args: Args) -> None:
         super().__init__()
         self.obs_norm = ObsNorm(features)
-        # num_envs= gives the returns a fixed size and address, which graphs and twins need.
+        # num_envs= gives the returns a fixed size and address, which graphs and copies need.
         self.reward_norm = RewardNorm(args.gamma, num_envs=args.num_envs)
         self.actor_mean, self.critic = (
             nn.Sequential(
@@ -72,9 +72,9 @@ def main(args: Args) -> None:
         wrappers=[gym.wrappers.ClipAction],
     )
     sizes = envs.single_observation_space.shape[0], envs.single_action_space.shape[0]
-    agent, twin = (Agent(*sizes, args).to(args.device) for _ in range(2))
+    agent, acting = (Agent(*sizes, args).to(args.device) for _ in range(2))
     # The same memory, statistics too, without gradients.
-    from_module(agent).data.to_module(twin.requires_grad_(False))
+    from_module(agent).data.to_module(acting.requires_grad_(False))
     optimizer = torch.optim.Adam(
         agent.parameters(), args.learning_rate, fused=True, capturable=on_gpu
     )
@@ -83,8 +83,8 @@ def main(args: Args) -> None:
         return torch.as_tensor(array, dtype=torch.float32, device=args.device)
 
     def policy(obs: Tensor) -> Tensor:
-        mean = twin.actor_mean(obs)
-        return mean + torch.randn_like(mean) * twin.actor_logstd.exp()
+        mean = acting.actor_mean(obs)
+        return mean + torch.randn_like(mean) * acting.actor_logstd.exp()
 
     @torch.compile(fullgraph=True)
     def loss_of(
@@ -105,7 +105,7 @@ def main(args: Args) -> None:
         optimizer.step()
         return gradient_norm
 
-    act, scale = (torch.compile(f, fullgraph=True) for f in (policy, twin.reward_norm.observe))
+    act, scale = (torch.compile(f, fullgraph=True) for f in (policy, acting.reward_norm.observe))
     if on_gpu:
         act, scale, descend = (CudaGraphModule(f) for f in (act, scale, descend))
 
@@ -126,11 +126,11 @@ def main(args: Args) -> None:
             totals = (totals + reward) * ~ended
 
         data = torch.stack(steps)
-        value, last_value = (twin.critic(data[key])[..., 0] for key in ("obs", "last"))
+        value, last_value = (acting.critic(data[key])[..., 0] for key in ("obs", "last"))
         gain = data["reward"] + args.gamma * data["alive"] * last_value - value
         for t in reversed(range(args.num_steps - 1)):
             gain[t] += args.gamma * args.gae_lambda * (1 - data["ended"][t]) * gain[t + 1]
-        log_prob = twin.log_prob(data["obs"], data["action"])
+        log_prob = acting.log_prob(data["obs"], data["action"])
         columns = [
             c.flatten(0, 1) for c in (data["obs"], data["action"], log_prob, gain, gain + value)
         ]

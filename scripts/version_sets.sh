@@ -30,12 +30,14 @@ make_oldest() {  # CleanRL's own pins. Installing torchnorm must not move them.
     "${PYTHON_OLDEST:-python3.10}" -m venv .venv-oldest
     install .venv-oldest --editable '.[onnx]' pytest safetensors tensorboard \
         torch==2.4.1 gymnasium==0.29.1 mujoco==2.3.3 imageio 'numpy<2'
+    install .venv-oldest --no-deps cleanrl==1.2.0
 }
 
 oldest() {
     once .venv-oldest make_oldest
     .venv-oldest/bin/python -m pytest -q "${MODULES[@]}" "${RESUME[@]}" \
-        tests/kernels/test_{backends,properties,compilation,launch}.py tests/stories/test_old_versions.py \
+        tests/kernels/test_{backends,properties,compilation,launch}.py tests/test_old_gymnasium.py \
+        tests/stories/test_{old_versions,cleanrls_script}.py \
         -k 'not (sm_100 or gfx942)'  # targets that this Triton cannot build
 }
 

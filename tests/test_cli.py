@@ -169,7 +169,7 @@ def test_inspect_opens_a_scripts_state_dict_and_plots_it(cli):
     ]
     assert Image.open("a.png").size == (1000, 260)
     torch.save(torch.nn.Linear(1, 1).state_dict(), "b.pt")
-    assert "No torchnorm statistics" in cli("inspect b.pt").out
+    assert "No running means" in cli("inspect b.pt").out
 
 
 def test_inspect_shows_how_the_system_differs(cli, monkeypatch):

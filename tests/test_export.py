@@ -294,6 +294,18 @@ def test_torchscript_replaces_its_own_kind_but_never_a_checkpoint(tmp_path):
     assert isinstance(torchnorm.load(tmp_path / "agent.pt"), PPOAgent)
 
 
+def test_masked_logits_leave_the_description_valid_json(tmp_path):
+    class Masked(nn.Module):
+        def forward(self, x):
+            return x + torch.tensor([0, -torch.inf])
+
+    torchnorm.export(Masked(), tmp_path / "policy.pt", 2, observations=torch.ones(1, 2))
+    extra_files = {"torchnorm.json": ""}
+    torch.jit.load(tmp_path / "policy.pt", _extra_files=extra_files)
+    description = json.loads(extra_files["torchnorm.json"], parse_constant=pytest.fail)
+    assert np.float32(description["check"]["outputs"][0]).tolist() == [[1, -np.inf]]
+
+
 def test_a_branch_that_tracing_misses_is_caught(tmp_path):
     class Branching(nn.Module):
         def forward(self, x):

@@ -30,12 +30,7 @@ def test_every_public_name_member_and_argument_is_explained(entry):
     for name, docstring in members.items():
         if inspect.isfunction(method := getattr(value, name, None)):
             assert unexplained(method, docstring) == [], name
-    if value is training.resume:  # it refers to the trainers for their arguments
-        shared = "".join(
-            f"`{field.name}`" for field in dataclasses.fields(reference.CONFIGS["PPO"])
-        )
-        assert unexplained(value, value.__doc__ + class_docstring(training.PPO) + shared) == []
-    elif inspect.isfunction(value):
+    if inspect.isfunction(value):
         assert unexplained(value, value.__doc__) == []
     elif entry.path not in reference.RESULTS and inspect.isfunction(value.__init__):
         assert unexplained(value.__init__, class_docstring(value)) == []

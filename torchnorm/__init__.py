@@ -17,7 +17,7 @@ from torchnorm.tying import tie
 from torchnorm.value import PercentileScale, PopArt, ValueNorm
 from torchnorm.verify import verify
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "CheckpointError",
     "ConcatObs",

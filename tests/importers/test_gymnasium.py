@@ -79,6 +79,11 @@ def test_tianshous_statistics_give_its_outputs(stored, tmp_path):
     assert_close(from_gymnasium(rms if stored == "live" else path).obs_norm(x), rms.norm(x))
 
 
+def test_an_infinite_clip_is_no_clip():
+    imported = from_gymnasium(wrapped(), clip=np.inf)
+    assert imported.obs_norm.clip is imported.reward_norm.clip is None
+
+
 def test_nothing_is_guessed_silently():
     with pytest.warns(UserWarning, match="clip=10"):
         from_gymnasium(gym.wrappers.TransformReward(wrapped(), np.sign))

@@ -111,6 +111,34 @@ def test_a_single_environment_comes_back_through_its_own_state(tmp_path):
     assert_halves_equal_the_whole("ppo", Curriculum, tmp_path / "run")
 
 
+class Fading(gym.Wrapper):
+    """Its rewards depend on a count that the state of the environment inside does not hold."""
+
+    steps_taken = 0
+
+    def step(self, action):
+        obs, reward, *rest = self.env.step(action)
+        self.steps_taken += 1
+        return obs, reward / self.steps_taken, *rest
+
+
+class SavedCounters(sims.IsaacCountersWithFinalObs):
+    def state_dict(self):
+        return {"state": self.state}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+@pytest.mark.parametrize("inner", [Curriculum, SavedCounters])
+def test_an_own_state_is_not_taken_to_cover_the_wrappers_around_it(inner, tmp_path):
+    short_run("ppo", env_fn=inner, out=tmp_path / "bare").learn(41)
+    resume(tmp_path / "bare", env_fn=inner, **QUIET)
+    short_run("ppo", env_fn=lambda: Fading(inner()), out=tmp_path / "wrapped").learn(41)
+    with pytest.warns(UserWarning, match="not exact.*did not return"):
+        resume(tmp_path / "wrapped", env_fn=lambda: Fading(inner()), **QUIET)
+
+
 class SeedsTorch(Camera):
     def reset(self, *, seed=None, options=None):
         torch.manual_seed(seed)
@@ -200,3 +228,16 @@ def test_a_resume_says_when_it_stops_logging_or_computes_elsewhere(tmp_path):
         resume(tmp_path / "run", **QUIET)
     assert "device 'cuda' is now 'cpu'" in str(caught[0].message)
     assert "logs nowhere" in str(caught[1].message)
+
+
+def test_a_run_that_torch_saved_again_is_refused_by_its_cause(tmp_path):
+    short_run("sac", "Pendulum-v1", out=tmp_path / "run").learn(40)
+    torch.save(torch.load(tmp_path / "run"), tmp_path / "copy")
+    with pytest.raises(torchnorm.CheckpointError, match="transitions are missing"):
+        resume(tmp_path / "copy", **QUIET)
+
+
+def test_a_batched_run_that_goes_on_in_single_environments_says_so(tmp_path):
+    short_run("ppo", env_fn=lambda: gym.make_vec("CartPole-v1", 4), out=tmp_path / "run").learn(40)
+    with pytest.warns(UserWarning, match="used a batched environment.*env_fn="):
+        assert resume(tmp_path / "run", **QUIET).learn(40).steps == 80

@@ -37,8 +37,8 @@ def normalized(algorithm: type[BaseAlgorithm]) -> type[Any]:
     """Make a subclass of an SB3 algorithm that does `VecNormalize`'s work inside the model.
 
     Use it as `normalized(PPO)("MlpPolicy", env)`, with an environment that is not normalized. The
-    model's zip then holds the statistics, and SB3's own class can load it too. Buffers and
-    `predict` take raw observations.
+    model's zip then holds the statistics, and SB3's own class can load it too. Buffers hold raw
+    observations, and `predict` takes them.
 
     The subclass also takes these arguments of `VecNormalize`: `training`, `norm_obs`,
     `norm_reward`, `clip_obs`, `clip_reward`, `epsilon` and `norm_obs_keys`. Returns are discounted

@@ -26,8 +26,8 @@ MOST_PANELS = 12
 _STATISTICS = ("running_mean", "running_var", "running_count", "skipped_count")
 _SHOWN_APART = ("env_id", "system_differences", "normalizers", "imports")
 _NO_STATISTICS = (
-    "No torchnorm statistics in this file. If training normalized observations in a wrapper, the "
-    "agent needs them: see torchnorm.importers."
+    "No running means and variances were recognized. They may have been kept in a wrapper, or be "
+    "here under other names, or never have existed: see docs/troubleshooting.md."
 )
 
 
@@ -35,7 +35,7 @@ def inspect(file: File, /, json: bool = False, plot: Path | None = None) -> None
     """Show what a file holds: agent, run, statistics and system.
 
     Args:
-        file: A torchnorm file, any state_dict, or another library's model or statistics.
+        file: A torchnorm file, a state_dict, or a model or statistics that can be imported.
         json: Print everything as JSON, with each feature's mean and spread.
         plot: Draw each feature's mean and spread into this PNG.
     """

@@ -52,12 +52,17 @@ def describe(
     if real is not None:
         rows, outputs = len(real[0]), outputs_on(real, run, signature)
         description["check"] = {
-            "inputs": [x.tolist() for x in real],
+            "inputs": [_json_numbers(x) for x in real],
             # A fixed batch was filled up.
-            "outputs": [(y[:rows] if signature.batch_size else y).tolist() for y in outputs],
+            "outputs": [_json_numbers(y[:rows] if signature.batch_size else y) for y in outputs],
             "tolerance": TOLERANCE,
         }
-    return json.dumps(description)
+    return json.dumps(description, allow_nan=False)
+
+
+def _json_numbers(tensor: Tensor) -> Any:
+    """JSON has no number for an infinity, such as a masked logit, or NaN. They become strings."""
+    return json.loads(json.dumps(tensor.tolist()), parse_constant=str)
 
 
 def _layout(names: list[str], tensors: list[Tensor]) -> list[dict[str, Any]]:

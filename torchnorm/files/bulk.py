@@ -62,7 +62,12 @@ class Stored:
 
     def _read(self, target: Tensor) -> str:
         with open_for_reading(self._path) as file, zipfile.ZipFile(file) as archive:
-            member = archive.getinfo(_member_name(archive, self._name))
+            if (name := _member_name(archive, self._name)) not in archive.namelist():
+                raise ValueError(
+                    "its stored transitions are missing. torch.load and torch.save leave them out, "
+                    "so copy a run's file as a file."
+                )
+            member = archive.getinfo(name)
             size = math.prod(self.shape) * target.element_size()
             if (self._dtype, member.file_size) != (str(target.dtype), size):
                 raise ValueError(f"its {self._name} has another size or dtype than it should.")

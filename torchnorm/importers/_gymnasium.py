@@ -10,7 +10,13 @@ from torchnorm import files
 from torchnorm.envs.stack import is_a, layers, workers_have
 from torchnorm.files.foreign import read_pickle
 from torchnorm.files.inert import attributes, class_name, field
-from torchnorm.importers._statistics import Imported, fill, numpy_statistics, obs_norm_from
+from torchnorm.importers._statistics import (
+    Imported,
+    fill,
+    finite_or_none,
+    numpy_statistics,
+    obs_norm_from,
+)
 from torchnorm.normalizer import normalizers_in
 from torchnorm.obs import ObsNorm
 from torchnorm.reward import RewardNorm
@@ -28,7 +34,7 @@ def from_gymnasium(
     """Import the statistics of gymnasium's `NormalizeObservation` and `NormalizeReward`.
 
     The result has `obs_norm` and `reward_norm`. If each sub-environment has its own wrappers, their
-    statistics are combined.
+    statistics are combined. They go on learning, whatever `update_running_mean` was.
 
     Args:
         env_or_path: A wrapped environment, an `obs_rms` of gymnasium or Tianshou, a list of them,
@@ -64,7 +70,8 @@ def _convert(source: Any, eps: float | None, clip: Any) -> Imported:
             if name == "obs_rms":
                 norm = obs_norm_from(rms, float(own_eps), own_clip)
             else:
-                norm = RewardNorm(settings.get("gamma", 0.99), eps=float(own_eps), clip=own_clip)
+                gamma = settings.get("gamma", 0.99)
+                norm = RewardNorm(gamma, eps=float(own_eps), clip=finite_or_none(own_clip))
                 fill(norm, rms)
             formulas.add((norm.eps, norm.clip, settings.get("gamma")))
             if pooled[name] is None:

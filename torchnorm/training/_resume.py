@@ -70,7 +70,7 @@ def resume(
         overwrite: Let `out` replace a file other than `path`.
         log_dir: A folder for TensorBoard's logs. By default nothing is logged.
         progress: Show a progress bar.
-        distributed: Train together with the other processes of `torchrun`.
+        distributed: Train together with all ranks of the default process group (PPO only).
     """
     content = archive.read(path)
     with files.blaming(path):
@@ -220,7 +220,14 @@ def _restore_episodes(
     algorithm.end_episodes(lost)
     if 0 in lost:
         trainer.parts.recorder.interrupt()
-    cause = _what_has_changed(trainer, trace, env) if len(lost) == source.num_envs else None
+    cause = None
+    if own["source"]["kind"] == "batch" and isinstance(source, SerialSource):
+        cause = (
+            "The run used a batched environment, and now uses single ones. To go on in the "
+            "batch, give it with env_fn= or --env-fn."
+        )
+    elif len(lost) == source.num_envs:
+        cause = _what_has_changed(trainer, trace, env)
     which = f"Environment(s) {lost}" if len(lost) <= 8 else f"{len(lost)} environments"
     yield (
         f"{which} did not return to the saved state, so new episodes start there. "
