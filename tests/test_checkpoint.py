@@ -155,6 +155,28 @@ torchnorm.save(agent, sys.argv[1])
     assert_same(snapshot(torchnorm.load(tmp_path / "file")), snapshot(agent))
 
 
+@pytest.mark.parametrize("size", [10, 100_000])
+def test_a_file_is_whole_and_on_disk_before_it_replaces_the_previous_one(
+    size, tmp_path, monkeypatch
+):
+    events, fsync, replace = [], os.fsync, os.replace
+
+    def watched_fsync(descriptor):
+        events.append(("synced", os.fstat(descriptor).st_size))
+        fsync(descriptor)
+
+    def watched_replace(source, target):
+        events.append(("renamed", os.path.getsize(source)))
+        replace(source, target)
+
+    monkeypatch.setattr(os, "fsync", watched_fsync)
+    monkeypatch.setattr(os, "replace", watched_replace)
+    with torchnorm.files.replacing(tmp_path / "file") as file:
+        file.write(bytes(size))
+        file.write(b"end")
+    assert events[:2] == [("synced", size + 3), ("renamed", size + 3)]
+
+
 def test_saving_through_a_link_keeps_the_link(tmp_path):
     (tmp_path / "latest").symlink_to(tmp_path / "file")
     torchnorm.save(lively_agent(), tmp_path / "latest")

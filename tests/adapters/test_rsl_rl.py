@@ -66,6 +66,17 @@ def test_eval_mode_and_until_stop_the_learning():
     assert norm.count == 20
 
 
+@pytest.mark.parametrize("until", [0, 1, 19, 20, 21])
+def test_until_stops_at_the_very_batch_where_the_original_stops(until):
+    ours, stock = (
+        kind(3, until=until) for kind in (EmpiricalNormalization, modules.EmpiricalNormalization)
+    )
+    for x in batch(40).split(10):
+        ours.update(x)
+        stock.update(x)
+        assert_same_numbers(ours.state_dict(), stock.state_dict())
+
+
 def test_writes_into_buffers_and_eps_reach_the_fused_pass():
     norm, x = EmpiricalNormalization(48), batch(4096, (48,))
     norm(x)

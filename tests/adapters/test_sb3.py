@@ -258,6 +258,16 @@ def test_training_goes_on_with_counts_and_settings_and_more_environments(algorit
     assert (loaded.reward_norm.clip, loaded.reward_norm.gamma) == (None, 0.8)
 
 
+@pytest.mark.parametrize("algorithm", [PPO, SAC])
+def test_after_set_env_all_steps_and_statistics_come_from_the_new_environment(algorithm):
+    model = make_model(algorithm, gamma=0.9).learn(32)
+    old, returns = logs(model), discounted_returns(model, 0.9)
+    model.set_env(make_env())
+    model.learn(64, reset_num_timesteps=False)
+    assert [len(log.rewards) for log in old + logs(model)] == [16, 16, 32, 32]
+    assert_statistics(model.reward_norm, returns + discounted_returns(model, 0.9))
+
+
 def test_tqc_takes_the_same_gradient_steps_after_a_load_with_its_replay_buffer(tmp_path):
     model = make_model(TQC).learn(64)
     model.save(tmp_path / "model.zip")
@@ -330,6 +340,23 @@ def test_a_model_and_its_vecnormalize_become_one_zip(algorithm, kind, options, t
         assert new.reward_norm.gamma == env.gamma
     else:
         assert new.reward_norm is None
+
+
+@pytest.mark.parametrize("algorithm", [PPO, SAC])
+@pytest.mark.parametrize("force_reset", [False, True])
+def test_a_model_that_had_a_vecnormalize_goes_on_from_raw_observations_only(
+    algorithm, force_reset, tmp_path
+):
+    env = VecNormalize(make_env())
+    make_model(algorithm, env, stock=True).learn(32).save(tmp_path / "old.zip")
+    (raw := make_env()).reset()
+    model = normalized(algorithm).load(
+        tmp_path / "old.zip", raw, vecnormalize=env, force_reset=force_reset
+    )
+    model.learn(32, reset_num_timesteps=False)
+    buffer = model.rollout_buffer if algorithm is PPO else model.replay_buffer
+    assert buffer.observations[: buffer.size() * (2 if algorithm is PPO else 1), ..., 0].min() > 400
+    assert model.obs_norm.running_var[0] < 20  # the first feature's is 9
 
 
 @pytest.mark.skipif(not ZOO.is_dir(), reason="the RL Zoo's files are not at hand")

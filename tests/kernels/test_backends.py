@@ -1,5 +1,6 @@
 """What every back end must compute. `test_interpreter` runs this file again on Triton."""
 
+import contextlib
 import os
 
 import numpy as np
@@ -190,6 +191,19 @@ def test_momentum_weighs_each_older_batch_less(device):
     assert_close(norm.running_var, np.average((x - mean) ** 2, 0, weights), 1e-12)
 
 
+@pytest.mark.parametrize("rows", [4, 600])
+def test_momentum_forgets_only_where_a_batch_brings_values(device, rows):
+    norm, (first, last) = ObsNorm(17, momentum=0.5).to(device), torch.randn(2, rows, 17)
+    norm.update(first)
+    norm.update(last, torch.zeros(rows, dtype=torch.bool))
+    with frozen(norm):
+        norm.update(last)
+    assert_statistics(norm, first)
+    last[:, 0] = torch.nan
+    norm.update(last)
+    assert norm.running_count.tolist() == [rows] + [1.5 * rows] * 16
+
+
 @pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.parametrize("envs,steps", [(1, 30), (7, 12), (2100, 2), (4200, 2)])
 def test_reward_steps_match_a_plain_loop(device, envs, steps, masked):
@@ -212,6 +226,20 @@ def test_frozen_reward_norm_changes_nothing(device):
         assert_close(
             norm.observe(9 * reward, True), (9 * reward / reward.std(correction=0)).clamp(max=10)
         )
+    assert_same(snapshot(norm), before)
+
+
+@pytest.mark.parametrize("envs", [3, 4200])
+@pytest.mark.parametrize("reason", ["freeze", "frozen", "until", "mask"])
+def test_rewards_that_are_not_learned_from_move_neither_state_nor_bound(device, envs, reason):
+    until = {"until": envs} if reason == "until" else {"momentum": 0.5}
+    norm = RewardNorm(return_bound=0.5, clip=None, **until).to(device)
+    reward = torch.linspace(1, 2, envs)
+    norm.update(reward, False)
+    before = snapshot(norm.freeze() if reason == "freeze" else norm)
+    with frozen(norm) if reason == "frozen" else contextlib.nullcontext():
+        scaled = norm.observe(100 * reward, False, mask=torch.full((envs,), reason != "mask"))
+    assert_close(scaled, 100 * reward / (2 / 0.5))
     assert_same(snapshot(norm), before)
 
 

@@ -5,13 +5,15 @@ from pathlib import Path
 
 import gymnasium as gym
 import pytest
+import torch
 
 import torchnorm
 from tests.support.envs import Camera, wrapped_camera
 from tests.support.processes import python
-from tests.support.runs import saved_state, short_run, state_in
+from tests.support.runs import Recorder, saved_state, short_run, state_in
 from tests.support.truth import assert_same, snapshot
 from torchnorm.envs.record import record_of
+from torchnorm.files import archive
 from torchnorm.training import resume
 
 HOPPER = "Hopper-v5" if "Hopper-v5" in gym.registry else "Hopper-v4"
@@ -113,6 +115,22 @@ def test_an_environment_that_does_not_repeat_says_so_and_starts_anew(tmp_path):
         trainer = resume(tmp_path / "run", env_fn=Unseeded, progress=False)
     assert trainer.parts.algorithm.storage.data()["ended"][19]
     assert trainer.learn(40).steps == 60
+
+
+@pytest.mark.filterwarnings("ignore:.*not exact")
+def test_a_format_1_run_saved_before_learning_starts_takes_its_remaining_random_steps(tmp_path):
+    stored = Path(__file__).parents[1] / "format_1" / "sac_trainer.pt"
+    content = torch.load(stored, weights_only=True)
+    del content["checksum"]
+    content["trainer"]["config"]["learning_starts"] = 130  # the run is at step 100
+    content["trainer"]["untrained_steps"] = 0
+    torch.save({**content, "checksum": archive._checksum(content)}, tmp_path / "run")
+    trainer = resume(tmp_path / "run", callbacks=[seen := Recorder()], progress=False, device="cpu")
+    trainer.agent.actor.layers[-1].bias.data[0] = 1e3  # the policy now gives the upper bound
+    before = snapshot(trainer.agent.critic)
+    assert_same(snapshot(trainer.learn(35).agent.critic), before)
+    assert [step.action.item() == 2 for step in seen.steps] == [False] * 30 + [True] * 5
+    assert trainer.learn(1).parts.algorithm.counts["updates"] == 2  # train_every is 7
 
 
 def test_resuming_without_replay_says_what_it_costs(tmp_path):

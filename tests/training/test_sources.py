@@ -100,6 +100,50 @@ def test_episodes_under_way_in_a_batch_without_reset_do_not_count():
     assert torchnorm.evaluate(agent, env, 4).lengths == [3, 4, 5, 6]
 
 
+@pytest.mark.parametrize("mode", [None, "NextStep", "SameStep", "Disabled"])
+def test_an_episode_that_terminates_at_its_time_limit_has_terminated(mode):
+    def single():
+        return gym.wrappers.TimeLimit(sims.Counter(0), 3)
+
+    def batch():
+        return gym.vector.SyncVectorEnv([single] * 2, autoreset_mode=mode)
+
+    rows = rows_of(recorded("ppo", batch if mode else single, steps=10)[1])
+    is_last = rows["obs"][:, 2] == 2
+    assert is_last.any() and rows["valid"][is_last].all()
+    assert rows["terminated"].tolist() == is_last.tolist()
+
+
+class ClearedByResets(sims.IsaacCounters):
+    """A reset wipes its rows in every tensor that the last step gave."""
+
+    resets_itself, given = False, ()
+
+    def __init__(self):
+        super().__init__()
+        self.metadata = {"autoreset_mode": "Disabled"}
+
+    def step(self, action):
+        obs, *self.given, info = super().step(action)
+        return obs, *self.given, info
+
+    def restart(self, mask):
+        super().restart(mask)
+        for tensor in self.given:
+            tensor[mask] = 0
+
+
+def test_an_episodes_last_step_outlasts_a_reset_that_clears_the_simulators_tensors():
+    _, recorder = recorded("ppo", ClearedByResets, steps=40)
+    rows = rows_of(recorder)
+    index, _, step = rows["obs"].T
+    assert_close(rows["reward"], step + 1, 0)
+    assert_close(rows["next_obs"][:, 2], step + 1, 0)
+    assert rows["ended"].tolist() == (step == 2 + index).tolist()
+    assert rows["terminated"].tolist() == ((step == 2 + index) & (index % 2 == 0)).tolist()
+    assert {episode.total_reward for episode in recorder.episodes} == {6, 10, 15, 21}
+
+
 def test_ten_times_the_environments_take_at_most_ten_times_the_memory():
     def peak(num_envs):
         def train():

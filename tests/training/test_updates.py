@@ -1,5 +1,7 @@
 """Each algorithm's update, against the library that it follows and against plain loops."""
 
+import copy
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -17,7 +19,7 @@ from torchnorm.training import PPO, SAC, TD3, TQC
 from torchnorm.training._adam import Adam, learning_rate_on
 from torchnorm.training.algorithms import ppo
 from torchnorm.training.algorithms.off_policy import Batch, Inputs
-from torchnorm.training.algorithms.ppo_batches import advantages, minibatches
+from torchnorm.training.algorithms.ppo_batches import Minibatch, advantages, minibatches
 
 RAW = {"normalize_obs": False, "normalize_reward": False}
 
@@ -100,8 +102,37 @@ def off_policy_weights(actor, critic):
     ],
 )
 def test_off_policy_updates_match_sb3s(ours, theirs, options, monkeypatch):
-    layers = {"policy_kwargs": {"net_arch": [32, 24]}}
-    theirs = theirs("MlpPolicy", "Hopper-v5", learning_starts=300, seed=0, **layers, **options)
+    assert_same_updates(ours, options, theirs, options, monkeypatch)
+
+
+@pytest.mark.parametrize(
+    "ours,options,theirs,their_options",
+    [
+        (
+            TQC,
+            {"num_critics": 3, "num_quantiles": 7, "dropped_quantiles": 1},
+            sb3_contrib.TQC,
+            {"policy_kwargs": {"n_critics": 3, "n_quantiles": 7}}
+            | {"top_quantiles_to_drop_per_net": 1},
+        ),
+        (
+            TD3,
+            {"policy_delay": 1, "target_noise": 0.6, "target_noise_clip": 0.3},
+            sb3.TD3,
+            {"policy_delay": 1, "target_policy_noise": 0.6, "target_noise_clip": 0.3},
+        ),
+    ],
+)
+def test_off_policy_updates_match_sb3s_away_from_the_defaults(
+    ours, options, theirs, their_options, monkeypatch
+):
+    shared = {"tau": 0.02, "learning_rate": 5e-4}
+    assert_same_updates(ours, options | shared, theirs, their_options | shared, monkeypatch)
+
+
+def assert_same_updates(ours, options, theirs, their_options, monkeypatch):
+    layers = {"policy_kwargs": {"net_arch": [32, 24], **their_options.get("policy_kwargs", {})}}
+    theirs = theirs("MlpPolicy", "Hopper-v5", learning_starts=300, seed=0, **their_options | layers)
     batch = theirs.learn(299).replay_buffer.sample(256)
     monkeypatch.setattr(theirs.replay_buffer, "sample", lambda *_, **__: batch)
     assert batch.dones.any()
@@ -163,6 +194,27 @@ def test_padded_minibatches_hold_each_valid_row_once_and_ignore_the_others(rows,
         assert_close(batch.advantage[counted], (raw - raw.mean()) / raw.std())
         assert_close((batch.action * batch.weight).mean(), batch.action[counted].float().mean())
     assert sorted(seen) == index[valid].tolist()
+
+
+@pytest.mark.parametrize("clip_vloss", [False, True])
+def test_every_term_of_ppos_loss_is_a_mean_over_only_the_rows_that_count(clip_vloss):
+    options = {"ent_coef": 0.3, "vf_coef": 0.7, "clip_coef": 0.1, "clip_vloss": clip_vloss}
+    algorithm = short_run("ppo", "CartPole-v1", **options).parts.algorithm
+    torch.nn.init.normal_(algorithm.agent.actor.layers[-1].weight)  # so that entropies differ
+    obs, action, counted = torch.randn(24, 4), torch.randint(2, (24, 1)), torch.arange(24) % 3 > 0
+    columns = torch.rand(24).log(), *torch.randn(3, 24)
+    found = algorithm._gradient_of(Minibatch(obs, obs, action, *columns, 1.5 * counted))[0]
+
+    agent, obs = copy.deepcopy(algorithm.agent).double(), obs[counted].double()
+    old_log_prob, old_value, target, advantage = (column[counted].double() for column in columns)
+    policy = torch.distributions.Categorical(logits=agent.actor(obs))
+    ratio, value = (policy.log_prob(action[counted, 0]) - old_log_prob).exp(), agent.critic(obs)
+    gain = torch.minimum(ratio * advantage, ratio.clamp(0.9, 1.1) * advantage)
+    held = old_value + (value[:, 0] - old_value).clamp(-0.1, 0.1) if clip_vloss else value[:, 0]
+    error = torch.maximum((value[:, 0] - target) ** 2, (held - target) ** 2)
+    loss = (0.7 * error / 2 - gain - 0.3 * policy.entropy()).mean()
+    expected = torch.autograd.grad(loss, list(agent.parameters()))
+    assert_close(found, torch.cat([part.flatten() for part in expected]))
 
 
 def test_the_first_gradient_step_starts_from_the_acting_policy_and_the_critics_own_values():
