@@ -8,7 +8,8 @@ from stable_baselines3 import A2C, DDPG, PPO, SAC, TD3
 from stable_baselines3.common.noise import NormalActionNoise
 
 import torchnorm
-from tests.support.truth import assert_close
+from tests.support.runs import saved_state
+from tests.support.truth import assert_close, assert_same
 from torchnorm import training
 from torchnorm.importers import agent_from_sb3
 
@@ -99,3 +100,40 @@ def test_critics_targets_and_temperature_come_along(algorithm, trainer_type, goi
         assert_close(learner.targets["actor"](obs).tanh(), model.actor_target(obs))
     else:
         assert learner.log_alpha.item() == model.log_ent_coef.item() != 0
+
+
+HANDOVER = {"refill_steps": 10, "learning_starts": 0}  # which ends after 50 gradient steps
+OFF_POLICY = [(SAC, training.SAC), (TQC, training.TQC), (TD3, training.TD3)]
+
+
+def actor_losses(trainer, offset):
+    """Those of every second gradient step, with `offset` added to the trained critic's output."""
+    trainer.agent.critic.register_forward_hook(lambda _, __, values: values + offset)
+    learner, steps = trainer.parts.algorithm, []
+    learn_from = learner.learn_from
+    learner.learn_from = lambda batch: steps.append(learn_from(batch)) or steps[-1]
+    trainer.learn(69)
+    return torch.stack([metrics["losses/actor_loss"] for metrics in steps[1::2]])
+
+
+@pytest.mark.parametrize("algorithm,trainer_type", OFF_POLICY)
+def test_the_actor_goes_over_from_the_imported_critic_to_the_trained_one(
+    algorithm, trainer_type, going_on
+):
+    model = small(algorithm, **REPLAY | {"learning_rate": 1e-12})  # so that no weight moves
+    plain, raised = (actor_losses(going_on(model, trainer_type, **HANDOVER), n) for n in (0, 1))
+    share_of_trained_critic = np.minimum(np.arange(1, 60, 2) / 50, 1)
+    assert_close(plain - raised, share_of_trained_critic, 1e-4)
+
+
+@pytest.mark.parametrize("split", [30, 70], ids=["during", "after"])
+@pytest.mark.parametrize("algorithm,trainer_type", OFF_POLICY)
+def test_an_imported_agents_run_resumes_exactly_around_the_handover(
+    algorithm, trainer_type, split, going_on, tmp_path
+):
+    model, path = small(algorithm, **REPLAY), tmp_path / "run"
+    whole = going_on(model, trainer_type, **HANDOVER).learn(80)
+    state = saved_state(going_on(model, trainer_type, **HANDOVER).learn(split), path)
+    assert (state["trainer"]["learner"]["imported_critic"] is None) == (split == 70)
+    resumed = training.resume(path, progress=False, device="cpu").learn(80 - split)
+    assert_same(saved_state(resumed, path), saved_state(whole, path))

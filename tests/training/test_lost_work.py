@@ -156,7 +156,7 @@ def test_after_two_interrupts_the_message_names_the_step_in_the_file(tmp_path, c
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="watches /proc")
-def test_an_interrupt_during_start_up_prints_no_traceback():
+def test_an_interrupt_during_start_up_prints_no_traceback(heeded_signals):
     command = [sys.executable, "-m", "torchnorm", "--help"]
     with subprocess.Popen(command, cwd=ROOT, stderr=subprocess.PIPE) as process:
         while "libtorch" not in Path(f"/proc/{process.pid}/maps").read_text():

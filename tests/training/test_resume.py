@@ -156,7 +156,7 @@ class Signalling(gym.Wrapper):
     "number,effect",
     [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit), (signal.SIGHUP, SystemExit)],
 )
-def test_signals_save_an_exact_file_and_then_take_effect(number, effect, tmp_path):
+def test_signals_save_an_exact_file_and_then_take_effect(number, effect, tmp_path, heeded_signals):
     def env_fn():
         return Signalling(gym.make("Pendulum-v1"))
 

@@ -14,26 +14,28 @@ from torchnorm.training._storage import Replay
 from torchnorm.training.algorithms.base import Algorithm
 
 UPDATES_PER_CYCLE = 100
+WARM_UPS_PER_HANDOVER = 5  # how long an imported critic keeps a say, in warm-ups
 
 
 @dataclasses.dataclass(frozen=True)
 class OffPolicyConfig(Config):
     hidden_sizes: tuple[int, ...] = (256, 256)
-    """Hidden layers of the actor and each critic."""
+    """The widths of the hidden layers of the actor and each critic."""
     activation: str = "relu"
-    """tanh, relu, elu, leaky_relu, gelu or silu."""
+    """The activation after each hidden layer: tanh, relu, elu, leaky_relu, gelu or silu."""
     action_bounds: tuple[float, float] | None = None
     """The lowest and highest action, for a space without bounds or to narrow its own."""
     anneal_lr: bool = False
     """Let the learning rate fall linearly to 0."""
     buffer_size: int = 1_000_000
-    """Transitions that replay holds."""
+    """How many transitions the replay buffer holds."""
     learning_starts: int = 100
-    """Random steps before the first gradient step."""
+    """How many steps are played with random actions before the first gradient step."""
     refill_steps: int = 10_000
     """Steps that an imported agent, or a run without its buffer, plays before it learns again.
 
-    An imported agent's learning rate then rises from 0 over as many gradient steps.
+    An imported agent's learning rate then rises from 0 over as many gradient steps. Over five times
+    as many, its actor goes over from following the imported critic to following the trained one.
     """
     batch_size: int = 256
     """Transitions per gradient step."""
@@ -42,7 +44,7 @@ class OffPolicyConfig(Config):
     train_every: int | Literal["episode"] = 1
     """Train after this many steps of every environment, or after each episode."""
     gradient_steps: int | None = None
-    """Gradient steps each time; None takes one per new transition."""
+    """How many gradient steps it takes each time that it trains. None is one per new step."""
     save_replay: bool = True
     """Keep the replay buffer in the file. Without it a resumed run is not exact."""
 
@@ -99,6 +101,8 @@ class OffPolicy(Algorithm):
             "policy": self._compiled(self._policy_gradients),
             "critic": self._compiled(self._critic_gradients),
         }
+        self._imported_critic: nn.Module | None = None
+        self._imported_share = torch.zeros((), device=self.device)
         if agent.inheritance is not None:
             self._inherit(agent.inheritance)
 
@@ -113,6 +117,10 @@ class OffPolicy(Algorithm):
         """The loss to descend, and the one to report."""
 
     @abc.abstractmethod
+    def _value_for_actor(self, values: Tensor) -> Tensor:
+        """What the actor tries to raise: one number for each row of a critic's output."""
+
+    @abc.abstractmethod
     def learn_from(self, batch: Batch) -> dict[str, Tensor]:
         """One gradient step."""
 
@@ -125,6 +133,32 @@ class OffPolicy(Algorithm):
         self.counts["random_steps"] = 0
         # Adam starts without its averages, and on few transitions, where full steps undo a policy.
         self.counts["warm_up"] = self.refill(self.config.refill_steps)
+        self._imported_critic = self._copy_of_critic()
+
+    def _copy_of_critic(self) -> nn.Module:
+        return copy.deepcopy(self.agent.critic).requires_grad_(False).eval()
+
+    def _action_value(self, obs: Inputs, action: Tensor) -> Tensor:
+        """What the actor tries to raise, by the trained critic and, for a while, the imported one.
+
+        A good policy's transitions hold few failures. A critic that learns from them alone soon
+        forgets which actions fail, and leads the actor there. The imported critic still knows.
+        """
+        value = self._value_for_actor(self.agent.critic(obs.critic, action))
+        if self._imported_critic is None:
+            return value
+        imported = self._value_for_actor(self._imported_critic(obs.critic, action))
+        return value + self._imported_share * (imported - value)
+
+    def _ease_in(self) -> None:
+        """The schedules of an imported agent's first gradient steps."""
+        updates, warm_up = self.counts["updates"], self.counts["warm_up"]
+        if updates < warm_up:
+            self.learning_rate.mul_((updates + 1) / warm_up)
+        if updates < (handover := WARM_UPS_PER_HANDOVER * warm_up):
+            self._imported_share.fill_(1 - updates / handover)
+        else:
+            self._imported_critic = None
 
     def refill(self, steps: int) -> int:
         """A trained agent would lose much by learning from few transitions, or random ones."""
@@ -173,8 +207,7 @@ class OffPolicy(Algorithm):
 
     def update(self, progress: float) -> dict[str, Tensor]:
         self._schedule(progress)
-        if self.counts["updates"] < self.counts["warm_up"]:
-            self.learning_rate.mul_((self.counts["updates"] + 1) / self.counts["warm_up"])
+        self._ease_in()
         updates = self.config.gradient_steps or self.unlearned_steps()
         metrics: dict[str, Tensor] = {}
         for optimizer in self.optimizers.values():
@@ -217,10 +250,12 @@ class OffPolicy(Algorithm):
             target.copy_(trained)  # such as BatchNorm's, which are running averages already
 
     def state_dict(self) -> dict[str, Any]:
+        imported = self._imported_critic
         return {
             **self.counts,
             "optimizers": {name: optimizer.state for name, optimizer in self.optimizers.items()},
             "targets": dict(self.targets.state_dict()),
+            "imported_critic": None if imported is None else dict(imported.state_dict()),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -228,3 +263,7 @@ class OffPolicy(Algorithm):
         for name, optimizer in self.optimizers.items():
             optimizer.load_state(state["optimizers"][name])
         self.targets.load_state_dict(state["targets"])
+        self._imported_critic = None
+        if (imported := state.get("imported_critic")) is not None:
+            self._imported_critic = self._copy_of_critic()
+            self._imported_critic.load_state_dict(imported)

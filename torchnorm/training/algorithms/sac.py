@@ -59,12 +59,11 @@ class SACAlgorithm(OffPolicy):
         return (values - wanted).square().mean()
 
     def _value_for_actor(self, values: Tensor) -> Tensor:
-        """The critics' estimates as one value, which the actor tries to raise."""
         return values.min(-1).values
 
     def _actor_loss(self, obs: Inputs, noise: Tensor) -> tuple[Tensor, Tensor]:
         action, log_prob = self._draw(obs, noise)
-        value = self._value_for_actor(self.agent.critic(obs.critic, action))
+        value = self._action_value(obs, action)
         loss = (self.log_alpha.detach().exp() * log_prob - value).mean()
         if not self.log_alpha.requires_grad:
             return loss, loss

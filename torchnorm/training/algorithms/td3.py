@@ -45,9 +45,12 @@ class TD3Algorithm(OffPolicy):
         values = self.agent.critic(batch.obs.critic, batch.action)
         return (values - wanted[:, None]).square().mean(0).sum()
 
+    def _value_for_actor(self, values: Tensor) -> Tensor:
+        return values[:, 0]
+
     def _actor_loss(self, obs: Inputs) -> tuple[Tensor, Tensor]:
         action = call(self.agent.actor, obs.actor).tanh()
-        loss = -self.agent.critic(obs.critic, action)[:, 0].mean()
+        loss = -self._action_value(obs, action).mean()
         return loss, loss
 
     def learn_from(self, batch: Batch) -> dict[str, Tensor]:
