@@ -11,9 +11,12 @@ import pytest
 
 from torchnorm.cli import _COMMANDS, _runs
 from torchnorm.training._config import PPOConfig, SACConfig
+from torchnorm.training.algorithms.td3 import TD3Config
+from torchnorm.training.algorithms.tqc import TQCConfig
 
 PINNED = sorted(Path(__file__).parent.glob("release_*_surface.txt"))
 PACKAGES = ["", ".agents", ".importers", ".training", ".wrappers", ".wrappers.vector"]
+PACKAGES += [".adapters.rsl_rl", ".adapters.sb3", ".adapters.skrl"]
 
 
 def signature(function):
@@ -25,7 +28,7 @@ def signature(function):
 
 def own_members(cls):
     ours = [base for base in cls.__mro__ if base.__module__.startswith("torchnorm")]
-    names = {name for base in ours for name in vars(base) if not name.startswith("_")}
+    names = {name for base in ours for name in vars(base) if name[0].islower()}
     return sorted(n for n in names if not (getattr(cls, n).__doc__ or "").startswith("Internal"))
 
 
@@ -41,7 +44,7 @@ def surface():
             for member in own_members(value) if inspect.isclass(value) else []:
                 attribute = getattr(value, member)
                 yield f"{path}.{member}{signature(attribute) if callable(attribute) else ''}"
-    for options in (PPOConfig, SACConfig, _runs.Run):
+    for options in (PPOConfig, SACConfig, TQCConfig, TD3Config, _runs.Run):
         yield from (
             f"{options.__name__}.{f.name}={f.default!r}" for f in dataclasses.fields(options)
         )
