@@ -27,22 +27,24 @@ for path in list(pathlib.Path(sys.argv[1]).glob("*.half")):
 """
 
 
-def assert_resumes_exactly(runs, folder, split):
-    unbroken = {}
+def assert_resumes_exactly(runs, folder, *splits):
+    expected = {}
     for name, make in runs.items():
-        unbroken[name] = saved_state(make().learn(800), folder / "scratch")
-        halved = make().learn(split)
-        torchnorm.save(halved, folder / f"{name}.half")
-        assert halved.agent.obs_norm.running_count.all()
-        assert_same(saved_state(halved.learn(800 - split), folder / "scratch"), unbroken[name])
+        unbroken, saved_on_the_way = saved_state(make().learn(800), folder / "scratch"), make()
+        for split in splits:
+            saved_on_the_way.learn(split - saved_on_the_way.steps)
+            torchnorm.save(saved_on_the_way, folder / f"{name}-{split}.half")
+            assert saved_on_the_way.agent.obs_norm.running_count.all()
+            expected[f"{name}-{split}.done"] = unbroken
+        saved_on_the_way.learn(800 - splits[-1])
+        assert_same(saved_state(saved_on_the_way, folder / "scratch"), unbroken)
     python("-c", RESUME_ALL, folder)
-    for name, expected in unbroken.items():
-        assert_same(state_in(folder / f"{name}.done"), expected)
+    for name, state in expected.items():
+        assert_same(state_in(folder / name), state)
 
 
 @pytest.mark.parametrize("kind", ["ppo", "sac"])
-@pytest.mark.parametrize("split", [400, 413])
-def test_800_steps_equal_two_halves_also_across_processes(kind, split, tmp_path):
+def test_800_steps_equal_two_halves_also_across_processes(kind, tmp_path):
     runs = {
         f"{env_id}-{n}": lambda env_id=env_id, n=n: short_run(
             kind, env_id, num_envs=n, env_kwargs={"max_episode_steps": 130}
@@ -50,7 +52,7 @@ def test_800_steps_equal_two_halves_also_across_processes(kind, split, tmp_path)
         for env_id in ("Pendulum-v1", HOPPER, *["CartPole-v1"] * (kind == "ppo"))
         for n in (1, 4)
     }
-    assert_resumes_exactly(runs, tmp_path, split)
+    assert_resumes_exactly(runs, tmp_path, 400, 413)
 
 
 @pytest.mark.parametrize("kind", ["tqc", "td3"])
