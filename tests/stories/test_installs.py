@@ -60,9 +60,9 @@ def test_the_readme_and_the_command_work_after_an_install(kind, tmp_path):
     )
     command("verify run.pt --strict")
     assert json.loads(command("eval run.pt --json"))["mean_return"] > 150  # at random, about 22
-    command("export run.pt policy.pt")
+    command("export run.pt exported.pt")
     obs = torch.randn(100, 4) / 10
-    exported = torch.jit.load(tmp_path / "policy.pt")
+    exported = torch.jit.load(tmp_path / "exported.pt")
     assert torch.equal(exported(obs), torchnorm.load(tmp_path / "run.pt")(obs))
 
 

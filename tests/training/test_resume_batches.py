@@ -26,6 +26,11 @@ def compiling(monkeypatch):
     monkeypatch.setattr(base, "LEAST_ENVS_TO_COMPILE", 0)
 
 
+def traces_gradients():
+    """Older versions of torch end the graph where a loss's gradient is taken."""
+    return hasattr(torch._dynamo.config, "trace_autograd_ops")
+
+
 def with_dropout(kind):
     torch.manual_seed(3)
     encoder = nn.Sequential(nn.Linear(3, 8), nn.BatchNorm1d(8), nn.Dropout(0.3))
@@ -63,8 +68,9 @@ def test_a_compiled_run_resumes_exactly_with_dropout(kind, tmp_path, compiling):
         lambda: with_dropout(kind),
         compile=True,
     )
-    assert not counters["graph_break"]
-    assert counters["stats"]["unique_graphs"] == (2 if kind == "ppo" else 3)
+    if traces_gradients():
+        assert not counters["graph_break"]
+        assert counters["stats"]["unique_graphs"] == (2 if kind == "ppo" else 3)
 
 
 @pytest.mark.parametrize("kind", TRAINERS)
@@ -72,7 +78,7 @@ def test_compiled_and_eager_runs_agree(kind, monkeypatch, compiling):
     """Traced, with the backward graph, but without the slow step of generating code."""
     real = torch.compile
     monkeypatch.setattr(
-        torch, "compile", lambda f, **_: real(f, backend="aot_eager", fullgraph=True)
+        torch, "compile", lambda f, **_: real(f, backend="aot_eager", fullgraph=traces_gradients())
     )
     eager, compiled = (
         short_run(kind, env_fn=lambda: sims.SavedPendulums(4), compile=flag).learn(200).agent
@@ -82,6 +88,7 @@ def test_compiled_and_eager_runs_agree(kind, monkeypatch, compiling):
         assert_close(compiled.state_dict()[name], expected, 1e-4)
 
 
+@pytest.mark.skipif(not hasattr(gym.vector, "AutoresetMode"), reason="needs gymnasium 1.1")
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled"])
 def test_a_vector_environment_resumes_exactly_with_its_whole_history(mode, tmp_path):
     def env_fn():
