@@ -63,7 +63,7 @@ compile() {  # CI's share: Dynamo changes more between versions than anything el
 
 middle() {
     once .venv-middle make_middle
-    install .venv-middle $(pinned onnx onnx-ir onnxscript onnxruntime mujoco imageio)
+    install .venv-middle $(pinned onnx onnx-ir onnxscript onnxruntime mujoco imageio tensorboard)
     test_middle "${MODULES[@]}" "${RESUME[@]}"
 }
 
