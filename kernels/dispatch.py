@@ -13,15 +13,15 @@ import torch
 from torch import Tensor, nn
 
 from . import self_check, slots, torch_backend
-from .interface import Backend, Buffers, Plan, State, Watcher
+from .interface import LEARN, Backend, Buffers, Plan, State, Watcher
+from .memory import ORDINARY_TENSORS, check_buffers
 from .probes import is_recording, likeness_test
 
 BACKENDS = ("auto", "triton", "numba", "torch")
 PLAIN_TORCH = cast(Backend, torch_backend)
 MOST_PLANS = 1024  # a caller may use another batch size every time
+NATIVE = {"cpu": "numba", "cuda": "triton"}
 
-_NATIVE = {"cpu": "numba", "cuda": "triton"}
-_ORDINARY_TENSORS = (Tensor, nn.Parameter)
 _NUMBERS = (int, float, np.number, np.bool_)
 _UNKNOWN = object()
 _ndarray = np.ndarray
@@ -36,14 +36,18 @@ def describe(argument: Any) -> Hashable:
     if kind is _ndarray:
         return argument.shape, argument.strides, argument.dtype
     if kind is Tensor or kind is nn.Parameter:
-        return (
-            argument.shape,
-            argument.is_contiguous() or argument.stride(),
-            argument.dtype,
-            argument.is_cpu or argument.device,
-            argument.is_neg(),
-            argument.requires_grad and torch.is_grad_enabled(),
-        )
+        try:
+            return (
+                argument.untyped_storage().nbytes(),  # so that a freed one is checked again
+                argument.shape,
+                argument.is_contiguous() or argument.stride(),
+                argument.dtype,
+                argument.is_cpu or argument.device,
+                argument.is_neg(),
+                argument.requires_grad and torch.is_grad_enabled(),
+            )
+        except RuntimeError:  # it is sparse or nested, which planning refuses by name
+            return _UNKNOWN
     return kind if issubclass(kind, _NUMBERS) else _UNKNOWN
 
 
@@ -68,17 +72,19 @@ class Binding:
     def pin(self) -> None:
         """Keep plans from now on. They are good while the buffers have these addresses."""
         self.is_pinned = True
-        self.addresses = _addresses(self.state.buffers)
+        self.addresses = tuple(tensor.data_ptr() for tensor, _ in _with_sizes(self.state))
         # While these aliases live, no other tensor can take the addresses.
         self._owners = [tensor.detach() for tensor, _ in _with_sizes(self.state)]
         self.plans: dict[Hashable, Kept] = {}  # by the work and the arguments' descriptions
         self.latest: dict[int, Kept] = {}  # by work, of the calls with only a tensor
 
-    def backend_for(self, *arguments: Any) -> Backend:
-        """Only torch's own ops know what a subclass of Tensor means."""
-        for argument in arguments:
-            if isinstance(argument, Tensor) and type(argument) not in _ORDINARY_TENSORS:
-                return PLAIN_TORCH
+    def backend_for(self, work: int, *arguments: Any) -> Backend:
+        for argument in (self.state.mean, *arguments):
+            if isinstance(argument, Tensor) and type(argument) not in ORDINARY_TENSORS:
+                return PLAIN_TORCH  # only torch's own ops know what a subclass means
+        # Normalizing alone stays plain, so that Inductor can fuse it into the network.
+        if work & LEARN and torch.compiler.is_dynamo_compiling():
+            return _backend_in_a_graph(self.state)
         return self.backend
 
     def keep(self, key: tuple[Hashable, ...], plan: Plan, lone_input: Any = None) -> Kept:
@@ -104,18 +110,26 @@ class Binder:
         return Binder, (self.features, self.inner)  # a copy must not inherit addresses
 
     def bind(self, buffers: Buffers, watcher: Watcher) -> Binding:
-        if is_recording() or type(buffers["running_mean"]) is not Tensor:
+        mean = buffers["running_mean"]
+        if is_recording() or type(mean) is not Tensor:
             return Binding(self._state(buffers, watcher), PLAIN_TORCH)
         binding = self._pinned
-        if (
-            binding
-            and binding.state.buffers is buffers
-            and binding.addresses == _addresses(buffers)
-        ):
-            return binding
+        if binding is not None and binding.state.buffers is buffers:
+            # Spelled out, because a loop would add a tenth to a small call.
+            at = binding.addresses
+            if (
+                mean.data_ptr() == at[0]
+                and buffers["running_var"].data_ptr() == at[1]
+                and buffers["running_count"].data_ptr() == at[2]
+                and buffers["skipped_count"].data_ptr() == at[3]
+                and buffers["settings"].data_ptr() == at[4]
+                and buffers["pause_depth"].data_ptr() == at[5]
+                and (len(at) == 6 or buffers["running_peak"].data_ptr() == at[6])
+            ):
+                return binding
         state = self._state(buffers, watcher)
-        _check_memory(state)
-        backend = _backend_for(state.device)
+        check_fit(state)
+        backend = backend_for(state.device)
         binding = Binding(state, backend or PLAIN_TORCH)
         if backend:
             binding.pin()
@@ -140,26 +154,13 @@ def requested_backend() -> str:
     return name
 
 
-def _addresses(buffers: Buffers) -> tuple[int, ...]:
-    """Spelled out, because a loop would add a twentieth to a small call."""
-    return (
-        buffers["running_mean"].data_ptr(),
-        buffers["running_var"].data_ptr(),
-        buffers["running_count"].data_ptr(),
-        buffers["skipped_count"].data_ptr(),
-        buffers["settings"].data_ptr(),
-        buffers["pause_depth"].data_ptr(),
-        buffers["running_peak"].data_ptr() if "running_peak" in buffers else 0,
-    )
-
-
 def _with_sizes(state: State) -> list[tuple[Tensor, int]]:
     moments = [(t, state.features) for t in (state.mean, state.var, state.count, state.skipped)]
     peak = [] if state.peak is None else [(state.peak, 1)]
     return [*moments, (state.settings, slots.COUNT), (state.paused, 1), *peak]
 
 
-def _check_memory(state: State) -> None:
+def check_fit(state: State) -> None:
     """Kernels use raw addresses, so a buffer that was swapped for a misfit must stop here."""
     for tensor, size in _with_sizes(state):
         if tensor.numel() != size or not tensor.is_contiguous() or tensor.device != state.device:
@@ -168,12 +169,26 @@ def _check_memory(state: State) -> None:
                 f"{state.device}, found shape {tuple(tensor.shape)} on {tensor.device}. "
                 "Write into buffers with copy_() or load_state_dict()."
             )
+    check_buffers(state.buffers)
 
 
-def _backend_for(device: torch.device) -> Backend | None:
+def _backend_in_a_graph(state: State) -> Backend:
+    from . import custom_ops, while_compiling
+
+    if not while_compiling.may_use_custom_ops(state.device.type):
+        return PLAIN_TORCH
+    check_fit(state)
+    return custom_ops
+
+
+def has_kernels(device: torch.device) -> bool:
+    return backend_for(device) not in (None, PLAIN_TORCH)
+
+
+def backend_for(device: torch.device) -> Backend | None:
     """None means plain torch for this call only: the next one chooses again."""
     name = requested_backend()
-    native = _NATIVE.get(device.type)
+    native = NATIVE.get(device.type)
     if device.type == "meta":
         return None
     if name == "torch" or (name == "auto" and not native):

@@ -38,6 +38,17 @@ class Watcher(Protocol):
     def warn_if_impossible(self, buffers: Buffers) -> None: ...
 
 
+class _Unwatched:
+    def warn_about_skips(self, skipped: Tensor) -> None: ...
+
+    def warn_about_impossible_state(self) -> None: ...
+
+    def warn_if_impossible(self, buffers: Buffers) -> None: ...
+
+
+UNWATCHED: Watcher = _Unwatched()
+
+
 class State:
     """A normalizer's float64 tensors. Input is read as (outer, features, inner)."""
 
@@ -74,6 +85,8 @@ class Backend(Protocol):
     """Masks, flags, returns and `out` are contiguous. Masks and flags are boolean."""
 
     TAKES_ARRAYS: bool  # if not, it is given only tensors
+
+    def __hash__(self) -> int: ...
 
     def adopt(self, x: Any) -> Any:
         """`x` itself if the kernels can read it as it is, else a copy that they can."""

@@ -26,6 +26,11 @@ def is_recording() -> bool:
     )
 
 
+def is_transforming() -> bool:
+    """Whether `torch.func` or forward-mode differentiation is at work."""
+    return _in_func_transform() or forward_ad._current_level >= 0
+
+
 def is_readable(tensor: Tensor) -> bool:
     """Whether Python may look at the tensor's values right now."""
     return not (
@@ -75,10 +80,32 @@ def likeness_test(example: Tensor) -> Callable[[Any], bool]:
         from torch._C._dynamo.guards import TensorGuards
 
         make: Any = TensorGuards
-        guards = make(example, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        passes_guards = make(example, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
     except (ImportError, TypeError):
         return lambda _: False
-    return guards.check
+    stored = example.untyped_storage().nbytes()
+
+    def is_alike(x: Any) -> bool:
+        """The guards abort the process on a tensor that is nested or has no storage."""
+        try:
+            return (
+                type(x) is Tensor
+                and not x.is_nested
+                and x.untyped_storage().nbytes() == stored
+                and passes_guards(x)
+            )
+        except RuntimeError:
+            return False
+
+    return is_alike
+
+
+def without_ownership(tensor: Tensor) -> Tensor:
+    """An alias of a contiguous tensor that does not keep its memory alive."""
+    make = torch._C._construct_storage_from_data_pointer
+    storage = make(tensor.data_ptr(), tensor.device, tensor.nbytes)
+    with torch.inference_mode(False):  # or it could be written only in that mode
+        return tensor.new_empty(0).set_(storage, 0, tensor.shape, tensor.stride())
 
 
 @contextlib.contextmanager

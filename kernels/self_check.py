@@ -8,8 +8,9 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from . import slots, torch_backend
-from .interface import CLEAR_AFTER_DONE, EMIT, LEARN, Backend, State, Task
+from . import foreign, slots, torch_backend
+from .foreign import Foreign, MergeRule, Moments
+from .interface import CLEAR_AFTER_DONE, EMIT, LEARN, UNWATCHED, Backend, State, Task
 
 # Rows and features that between them reach every kernel, alone and in parts.
 BATCHES = (5, 3), (150, 80)
@@ -19,15 +20,12 @@ _SETTINGS = {slots.EPS: 1e-8, slots.CLIP_ON: 1, slots.CLIP: 1.2, slots.MAX_ABS: 
 _SETTINGS |= {slots.GAMMA: 0.9}
 
 
-class _Unwatched:
-    def __getattr__(self, _: str) -> Any:
-        return lambda *_: None
-
-
 def compare_with_plain_torch(backend: Backend, device: torch.device) -> None:
     """Raises if any output or statistic differs."""
     with _host_syncs_allowed(device):
         found, expected = (_results(b, device) for b in (backend, cast(Backend, torch_backend)))
+        found |= _drop_in_results(device, is_fused=True)
+        expected |= _drop_in_results(device, is_fused=False)
         for name, value in expected.items():
             tolerance = 1e-9 if value.dtype == torch.float64 else 1e-5
             if not torch.allclose(found[name], value, tolerance, tolerance, equal_nan=True):
@@ -54,6 +52,24 @@ def _results(backend: Backend, device: torch.device) -> dict[str, Tensor]:
     return results
 
 
+def _drop_in_results(device: torch.device, is_fused: bool) -> dict[str, Tensor]:
+    from . import triton_foreign
+
+    rows, features = BATCHES[-1]
+    x, rule = _values((rows, features), device), MergeRule(is_unbiased=True)
+    batch = Moments(*x[1:4].double())
+    state = Foreign(torch.full((), 7, device=device), *x[4:7].clone())
+    assert state.std is not None
+    if is_fused:
+        triton_foreign.plan_merge(rows, state, rule)(batch, state, state)
+        y = triton_foreign.plan_normalize(x, features, False, 0.1, 0.9)(x, state.mean, state.std)
+    else:
+        foreign.merge(batch, rows, state, state, rule)
+        y = ((x - state.mean) / (state.std + 0.1)).clamp(-0.9, 0.9)
+    outcome = {"output": y, "scratch": torch.stack(batch), **state._asdict()}
+    return {f"a drop-in's {name}": value for name, value in outcome.items()}
+
+
 def _scratch_state(features: int, device: torch.device, others: dict[str, float]) -> State:
     """It has seen data, so that a wrong merge shows."""
     start = {"running_mean": 1.0, "running_var": 2.0, "running_count": 7.0, "skipped_count": 0.0}
@@ -61,7 +77,7 @@ def _scratch_state(features: int, device: torch.device, others: dict[str, float]
     values["settings"] = [_SETTINGS.get(slot, 0) for slot in range(slots.COUNT)]
     values["pause_depth"] = 0
     buffers = {k: torch.tensor(v, dtype=torch.float64, device=device) for k, v in values.items()}
-    return State(buffers, features, 1, cast(Any, _Unwatched()))
+    return State(buffers, features, 1, UNWATCHED)
 
 
 def _values(shape: tuple[int, ...], device: torch.device) -> Tensor:

@@ -58,8 +58,12 @@ def limit(y: Tensor, settings: Tensor) -> Tensor:
     return _limit(y, _with_flags(settings))
 
 
+def _clip(setting: Settings) -> Tensor:
+    return setting.value[slots.CLIP].masked_fill(setting.is_off[slots.CLIP_ON], math.inf)
+
+
 def _limit(y: Tensor, setting: Settings) -> Tensor:
-    clip = setting.value[slots.CLIP].masked_fill(setting.is_off[slots.CLIP_ON], math.inf)
+    clip = _clip(setting)
     if y.requires_grad:  # `clamp` would give NaN a gradient of 0
         clip = clip.to(y.dtype)
         y = torch.where(y > clip, clip, torch.where(y < -clip, -clip, y))
@@ -71,21 +75,26 @@ def _limit(y: Tensor, setting: Settings) -> Tensor:
 
 def coefficients(mean: Tensor, var: Tensor, settings: Tensor, dtype: torch.dtype) -> Tensor:
     """Rows (high, low, scale) of `((x - high) - low) * scale`, exact in float32 at large means."""
-    return _coefficients(mean, divisor(var, settings, None), dtype)
+    return torch.stack(_coefficients(mean, divisor(var, settings, None), dtype))
 
 
-def _coefficients(mean: Tensor, spread: Tensor, dtype: torch.dtype) -> Tensor:
+def _coefficients(mean: Tensor, spread: Tensor, dtype: torch.dtype) -> list[Tensor]:
     high = mean.to(dtype)
-    # Stacking makes Inductor compute these once, not once per element of the batch.
-    return torch.stack([high, (mean - high.double()).to(dtype), spread.reciprocal().to(dtype)])
+    return [high, (mean - high.double()).to(dtype), spread.reciprocal().to(dtype)]
+
+
+def _aligned(x: Tensor, table: Tensor, inner: int) -> tuple[Tensor, Tensor]:
+    """Both, shaped so that each row of the table broadcasts over `x`."""
+    # Channels may also be followed by dimensions of size 1, which must not broadcast.
+    if inner == 1 and (table.dim() == 1 or x.size(-1) == table.size(-1)):
+        return x, table
+    return x.reshape(-1, table.size(1), inner), table.unsqueeze(-1)
 
 
 def apply_coefficients(x: Tensor, table: Tensor, inner: int) -> Tensor:
-    # Channels may also be followed by dimensions of size 1, which must not broadcast.
-    if inner == 1 and (table.dim() == 1 or x.size(-1) == table.size(-1)):
-        return ((x - table[0]) - table[1]) * table[2]
-    table = table.unsqueeze(-1)
-    return (((x.reshape(-1, table.size(1), inner) - table[0]) - table[1]) * table[2]).view_as(x)
+    values, table = _aligned(x, table, inner)
+    y = ((values - table[0]) - table[1]) * table[2]
+    return y if values is x else y.view_as(x)
 
 
 def _for_a_graph(
@@ -94,9 +103,19 @@ def _for_a_graph(
     """Normalize with no float64 work per element. A saved graph's buffers may have been cast."""
     setting, dtype = _with_flags(settings.double()), work_dtype(x)
     centre = mean.double() if peak is None else torch.zeros_like(mean).double()
-    table = _coefficients(centre, divisor(var.double(), setting.value, peak), dtype)
+    rows = _coefficients(centre, divisor(var.double(), setting.value, peak), dtype)
+    zeros = var.isnan().to(dtype)
+    rows += [_clip(setting).to(dtype), zeros.masked_fill(setting.is_off[slots.ZERO_NAN], math.nan)]
+    # Stacking makes Inductor compute the rows once, not once per element of the batch. On a GPU it
+    # does so in one launch only if they all read the same buffer, which they do through `zeros`.
+    values, table = _aligned(x.to(dtype), torch.stack([row + zeros for row in rows]), inner)
+    y = ((values - table[0]) - table[1]) * table[2]
+    if y.requires_grad:
+        y = _limit(y, setting)
+    else:
+        y = torch.where(y != y, table[4], y.clamp(-table[3], table[3]))
     # A trace keeps no shape check, but `view_as` fails there if the input was broadcast.
-    return _limit(apply_coefficients(x.to(dtype), table, inner), setting).view_as(x)
+    return y.view_as(x)
 
 
 def scripted(
@@ -120,13 +139,18 @@ def _for_onnx(state: State, x: Tensor) -> Tensor:
     with untraced():
         dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
         centre = state.mean if state.peak is None else torch.zeros_like(state.mean)
-        table = _coefficients(centre, divisor(state.var, state.settings, state.peak), dtype)
+        spread = divisor(state.var, state.settings, state.peak)
+        table = torch.stack(_coefficients(centre, spread, dtype))
         values = state.settings.tolist()
     y = apply_coefficients(x.to(dtype), table, state.inner)
     if values[slots.CLIP_ON] > 0.5:
         clip = min(values[slots.CLIP], torch.finfo(dtype).max)
         y = y.clamp(-clip, clip)
     return y.masked_fill(y != y, 0.0) if values[slots.ZERO_NAN] > 0.5 else y
+
+
+def normalize(state: State, x: Tensor, dtype: torch.dtype) -> Tensor:
+    return _normalize(state, x, _with_flags(state.settings), dtype)
 
 
 def _normalize(state: State, x: Tensor, setting: Settings, dtype: torch.dtype) -> Tensor:

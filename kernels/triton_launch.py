@@ -7,7 +7,7 @@ import triton
 from torch import Tensor
 
 # `tests/kernels/test_launch.py` has been run on these. Any other takes the ordinary launch.
-CHECKED_VERSIONS = {(3, 0), (3, 3), (3, 6), (3, 8)}
+CHECKED_VERSIONS = {(3, 0), (3, 3), (3, 6), (3, 8), (3, 9)}
 VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
 
 Grid = tuple[int, int, int]

@@ -6,7 +6,8 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}
 
-MODULES=(tests/test_{normalizer,obs,reward,value,nested,tie,habits,compile,export}.py)
+MODULES=(tests/test_{normalizer,obs,reward,value,nested,tie,habits,compile,export}.py
+    tests/kernels/test_custom_ops.py)
 RESUME=(tests/training/test_resume{,_batches}.py)
 
 once() {  # folder, command...: makes the folder, unless an earlier run has finished doing so
@@ -58,7 +59,7 @@ test_middle() {  # conda-forge's Inductor looks for its headers under CONDA_PREF
 
 compile() {  # CI's share: Dynamo changes more between versions than anything else does.
     once .venv-middle make_middle
-    test_middle -n 2 tests/test_compile.py
+    test_middle -n 2 tests/test_compile.py tests/kernels/test_custom_ops.py
 }
 
 middle() {

@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from torchnorm.kernels.interface import Buffers
+from torchnorm.kernels.memory import check_buffers, check_memory
 from torchnorm.kernels.probes import is_readable, is_unwritten
 from torchnorm.settings import decode
 
@@ -33,6 +34,7 @@ class Alerts:
 
     def check_at_save(self, buffers: Buffers) -> None:
         """The checks that read a GPU's values. Saving waits for the GPU anyway."""
+        check_buffers(buffers)
         self.warn_about_skips(buffers["skipped_count"])
         if "running_var" in buffers:
             self.warn_if_impossible(buffers)
@@ -95,6 +97,7 @@ class Alerts:
     def warn_if_blank(self, count: Tensor) -> None:
         # Reading a GPU's count is a host sync, so it is done only if nothing ever wrote to it.
         if is_readable(count) and "blank" not in self.given:
+            check_memory(count, "The normalizer's running_count")
             self.given.add("blank")
             if (count.is_cpu or is_unwritten(count)) and not count.any():
                 warnings.warn(

@@ -1,5 +1,7 @@
 """Reads what users pass to a normalizer into a form that its back end takes."""
 
+import operator
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -7,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchnorm.kernels.interface import Values
+from torchnorm.kernels.memory import check_memory
 
 if TYPE_CHECKING:
     Batch = Any
@@ -16,10 +19,26 @@ else:
 is_compiling = torch.compiler.is_dynamo_compiling
 
 
+def wrong_shape(template: str, *shapes: Sequence[int] | int) -> ValueError:
+    """The error to raise, with `shapes` filled in. Compiling stops here, with the same message."""
+    # Under `dynamic=True`, sizes are symbols until something asks for their values.
+    sizes = [
+        operator.index(shape) if isinstance(shape, int) else tuple(map(operator.index, shape))
+        for shape in shapes
+    ]
+    message = template.format(*sizes)
+    if is_compiling():
+        from torchnorm.kernels import while_compiling
+
+        while_compiling.refuse(message)
+    return ValueError(message)
+
+
 def read_values(x: Any, device: torch.device, keep_arrays: bool = False) -> Any:
     """`x` as a tensor on `device`. With `keep_arrays`, anything but a tensor becomes an array."""
     if not isinstance(x, Tensor):
         return as_array(x) if keep_arrays else as_tensor(x, device)
+    check_memory(x, "The input")
     if x.dtype.is_complex:
         raise TypeError(f"Normalizers take real numbers, got a tensor of {x.dtype}.")
     return x if x.device == device else x.to(device)
@@ -49,7 +68,7 @@ def read_flags(
         values = values.reshape(-1, 1) if found else values
         values = values.expand(shape) if isinstance(values, Tensor) else np.full(shape, values)
     elif found != shape and found != (*shape, 1) and (*found, 1) != shape:
-        raise ValueError(f"{name} needs one value per row, shape {shape}, got {found}.")
+        raise wrong_shape(name + " needs one value per row, shape {}, got {}.", shape, found)
     if isinstance(values, Tensor):
         return values.bool().contiguous()
     return values.astype(bool, order="C", copy=False)
@@ -74,6 +93,7 @@ def as_array(x: Any) -> np.ndarray:
 
 def as_tensor(x: Any, device: torch.device) -> Tensor:
     if isinstance(x, Tensor):
+        check_memory(x, "The input")
         return x.to(device)
     if is_compiling():
         return torch.as_tensor(x, dtype=torch.float64 if type(x) is float else None, device=device)

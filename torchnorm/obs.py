@@ -13,6 +13,7 @@ from torchnorm.kernels.probes import is_readable
 from torchnorm.nested import Path, path_text, paths_under, pick, with_entries
 from torchnorm.normalizer import Normalizer
 from torchnorm.outputs import check_entries_apart
+from torchnorm.plans import leading_shape
 from torchnorm.spaces import Spec, entry_name, to_spec
 from torchnorm.stats import RunningMeanStd
 
@@ -244,6 +245,9 @@ class ObsNorm(RunningMeanStd):
         for path, leaf in self.leaves():
             inputs[path] = pick(x, path)
             outs[path] = None if out is None else pick(out, path, "out")
+            if is_compiling() and isinstance(inputs[path], Tensor):  # where no `except` can rename
+                owner = f"observation{path_text(path)}: ObsNorm"
+                leading_shape(inputs[path], leaf.sample_layout(), owner)
             try:
                 plans[path] = leaf._plan(work, inputs[path], mask, outs[path])
             except (TypeError, ValueError) as error:

@@ -8,7 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchnorm.inputs import wrong_shape
 from torchnorm.kernels.dispatch import needs_gradient
+from torchnorm.kernels.memory import check_memory
 from torchnorm.kernels.probes import is_readable
 from torchnorm.nested import Path, path_text
 
@@ -21,10 +23,13 @@ def check_out(
     """The checks of shape, dtype and device, which are needed only once per plan."""
     if not isinstance(out, Tensor):
         raise TypeError(f"out must be a tensor, got {type(out).__name__}.")
+    check_memory(out, "out")
     if (tuple(out.shape), out.dtype, out.device) != (shape, dtype, device):
-        raise ValueError(
-            f"out must have the result's shape {shape}, dtype {dtype} and device {device}; "
-            f"it has {tuple(out.shape)}, {out.dtype} and {out.device}."
+        raise wrong_shape(
+            f"out must have the result's shape {{}}, dtype {dtype} and device {device}; "
+            f"it has {{}}, {out.dtype} and {out.device}.",
+            shape,
+            out.shape,
         )
     if needs_gradient(out) or needs_gradient(x):
         raise ValueError("out= takes no part in gradients. Leave it out, or use torch.no_grad().")

@@ -14,10 +14,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchnorm.inputs import output_dtype, read_flags, read_values
+from torchnorm.inputs import output_dtype, read_flags, read_values, wrong_shape
 from torchnorm.kernels.dispatch import PLAIN_TORCH, Binding, needs_gradient
 from torchnorm.kernels.gradients import Normalized
 from torchnorm.kernels.interface import EMIT, LEARN, WIDE, Backend, Plan, State, Task, Values
+from torchnorm.kernels.memory import check_memory
 from torchnorm.outputs import check_out
 
 
@@ -42,9 +43,11 @@ def leading_shape(x: Values, layout: SampleLayout, owner: str) -> tuple[int, ...
     shape = tuple(x.shape)
     leading = len(shape) - len(layout.shape)
     if shape[leading:] != layout.shape:
-        raise ValueError(
-            f"{owner} expects trailing shape {layout.shape}, got {shape}. "
-            "Was it made or saved for another environment?"
+        raise wrong_shape(
+            owner + " expects trailing shape {}, got {}. "
+            "Was it made or saved for another environment?",
+            layout.shape,
+            shape,
         )
     return shape[:leading]
 
@@ -53,8 +56,8 @@ def plan_observation(
     binding: Binding, layout: SampleLayout, owner: str, work: int, x: Any, mask: Any, out: Any
 ) -> Plan:
     """`plan(x, mask, out)`."""
-    state, backend = binding.state, binding.backend_for(x, mask, out)
-    is_fused = backend is not PLAIN_TORCH
+    state, backend = binding.state, binding.backend_for(work, x, mask, out)
+    is_fused = binding.is_pinned and backend is not PLAIN_TORCH
 
     def read(x: Any, mask: Any) -> tuple[Values, Values | None]:
         values = read_values(x, state.device, backend.TAKES_ARRAYS)
@@ -103,13 +106,14 @@ def read_step(step: Step, agents: int | None, device: torch.device, keep_arrays:
     reward = read_values(step.reward, device, keep_arrays)
     shape = tuple(reward.shape)
     if agents is None and len(shape) > 1 and shape[1:] != (1,):
-        raise ValueError(
-            f"RewardNorm takes one step at a time, with one reward per environment; got shape "
-            f"{shape}. Loop over time, or call norm(reward) to scale without learning. For "
-            "several agents, give num_envs=(envs, agents)."
+        raise wrong_shape(
+            "RewardNorm takes one step at a time, with one reward per environment; got shape "
+            "{}. Loop over time, or call norm(reward) to scale without learning. For "
+            "several agents, give num_envs=(envs, agents).",
+            shape,
         )
     if agents is not None and shape[1:] != (agents,):
-        raise ValueError(f"RewardNorm expects rewards of shape (envs, {agents}), got {shape}.")
+        raise wrong_shape("RewardNorm expects rewards of shape (envs, {}), got {}.", agents, shape)
 
     def flags(given: Any, name: str) -> Values:
         return read_flags(given, shape, device, name, keep_arrays, per_env=agents is not None)
@@ -126,7 +130,7 @@ def plan_reward_step(
     binding: Binding, agents: int | None, work: int, returns: Values | None, step: Step
 ) -> Plan:
     """`plan(returns, reward, terminated, truncated, mask)`. Without returns it only scales."""
-    state, backend = binding.state, binding.backend_for(returns, *step)
+    state, backend = binding.state, binding.backend_for(work, returns, *step)
     if work & EMIT and needs_gradient(step.reward):
         backend = PLAIN_TORCH
 
@@ -147,7 +151,8 @@ def plan_reward_step(
     out_dtype = torch.float64 if work & WIDE else output_dtype(step.reward)
     task = Task(work, out_dtype if work & WIDE else _kernel_dtype(step.reward, reward, out_dtype))
     plan = backend.plan_reward_step(state, task, reward)
-    if backend is not PLAIN_TORCH and all(
+    is_fused = binding.is_pinned and backend is not PLAIN_TORCH
+    if is_fused and all(
         given is read for given, read in zip((returns, *step), arguments, strict=True)
     ):
         return plan
@@ -156,8 +161,11 @@ def plan_reward_step(
 
 def _check_returns(returns: Values, count: int, device: torch.device) -> None:
     if returns.shape != (count,):
-        raise ValueError(f"Expected {len(returns)} reward(s), one per environment, got {count}.")
+        raise wrong_shape(
+            "Expected {} reward(s), one per environment, got {}.", len(returns), count
+        )
     if isinstance(returns, Tensor):
+        check_memory(returns, "RewardNorm.returns")
         fits = returns.dtype == torch.float64 and returns.device == device
         fits = fits and returns.is_contiguous()
     else:

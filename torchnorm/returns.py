@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torchnorm.inputs import as_tensor, read_values
 from torchnorm.kernels import interface
+from torchnorm.kernels.memory import check_memory
 from torchnorm.kernels.probes import is_readable
 
 OWN_RULE = interface.CLEAR_AFTER_DONE
@@ -55,9 +56,11 @@ class Subset:
     """
 
     def __init__(self, whole: Returns, env_ids: Any, agents: int) -> None:
+        check_memory(whole.values, "RewardNorm.returns")
         self._table = whole.values.view(-1, agents)
         envs = len(self._table)
-        ids = env_ids if isinstance(env_ids, Tensor) else as_tensor(env_ids, torch.device("cpu"))
+        device = env_ids.device if isinstance(env_ids, Tensor) else torch.device("cpu")
+        ids = as_tensor(env_ids, device)
         is_unsigned = isinstance(env_ids, np.ndarray) and env_ids.dtype.kind == "u"  # now float64
         is_integer = is_unsigned or not (ids.is_floating_point() or ids.dtype == torch.bool)
         if ids.dim() > 1 or not (is_integer or ids.numel() == 0):

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, cast
 import torch
 from torch import Tensor
 
-from torchnorm.inputs import Batch, is_compiling, read_flags
+from torchnorm.inputs import Batch, is_compiling, read_flags, wrong_shape
 from torchnorm.kernels import torch_backend
 from torchnorm.kernels.dispatch import Binder, describe
 from torchnorm.kernels.interface import EMIT, KEEP_ARRAYS, LEARN, WIDE
@@ -257,9 +257,11 @@ class RewardNorm(Moments):
                 return None
             if not self._may_resize:
                 fix = "call reset_returns() first" if self._num_envs is None else "change num_envs="
-                raise ValueError(
-                    f"RewardNorm keeps returns for {size} environment(s), got {rewards} "
-                    f"reward(s). If their number has changed, {fix}."
+                raise wrong_shape(
+                    "RewardNorm keeps returns for {} environment(s), got {} reward(s). "
+                    f"If their number has changed, {fix}.",
+                    size,
+                    rewards,
                 )
             self._size_returns(rewards)
         if self._may_resize:

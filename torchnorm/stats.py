@@ -9,6 +9,7 @@ from torchnorm.inputs import as_tensor, output_dtype, read_values
 from torchnorm.kernels import torch_backend
 from torchnorm.kernels.dispatch import Binder, Binding, describe
 from torchnorm.kernels.interface import EMIT, LEARN, Plan
+from torchnorm.kernels.memory import check_buffers
 from torchnorm.load_checks import check_entry
 from torchnorm.normalizer import Normalizer, normalizers_in
 from torchnorm.outputs import check_out_memory
@@ -66,6 +67,8 @@ class Moments(Normalizer):
 
     def absorb_moments(self, other: dict[str, Tensor]) -> None:
         """Internal. `merge`, from buffers by name."""
+        check_buffers(self._buffers)
+        check_buffers(other)
         learning = torch_backend.is_learning(self.running_count, self.settings, self.pause_depth)
         mine = self.running_count, self.running_mean, self.running_var
         weight = other["running_count"] * learning
@@ -98,11 +101,12 @@ class Moments(Normalizer):
 
     def _plan(self, work: int, x: Any, mask: Any, out: Any) -> Plan:
         """The function that runs this call. All checks are here, so an error changes nothing."""
-        binding = self._binder.bind(self._buffers, self.alerts)
+        buffers, alerts = self._buffers, self.alerts  # a module's attributes are slow to reach
+        binding = self._binder.bind(buffers, alerts)
         if not binding.is_pinned:
             return self._new_plan(binding, work, x, mask, out)
         if not work & LEARN:
-            self.alerts.count_use(self._buffers)
+            alerts.count_use(buffers)
         is_alone = mask is None and out is None
         if is_alone and (kept := binding.latest.get(work)) and kept.suits(x):
             return kept.plan

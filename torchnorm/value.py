@@ -9,6 +9,7 @@ from torch.nn.utils import parametrize
 
 from torchnorm.inputs import is_compiling, output_dtype, read_flags, read_values
 from torchnorm.kernels import slots, torch_backend
+from torchnorm.kernels.memory import check_buffers
 from torchnorm.normalizer import Normalizer
 from torchnorm.spaces import to_shape
 from torchnorm.stats import RunningMeanStd
@@ -131,6 +132,7 @@ class PopArt(ValueNorm):
         self._keep_outputs(before)
 
     def _mean_and_std(self) -> tuple[Tensor, Tensor]:
+        check_buffers(self._buffers)
         std = torch_backend.divisor(self.running_var, self.settings)
         return self.running_mean.clone().view(-1), std.view(-1)
 
@@ -261,6 +263,7 @@ class PercentileScale(Normalizer):
         return (values * self._scale()).to(out_dtype)
 
     def _read(self, x: Any) -> tuple[Tensor, torch.dtype]:
+        check_buffers(self._buffers)
         return read_values(x, self.settings.device).double(), output_dtype(x)
 
     def _scale(self) -> Tensor:

@@ -32,6 +32,7 @@ from tests.adapters.sb3_envs import (
 from tests.support.processes import ROOT, python
 from tests.support.truth import assert_same, assert_statistics
 from torchnorm import ObsNorm
+from torchnorm.adapters._sb3_envs import ScaledRewards, ScaledSamples
 from torchnorm.adapters.sb3 import normalized
 
 ZOO = ROOT.parent / "shared" / "zoo"
@@ -387,3 +388,18 @@ def test_what_a_zip_records_of_torchnorm_never_changes(tmp_path):
     assert list(model.policy_kwargs["features_extractor_kwargs"]) == arguments.split()
     children = [name for name, _ in model.policy.features_extractor.named_children()]
     assert children == ["extractor", "obs_norm", "reward_norm"]
+
+
+@pytest.mark.parametrize("algorithm", [PPO, SAC])
+def test_rewards_never_go_to_the_policys_device(algorithm):
+    """`meta` stands for a GPU: nothing can be read back from it."""
+    model, rewards = make_model(algorithm), np.float32([[1], [2]])
+    model.policy.to("meta")
+    assert model.obs_norm.running_mean.is_meta
+    assert {buffer.device.type for buffer in model.reward_norm.buffers()} == {"cpu"}
+    assert model.policy.state_dict().keys() == make_model(algorithm).policy.state_dict().keys()
+    env = ScaledRewards(model.get_env(), model.reward_norm)
+    env.reset()
+    env.step(np.stack([model.action_space.sample()] * env.num_envs))
+    assert model.reward_norm.running_count == env.num_envs
+    assert ScaledSamples(model.reward_norm).normalize_reward(rewards).shape == (2, 1)

@@ -9,7 +9,8 @@ from triton.compiler.errors import CompilationError
 from tests.support.absent_gpu import TARGETS, compile_launch, resources
 from tests.support.planted import plant_fault
 from torchnorm import ObsNorm, RewardNorm
-from torchnorm.kernels import dispatch, triton_backend, triton_launch
+from torchnorm.kernels import dispatch, triton_backend, triton_foreign, triton_launch
+from torchnorm.kernels.foreign import Foreign, MergeRule, Moments
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="swaps out Triton's driver")
 
@@ -22,7 +23,7 @@ def compile_for(monkeypatch):
         def launch(kernel, grid, args):
             compiled.append(compile_launch(target, kernel, grid, args))
 
-        monkeypatch.setattr(dispatch, "_backend_for", lambda device: triton_backend)
+        monkeypatch.setattr(dispatch, "backend_for", lambda device: triton_backend)
         monkeypatch.setattr(triton_launch, "ordinary_launch", launch)
         return compiled
 
@@ -42,7 +43,12 @@ def test_every_kernel_compiles(compile_for, target):
     ObsNorm(48)(torch.zeros(1, 48))
     RewardNorm().observe(torch.zeros(64), flags, flags, flags)
     RewardNorm().observe(torch.zeros(8192), False)
-    assert len({kernel.name for kernel in compiled}) == 6
+    x, batch = torch.zeros(64, 48), Moments(*torch.zeros(3, 48).double())
+    for state in Foreign(torch.tensor(0), *x[:3]), Foreign(torch.zeros(()).double(), *batch[:2]):
+        like_skrl = state.std is None
+        triton_foreign.plan_merge(64, state, MergeRule(like_skrl))(batch, state, state)
+        triton_foreign.plan_normalize(x, 48, like_skrl, 0.1, None)(x, state.mean, state.var)
+    assert len({kernel.name for kernel in compiled}) == 8
     assert_no_spills(compiled)
 
 

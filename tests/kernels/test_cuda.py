@@ -112,3 +112,28 @@ print(torch.cuda.is_available(), torch.allclose(norm(file["x"]), file["y"], atol
 """
     result = python("-c", code, tmp_path / "file.pt", env={"CUDA_VISIBLE_DEVICES": ""})
     assert result.stdout.split() == ["False", "True"]
+
+
+def test_inductors_cuda_graphs_replay_the_kernels():
+    modules = torch.nn.ModuleList([ObsNorm(48), RewardNorm(num_envs=4096)]).cuda()
+    eager = copy.deepcopy(modules)
+
+    def step(norms, x):
+        return norms[0].observe(x), norms[1].observe(x[:, 0], x[:, 1] > 1)
+
+    graphed = torch.compile(lambda x: step(modules, x), mode="reduce-overhead", fullgraph=True)
+    skips = torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+    for x in torch.randn(5, 4096, 48, device="cuda"):
+        assert_same(graphed(x), step(eager, x))
+    assert_same(snapshot(modules), snapshot(eager))
+    assert torch._dynamo.utils.counters["inductor"]["cudagraph_skips"] == skips
+
+
+def test_the_drop_ins_never_sync_with_the_host():
+    rsl_rl = pytest.importorskip("torchnorm.adapters.rsl_rl").EmpiricalNormalization(48, until=9)
+    skrl = pytest.importorskip("torchnorm.adapters.skrl").RunningStandardScaler(48, device="cuda")
+    rsl_rl, x = rsl_rl.cuda(), torch.randn(4096, 48, device="cuda")
+    rsl_rl.update(x), skrl(x, train=True)  # each makes its scratch space
+    with syncs_raise():
+        rsl_rl.update(x), rsl_rl(x), skrl(x, train=True)
+    assert (rsl_rl.count, skrl.current_count) == (4096, 1 + 2 * 4096)

@@ -18,7 +18,7 @@ INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
 
 def test_triton_passes_the_back_end_tests_in_the_interpreter():
-    names = "backends", "properties", "gradients", "out", "limits", "interpreter"
+    names = "backends", "properties", "gradients", "out", "limits", "foreign", "interpreter"
     suites = [Path(__file__).with_name(f"test_{name}.py") for name in names]
     result = python(
         "-m",
@@ -44,7 +44,7 @@ if INTERPRETED:
     def first_use(device, monkeypatch):
         """The CPU stands in for a GPU that no normalizer has used yet."""
         monkeypatch.setenv("TORCHNORM_BACKEND", "auto")
-        monkeypatch.setattr(dispatch, "_NATIVE", {"cpu": "triton"})
+        monkeypatch.setattr(dispatch, "NATIVE", {"cpu": "triton"})
         monkeypatch.setattr(dispatch, "_chosen", {})
         monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
 
@@ -64,7 +64,7 @@ if INTERPRETED:
             patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
             assert (backend_of(norm), launched) == (dispatch.PLAIN_TORCH, [])
         assert backend_of(norm) is triton_backend
-        assert len(set(launched)) == 6
+        assert len(set(launched)) == 8
         launched.clear()
         assert (backend_of(ObsNorm(5)), launched) == (triton_backend, [])
         assert not norm.running_count.any()

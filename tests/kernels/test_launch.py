@@ -6,7 +6,8 @@ import triton
 
 from tests.support.absent_gpu import AbsentDriver
 from torchnorm import ObsNorm, RewardNorm
-from torchnorm.kernels import dispatch, triton_backend, triton_launch, triton_tiling
+from torchnorm.kernels import dispatch, triton_backend, triton_foreign, triton_launch, triton_tiling
+from torchnorm.kernels.foreign import Foreign, MergeRule, Moments
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="swaps out Triton's driver")
 LAUNCHED = []  # Triton keeps a kernel's first launcher for good
@@ -16,7 +17,7 @@ LAUNCHED = []  # Triton keeps a kernel's first launcher for good
 def ordinary(monkeypatch):
     """The kernels that took the ordinary launch."""
     triton.runtime.driver.set_active(AbsentDriver("sm_90", lambda *args: LAUNCHED.append(args)))
-    monkeypatch.setattr(dispatch, "_backend_for", lambda device: triton_backend)
+    monkeypatch.setattr(dispatch, "backend_for", lambda device: triton_backend)
     kernels, launch = [], triton_launch.ordinary_launch
     monkeypatch.setattr(
         triton_launch, "ordinary_launch", lambda k, *rest: kernels.append(k) or launch(k, *rest)
@@ -43,21 +44,25 @@ def test_a_cached_launch_passes_what_the_ordinary_one_does(ordinary):
     small, large, rewards, many = ObsNorm(17), ObsNorm(48), RewardNorm(), RewardNorm()
     row, x, done = torch.zeros(1, 17), torch.zeros(4096, 48), torch.ones(64, dtype=torch.bool)
     reward, more = torch.zeros(64), torch.zeros(8192)
+    batch, state = Moments(*torch.zeros(3, 48).double()), Foreign(torch.tensor(0), *x[:2].clone())
+    merge = triton_foreign.plan_merge(4096, state, MergeRule())
+    normalize = triton_foreign.plan_normalize(x, 48, True, 0.1, None)
 
     def calls():
+        merge(batch, state, state), normalize(x, state.mean, state.var)
         small.observe(row), large.observe(x), large(x)
         rewards.observe(reward, done, done, done), many.observe(more, False)
 
     first = handed_over(calls, [])
-    known = [row, x, done, reward, more]
+    known = [row, x, done, reward, more, *batch, *state]
     known += [buffer for norm in (small, large, rewards, many) for buffer in norm.buffers()]
-    assert len(first) == len(ordinary) == 7 and len(set(ordinary)) == 6
+    assert len(first) == len(ordinary) == 9 and len(set(ordinary)) == 8
     cached = handed_over(calls, known)
-    assert len(ordinary) == 7
+    assert len(ordinary) == 9
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(triton_launch, "_alignment", lambda tensors: object())
         assert cached == handed_over(calls, known)
-    assert len(ordinary) == 14
+    assert len(ordinary) == 18
 
 
 def test_an_unaligned_row_never_gets_code_for_aligned_ones(ordinary):

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.support.absent_gpu import compile_launch
+from tests.support.drop_ins import check_rsl_rl, check_skrl, treat_the_cpu_as_a_gpu
 from tests.support.planted import plant_fault
 from tests.support.ptx_machine import MemoryFault, execute
 from tests.support.truth import (
@@ -27,7 +28,7 @@ def run_as_ptx(request, monkeypatch):
     def launch(kernel, grid, args):
         execute(compile_launch("sm_90", kernel, grid, args), grid, args, request.param)
 
-    monkeypatch.setattr(dispatch, "_backend_for", lambda device: triton_backend)
+    monkeypatch.setattr(dispatch, "backend_for", lambda device: triton_backend)
     monkeypatch.setattr(triton_launch, "ordinary_launch", launch)
 
 
@@ -79,6 +80,12 @@ def test_no_program_sees_another_reach_until(shape):
 @pytest.mark.parametrize("envs", [3, 600, 4200])
 def test_reward_step(envs):
     check_reward_steps(RewardNorm(0.9), envs, steps=2)
+
+
+def test_the_drop_ins(monkeypatch):
+    treat_the_cpu_as_a_gpu(monkeypatch)
+    check_rsl_rl(4, (300,))
+    check_skrl(5, 17)
 
 
 def test_a_missing_barrier_is_caught(monkeypatch, tmp_path, request):

@@ -218,6 +218,12 @@ class Warp:
         return product + self.read(sources[2], suffix) if op[0] == "mad" else product
 
 
+def bits_of(argument):
+    if isinstance(argument, float):
+        return int(np.float32(argument).view(np.uint32))
+    return argument.data_ptr() if torch.is_tensor(argument) else argument
+
+
 def execute(compiled, grid, args, backwards):
     """Run one launch in place on the tensors among `args`."""
     program, labels = parse(compiled.asm["ptx"])
@@ -225,7 +231,7 @@ def execute(compiled, grid, args, backwards):
     passed = [arg for arg, kind in zip(args, kinds, strict=True) if kind != "constexpr"]
     tensors = [arg for arg in passed if torch.is_tensor(arg)]
     spans = [(t.data_ptr(), t.detach().view(-1).view(torch.uint8).numpy()) for t in tensors]
-    values = [arg.data_ptr() if torch.is_tensor(arg) else arg for arg in passed]
+    values = [bits_of(arg) for arg in passed]
     registers = {f"{compiled.name}_param_{i}": value for i, value in enumerate(values)}
     direction = -1 if backwards else 1
     for block in list(itertools.product(*map(range, (*grid, 1, 1)[:3])))[::direction]:

@@ -1,111 +1,159 @@
 """Runs the kernels on statistics that live in another library's buffers.
 
 The adapters keep those buffers, because the libraries write into them to broadcast them or to copy
-them to target networks. The normalizers here are scratch space, filled anew for each call.
+them to target networks. The normalizers here are scratch space.
 """
 
-from typing import Any, NamedTuple
+import math
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from torchnorm.importers._formulas import FORMULAS
-from torchnorm.kernels.probes import is_recording
+from torchnorm.kernels import dispatch, foreign
+from torchnorm.kernels.foreign import Foreign, MergeRule, Moments, as_vector
+from torchnorm.kernels.memory import check_memory
+from torchnorm.kernels.probes import bump_versions, is_recording
+from torchnorm.obs import ObsNorm
 from torchnorm.stats import RunningMeanStd
 
-Vector = Any  # one value per feature: an array on the CPU, a tensor on a GPU
-
-# For fewer elements, filling the scratch space takes longer than the kernel saves.
+# On a CPU, with fewer elements, filling the scratch space takes longer than the kernel saves.
 _LARGE_BATCH = 1 << 15
 _FULL_PRECISION = (torch.float32, torch.float64)
 
-
-def as_vector(buffer: Tensor) -> Vector:
-    """A view. On so few values, NumPy takes a quarter of torch's time for each operation."""
-    return buffer.numpy() if buffer.is_cpu else buffer
-
-
-class Statistics(NamedTuple):
-    """In float64. `var` is biased, and `count` leaves out NaN and infinities."""
-
-    count: Vector
-    mean: Vector
-    var: Vector
+T = TypeVar("T")
 
 
 class FusedPasses:
     """Pickled adapters hold this class's import path and arguments, so neither may change."""
 
     def __init__(self, library: str, shape: tuple[int, ...]) -> None:
-        self._library, self._shape = library, shape
-        self._learner: _Learner | None = None
-        self._normalizer: _Normalizer | None = None
+        self._library, self._shape, self._features = library, shape, math.prod(shape)
+        self._plans: dict[Hashable, Any] = {}
 
     def __reduce__(self) -> tuple[type, tuple[str, tuple[int, ...]]]:
         return FusedPasses, (self._library, self._shape)
 
-    def can_learn(self, x: Tensor, buffer: Tensor) -> bool:
-        """Whether `x` is a plain batch that fits, and nothing traces or compiles."""
+    def fits(self, x: Tensor, mean: Tensor) -> bool:
+        """Whether `x` is a plain batch for these statistics, and nothing traces or compiles."""
         return (
             not is_recording()
             and type(x) is Tensor
+            and not x.is_nested
             and not (x.requires_grad and torch.is_grad_enabled())
+            and x.ndim > len(self._shape)
             and x.shape[x.ndim - len(self._shape) :] == self._shape
-            and 0 not in self._shape
-            and buffer.dtype in _FULL_PRECISION
-            and (buffer.is_cpu if x.is_cpu else x.is_cuda and x.device == buffer.device)
+            and self._features > 0
+            and mean.dtype in _FULL_PRECISION
+            and (mean.is_cpu if x.is_cpu else x.is_cuda and x.device == mean.device)
         )
 
-    def should_normalize(self, x: Tensor, buffer: Tensor) -> bool:
-        """On a GPU, filling the scratch space takes as many launches as the library's own code."""
+    def should_normalize(self, x: Tensor, mean: Tensor) -> bool:
+        """Whether a kernel would be faster than the library's own formula."""
         return (
-            not torch.jit.is_tracing()  # or a trace would warn about the size
+            not is_recording()
             and type(x) is Tensor
-            and x.is_cpu
-            and not torch.compiler.is_compiling()
-            and x.numel() >= _LARGE_BATCH
             and x.dtype is torch.float32
-            and self.can_learn(x, buffer)
+            and (_runs_triton(x) if _is_on_a_gpu(x) else x.numel() >= _LARGE_BATCH)
+            and self.fits(x, mean)
+            and x.numel() > 0
         )
 
-    def learn(self, x: Tensor, count: Vector, mean: Vector, var: Vector) -> Statistics:
-        """The given statistics with `x` added. The result is valid until the next call."""
-        if self._learner is None or self._learner.device != x.device:
-            self._learner = _Learner(self._shape, x.device)
-        return self._learner.learn(x, count, mean, var)
+    def learn(self, x: Tensor, old: Foreign, new: Foreign, rule: MergeRule) -> None:
+        """Write `old` with `x` added into `new`, which may be `old`."""
+        if not (rows := x.numel() // self._features):
+            return
+        is_fused = _runs_triton(x)
+        key = rows, rule, is_fused, *map(dispatch.describe, old)
+        merge = self._kept(key, lambda: self._plan_merge(rows, old, rule, is_fused))
+        scratch, batch = self._scratch_for(x)
+        scratch.update(x)
+        merge(batch, old, new)
+        bump_versions(tuple(buffer for buffer in new if buffer is not None))
+
+    def moments_of(self, x: Tensor) -> Moments:
+        scratch, batch = self._scratch_for(x)
+        scratch.update(x)
+        copies = Moments(*(values.clone() for values in batch))
+        batch.count[...], batch.mean[...], batch.var[...] = 0, 0, 1
+        return copies
 
     def normalize(
-        self, x: Tensor, mean: Vector, var: Vector, eps: float, clip: float | None
+        self, x: Tensor, mean: Tensor, spread: Tensor, eps: float, clip: float | None
     ) -> Tensor:
-        if self._normalizer is None or self._normalizer.settings != (eps, clip):
-            self._normalizer = _Normalizer(self._library, self._shape, eps, clip)
-        return self._normalizer.normalize(x, mean, var)
+        """`spread` is the library's own buffer: a variance or a standard deviation."""
+        key = eps, clip, *map(dispatch.describe, (x, mean, spread))
+        plan = self._kept(key, lambda: self._plan_normalize(x, mean, spread, eps, clip))
+        result: Tensor = plan(x, mean, spread)
+        return result
+
+    def _kept(self, key: Hashable, make: Callable[[], T]) -> T:
+        if (kept := self._plans.get(key)) is None:
+            if len(self._plans) >= dispatch.MOST_PLANS:
+                self._plans.clear()
+            kept = self._plans[key] = make()
+        return kept
+
+    def _scratch_for(self, x: Tensor) -> tuple[RunningMeanStd, Moments]:
+        """Blank statistics, with their buffers. Whoever fills them must leave them blank again."""
+
+        def make() -> tuple[RunningMeanStd, Moments]:
+            norm = RunningMeanStd(self._shape).to(x.device)
+            return norm, Moments(norm.running_count, norm.running_mean, norm.running_var)
+
+        return self._kept(x.device, make)
+
+    def _plan_merge(
+        self, rows: int, example: Foreign, rule: MergeRule, is_fused: bool
+    ) -> Callable[[Moments, Foreign, Foreign], None]:
+        check_memory(example.count, "The normalizer's count")
+        buffers = [buffer for buffer in example[1:] if buffer is not None]
+        if self._are_plain(buffers) and is_fused:
+            from torchnorm.kernels import triton_foreign
+
+            return triton_foreign.plan_merge(rows, example, rule)
+        return lambda batch, old, new: foreign.merge(batch, rows, old, new, rule)
+
+    def _plan_normalize(
+        self, x: Tensor, mean: Tensor, spread: Tensor, eps: float, clip: float | None
+    ) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+        check_memory(x, "The input")
+        formula = FORMULAS[self._library]
+        if self._are_plain([mean, spread]) and _runs_triton(x):
+            from torchnorm.kernels import triton_foreign
+
+            return triton_foreign.plan_normalize(x, self._features, formula.has_variance, eps, clip)
+        scratch = formula.obs_norm(self._shape, eps, clip).to(x.device)
+        return _through_scratch(scratch, formula.has_variance)
+
+    def _are_plain(self, buffers: list[Tensor]) -> bool:
+        """Whether a kernel may read them by their addresses."""
+        for buffer in buffers:
+            check_memory(buffer, "A buffer of the normalizer")
+        return all(b.numel() == self._features and b.is_contiguous() for b in buffers)
 
 
-class _Learner:
-    def __init__(self, shape: tuple[int, ...], device: torch.device) -> None:
-        self.device = device
-        self._module = module = RunningMeanStd(shape).to(device)
-        buffers = module.running_count, module.running_mean, module.running_var
-        self._views = Statistics(*map(as_vector, buffers))
-
-    def learn(self, x: Tensor, count: Vector, mean: Vector, var: Vector) -> Statistics:
-        views = self._views
-        views.count[...], views.mean[...], views.var[...] = count, mean, var
-        self._module.update(x)
-        return views
+def _runs_triton(x: Tensor) -> bool:
+    return _is_on_a_gpu(x) and dispatch.has_kernels(x.device)
 
 
-class _Normalizer:
-    def __init__(
-        self, library: str, shape: tuple[int, ...], eps: float, clip: float | None
-    ) -> None:
-        self.settings = eps, clip
-        self._module = module = FORMULAS[library].obs_norm(shape, eps, clip).cpu()
-        # With a count of 0, a variance of 0 would look like damage.
-        module.assign_statistics(count=1)
-        self._mean, self._var = as_vector(module.running_mean), as_vector(module.running_var)
+def _is_on_a_gpu(x: Tensor) -> bool:
+    return x.is_cuda
 
-    def normalize(self, x: Tensor, mean: Vector, var: Vector) -> Tensor:
-        self._mean[...], self._var[...] = mean, var
-        return self._module.forward(x)
+
+def _through_scratch(
+    scratch: ObsNorm, is_variance: bool
+) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+    scratch.assign_statistics(count=1)  # with a count of 0, a variance of 0 would look like damage
+    own_mean, own_var = as_vector(scratch.running_mean), as_vector(scratch.running_var)
+
+    def normalize(x: Tensor, mean: Tensor, spread: Tensor) -> Tensor:
+        # The libraries round the mean, which shows in near-constant features.
+        own_mean[...] = as_vector(mean.float())
+        own_var[...] = as_vector(spread) if is_variance else as_vector(spread) ** 2
+        result: Tensor = scratch.forward(x)
+        return result
+
+    return normalize

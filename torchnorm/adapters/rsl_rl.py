@@ -6,9 +6,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from torchnorm.adapters._fused import FusedPasses, as_vector
+from torchnorm.adapters._fused import FusedPasses
 from torchnorm.adapters._peers import importing
 from torchnorm.kernels import torch_backend
+from torchnorm.kernels.foreign import Foreign, MergeRule
 
 with importing("rsl_rl"):
     from rsl_rl import models, modules  # type: ignore[import-untyped]
@@ -37,32 +38,30 @@ class EmpiricalNormalization(modules.EmpiricalNormalization):
         """Normalize `x` without learning from it."""
         mean, std = self._mean, self._std
         if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips only a lone condition
-            if std.dtype is torch.float32 and self._passes.should_normalize(x, std):
-                return self._passes.normalize(
-                    x, as_vector(mean), as_vector(std) ** 2, self.eps, None
-                )
+            if mean.dtype is std.dtype is torch.float32 and self._passes.should_normalize(x, mean):
+                return self._passes.normalize(x, mean, std, self.eps, None)
         return (x - mean) / (std + self.eps)
 
     @torch.jit.unused
     def update(self, x: Tensor) -> None:
         """Learn from the batch `x` of every process, unless in eval mode or past `until`."""
         buffers = self._buffers  # attribute access on a module is ten times slower
-        if x.ndim != buffers["_mean"].ndim or not self._passes.can_learn(x, buffers["_mean"]):
+        if x.ndim != buffers["_mean"].ndim or not self._passes.fits(x, buffers["_mean"]):
             return super().update(x)
-        count, mean, var, std = (as_vector(buffers[n]) for n in ("count", "_mean", "_var", "_std"))
-        if not self.training or (self.until is not None and count >= self.until):
+        state = Foreign(buffers["count"], buffers["_mean"], buffers["_var"], buffers["_std"])
+        has_ranks = dist.is_available() and dist.is_initialized()
+        # On one GPU the kernel compares the count, since reading it here would be a host sync.
+        may_stop = self.until is not None and (x.is_cpu or has_ranks)
+        if not self.training or (may_stop and int(state.count) >= self.until):
             return
-        if dist.is_available() and dist.is_initialized():
+        if has_ranks:
             return self._update_over_ranks(x)
-        learned = self._passes.learn(x, count, mean, var)
-        mean[...], var[...], std[...] = learned.mean, learned.var, learned.var**0.5
-        count += x.shape[0]
+        self._passes.learn(x, state, state, MergeRule(until=self.until))
 
     @torch.jit.unused
     def _update_over_ranks(self, x: Tensor) -> None:
         """Every rank adds the same moments, those of all their batches together."""
-        own = self._passes.learn(x, count=0, mean=0, var=1)
-        own_count, own_mean, own_var = map(torch.as_tensor, own)
+        own_count, own_mean, own_var = self._passes.moments_of(x)
         sums = torch.stack([own_count, own_count * own_mean, torch.full_like(own_count, len(x))])
         dist.all_reduce(sums)
         count, total, rows = sums

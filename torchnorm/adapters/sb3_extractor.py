@@ -5,6 +5,7 @@ attributes' names. None of them may change.
 """
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -47,6 +48,16 @@ class NormalizingExtractor(BaseFeaturesExtractor):
         if isinstance(observations, dict):  # an extractor may rely on the order of the keys
             normalized = {key: normalized[key] for key in observations}
         return self.extractor(normalized)
+
+    def _apply(
+        self, fn: Callable[[Tensor], Tensor], recurse: bool = True
+    ) -> "NormalizingExtractor":
+        """`reward_norm` stays on the CPU with SB3's rewards. On a GPU each step would wait."""
+        reward_norm, self.reward_norm = self.reward_norm, None
+        try:
+            return super()._apply(fn, recurse)
+        finally:
+            self.reward_norm = reward_norm
 
     def train(self, mode: bool = True) -> "NormalizingExtractor":
         if mode and not self.is_fed:

@@ -21,6 +21,7 @@ class Formula:
     eps_setting: Literal["eps", "std_offset", "std_floor"]
     eps: float
     clip: float | None
+    has_variance: bool = True  # if not, `spread` is the standard deviation
 
     @property
     def state_names(self) -> tuple[str, str, str]:
@@ -45,7 +46,13 @@ class Formula:
 
 FORMULAS = {
     "rsl_rl": Formula(
-        mean="_mean", spread="_std", count="count", eps_setting="std_offset", eps=1e-2, clip=None
+        mean="_mean",
+        spread="_std",
+        count="count",
+        eps_setting="std_offset",
+        eps=1e-2,
+        clip=None,
+        has_variance=False,
     ),
     "rl_games": Formula(
         mean="running_mean",
