@@ -18,7 +18,7 @@ from torchnorm.kernels import dispatch, triton_backend
 
 if __name__ == "__main__":
     triton.runtime.driver.set_active(AbsentDriver("sm_90"))
-    dispatch._backend_for = lambda device: triton_backend
+    dispatch.backend_for = lambda device: triton_backend
     rival, tiny = peers.rsl_rl((17,), torch.device("cpu")), torch.randn(2, 17)
     calls = {
         ("observe", "rsl_rl"): functools.partial(rival.observe, tiny),

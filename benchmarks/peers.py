@@ -33,9 +33,13 @@ def ours_from_arrays(shape: Shape, device: torch.device) -> Normalizer:
 
 
 def ours_compiled(shape: Shape, device: torch.device) -> Normalizer:
-    norm = torchnorm.ObsNorm(shape).to(device)
-    observe, apply = (torch.compile(f, dynamic=False) for f in (norm.observe, norm.forward))
-    return Normalizer(observe, apply, norm)
+    return compiled(torchnorm.ObsNorm(shape).to(device))
+
+
+def compiled(module: torch.nn.Module) -> Normalizer:
+    calls = module.observe, module.forward, module.update
+    observe, apply, update = (torch.compile(f, dynamic=False) for f in calls)
+    return Normalizer(observe, apply, module, update=update)
 
 
 def stand_in_vector_env(shape: Shape, envs: int = 1) -> Any:
@@ -156,23 +160,44 @@ class PlainTorch(torch.nn.Module):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return ((x - self.mean.float()) * (self.var + 1e-8).rsqrt().float()).clamp(-10, 10)
 
-    def observe(self, x: torch.Tensor) -> torch.Tensor:
+    def update(self, x: torch.Tensor) -> None:
         var, mean = torch.var_mean(x, 0, correction=0)
         share, delta = len(x) / self.count.add_(len(x)), mean - self.mean
         self.var.add_(share * (var - self.var + (1 - share) * delta**2))
         self.mean.add_(share * delta)
+
+    def observe(self, x: torch.Tensor) -> torch.Tensor:
+        self.update(x)
         return self.forward(x)
+
+
+class PlainFloat32(PlainTorch):
+    """The form of those lines that Inductor makes fastest. Its count stops growing near 2^24."""
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__(shape)
+        self.float()
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return ((x - self.mean) / (self.var + 1e-8).sqrt()).clamp(-10, 10)
 
 
 def plain_torch(shape: Shape, device: torch.device) -> Normalizer:
     module = PlainTorch(shape).to(device)
-    return Normalizer(module.observe, module, module)
+    return Normalizer(module.observe, module, module, update=module.update)
 
 
 def compiled_torch(shape: Shape, device: torch.device) -> Normalizer:
-    module = PlainTorch(shape).to(device)
-    observe, apply = (torch.compile(f, dynamic=False) for f in (module.observe, module.forward))
-    return Normalizer(observe, apply, module)
+    return compiled(PlainTorch(shape).to(device))
+
+
+def compiled_float32(shape: Shape, device: torch.device) -> Normalizer:
+    return compiled(PlainFloat32(shape).to(device))
+
+
+def three_ops(x: torch.Tensor, mean: torch.Tensor, std: torch.Tensor) -> torch.Tensor:
+    """All that is left to do for one who has stored the standard deviation in float32."""
+    return ((x - mean) / std).clamp(-10, 10)
 
 
 LIBRARIES = {

@@ -22,6 +22,7 @@ from benchmarks.machine import describe_machine
 from benchmarks.speed_cases import Row
 from benchmarks.speed_report import FEW_FAULTS, MANY_FAULTS, Results
 from benchmarks.timing import peak_bytes, race
+from torchnorm.kernels import dispatch
 
 # glibc either keeps all freed memory, or gives every large block back, to fault when next used.
 ALLOCATORS = {
@@ -81,18 +82,30 @@ def with_allocator(label: str, shapes: list[str], args: Args) -> Results:
     return {f"{name}, {label}": results[name] for name in wanted}
 
 
+def backend_name(device: str) -> str:
+    """A fall-back must not be timed under the kernels' name."""
+    backend = dispatch.backend_for(torch.empty(0, device=device).device)
+    if backend is dispatch.PLAIN_TORCH and dispatch.requested_backend() != "torch":
+        raise SystemExit(
+            "The kernels cannot run. To time plain torch, set TORCHNORM_BACKEND=torch."
+        )
+    return backend.__name__.rpartition(".")[2].removesuffix("_backend")
+
+
 def main(args: Args) -> None:
-    warnings.simplefilter("ignore")
     torch.manual_seed(0)
     args.out.parent.mkdir(parents=True, exist_ok=True)
     results: Results = {}
-    machine = describe_machine()
+    machine = {**describe_machine(), "back end": backend_name(args.device)}
+    warnings.simplefilter("ignore")
 
     def add(more: Results) -> None:
         results.update(more)
         report = {"machine": machine, "device": args.device, "results": results}
         args.out.with_suffix(".json").write_text(json.dumps(report, indent=1))
-        args.out.with_suffix(".md").write_text(speed_report.text(results, args.device))
+        args.out.with_suffix(".md").write_text(
+            f"Back end: {machine['back end']}\n\n{speed_report.text(results, args.device)}"
+        )
 
     races = speed_cases.races(torch.device(args.device), args.compiled)
     chosen = [name for name in races if any(part in name for part in args.only or ("",))]

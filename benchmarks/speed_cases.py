@@ -14,13 +14,15 @@ import torchnorm
 from benchmarks import peers
 
 # The most important first, in case time runs out.
-SHAPES = [(4096, 48), (65536, 128), (1, 17), (4096, 235), (16, 17), (64, 376)]
+SHAPES = [(4096, 48), (65536, 128), (1, 17), (98304, 48), (4096, 235), (16, 17), (64, 376)]
 OURS, FROM_ARRAY, OURS_COMPILED, COPY = (
     "torchnorm",
     "torchnorm, NumPy in",
     "torchnorm, compiled",
     "copy",
 )
+THREE_OPS, EMPTY_GRAPH = "three ops, compiled", "empty graph"
+YARDSTICKS = COPY, EMPTY_GRAPH  # they do not normalize
 Call = Callable[[], Any]
 
 
@@ -33,7 +35,7 @@ class Row:
     """For calls that don't give their own result the first time."""
 
     def error(self, contender: str, call: Call) -> float:
-        if contender == COPY:
+        if contender in YARDSTICKS:
             return 0.0
         found, expected = self.outcomes.get(contender, call)(), self.expected
         pairs = zip(found, expected, strict=True) if type(expected) is list else [(found, expected)]
@@ -58,9 +60,9 @@ class Case:
         if self.on_cpu:
             self.builders[FROM_ARRAY] = peers.ours_from_arrays
         if compiled:
+            self.builders[OURS_COMPILED] = peers.ours_compiled
             self.builders["compiled torch"] = peers.compiled_torch
-            if not self.on_cpu:
-                self.builders[OURS_COMPILED] = peers.ours_compiled
+            self.builders["compiled float32"] = peers.compiled_float32
 
     def normalizers(self, *only: str) -> dict[str, peers.Normalizer]:
         found = {}
@@ -95,15 +97,21 @@ class Case:
                 call = functools.partial(lambda f: f(self.x.float()), norm.observe)
             row.calls[name] = call
         row.calls[COPY] = self.x.numpy().copy if self.on_cpu else self.x.clone
+        if verb == "apply" and OURS_COMPILED in self.builders:
+            std, mean = torch.std_mean(self.history, 0, correction=0)
+            three_ops = torch.compile(peers.three_ops, dynamic=False)
+            row.calls[THREE_OPS] = functools.partial(three_ops, self.x, mean, std)
         return row
 
     def update(self) -> Row:
         row = self.row(self.x)
-        for name, norm in self.normalizers(*self._eager()).items():
+        for name, norm in self.normalizers().items():
             if norm.update:
                 x = self.input_for(norm)
                 row.calls[name] = functools.partial(norm.update, x)
                 row.outcomes[name] = lambda norm=norm, x=x: (norm.update(x), norm.apply(x))[1]
+        if OURS_COMPILED in self.builders:  # Dynamo would skip a graph with no op at all
+            row.calls[EMPTY_GRAPH] = functools.partial(torch.compile(lambda x: -x), self.x[0, :1])
         return row
 
     def masked(self) -> Row:
@@ -168,8 +176,9 @@ def shape_rows(shape: tuple[int, int], device: torch.device, compiled: bool) -> 
     torch.compiler.reset()
     case, name = Case(random_batch(device, *shape), compiled), f"{shape[0]} x {shape[1]}"
     rows = {f"observe {name}": case.plain("observe"), f"normalize {name}": case.plain("apply")}
-    if shape in ((16, 17), (4096, 48)):
+    if shape in ((16, 17), (4096, 48), (98304, 48)):  # the last is rsl_rl's call, once a rollout
         rows[f"update {name}"] = case.update()
+    if shape in ((16, 17), (4096, 48)):
         rows[f"observe {name}, with a mask"] = case.masked()
         rows[f"normalize {name}, with a gradient"] = case.with_gradient()
         rows[f"observe {name}, float64"] = case.ours_alone(case.x.double())
@@ -186,7 +195,7 @@ def compiled_rows(shape: tuple[int, int], device: torch.device) -> dict[str, Row
     """On a GPU these come last, since building them takes the longest."""
     torch.compiler.reset()
     case, name = Case(random_batch(device, *shape), True), f"{shape[0]} x {shape[1]}"
-    case.builders = {n: case.builders[n] for n in (OURS, OURS_COMPILED, "compiled torch")}
+    case.builders = {n: b for n, b in case.builders.items() if n == OURS or "compiled" in n}
     return {f"observe {name}, Inductor": case.plain("observe")}
 
 
@@ -207,7 +216,7 @@ def dict_rows(device: torch.device, compiled: bool) -> dict[str, Row]:
     cases = dict(enumerate(Case(random_batch(device, 64, n), compiled) for n in (48, 12, 3)))
     entries = [case.plain("observe") for case in cases.values()]
     row = Row([entry.expected for entry in entries])
-    for name in entries[0].calls.keys() - {COPY, FROM_ARRAY}:
+    for name in entries[0].calls.keys() - {COPY, FROM_ARRAY, OURS_COMPILED}:
         row.calls[name] = lambda calls=[entry.calls[name] for entry in entries]: [
             call() for call in calls
         ]

@@ -4,11 +4,19 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.speed_cases import COPY, FROM_ARRAY, OURS
+from benchmarks.speed_cases import (
+    COPY,
+    EMPTY_GRAPH,
+    FROM_ARRAY,
+    OURS,
+    OURS_COMPILED,
+    THREE_OPS,
+    YARDSTICKS,
+)
 
 Results = dict[str, dict[str, dict]]
 FEW_FAULTS, MANY_FAULTS = "no page faults", "page faults"
-HAND_WRITTEN = ("plain torch", "compiled torch")
+HAND_WRITTEN = ("plain torch", "compiled torch", "compiled float32")
 
 
 def microseconds(row: dict[str, dict], contender: str = OURS) -> float:
@@ -16,7 +24,7 @@ def microseconds(row: dict[str, dict], contender: str = OURS) -> float:
 
 
 def fastest_other(row: dict[str, dict], without: tuple[str, ...] = ()) -> float | None:
-    others = [name for name in row if OURS not in name and name not in (COPY, *without)]
+    others = [name for name in row if OURS not in name and name not in (*YARDSTICKS, *without)]
     return min((microseconds(row, name) for name in others), default=None)
 
 
@@ -34,7 +42,7 @@ def in_reading_order(case: str) -> tuple:
 
 def table(results: Results) -> list[str]:
     names = list(dict.fromkeys(name for row in results.values() for name in row))
-    names.sort(key=lambda name: (OURS not in name, name == COPY))
+    names.sort(key=lambda name: (OURS not in name, name in YARDSTICKS))
     lines = [f"| µs | {' | '.join(names)} | lead |", "|---" * (len(names) + 2) + "|"]
     for case in sorted(results, key=in_reading_order):
         row, best = results[case], fastest_other(results[case])
@@ -72,6 +80,24 @@ def cpu_targets(results: Results) -> Iterator[tuple[str, float, str, float]]:
     if (case := "normalize 4096 x 48, with a gradient") in results:
         ratio = microseconds(results[case]) / fastest_other(results[case])
         yield f"{case}: over the fastest forward in plain torch", ratio, "at most", 1.2
+    for case in ("normalize 1 x 17", "normalize 16 x 17"):
+        if "gymnasium" in (row := results.get(case, {})):
+            ratio = microseconds(row) / microseconds(row, "gymnasium")
+            yield f"{case}: over gymnasium", ratio, "at most", 1
+    yield from compiled_targets(results)
+
+
+def compiled_targets(results: Results) -> Iterator[tuple[str, float, str, float]]:
+    for shape in ("4096 x 48", "98304 x 48"):
+        if EMPTY_GRAPH not in (updates := results.get(f"update {shape}", {})):
+            continue
+        for case in (f"observe {shape}", f"update {shape}"):
+            allowed = 1.2 * microseconds(results[case]) + 3 * microseconds(updates, EMPTY_GRAPH)
+            ratio = microseconds(results[case], OURS_COMPILED) / allowed
+            yield f"{case}, compiled: over 1.2 eager calls and 3 empty graphs", ratio, "at most", 1
+    if THREE_OPS in (row := results.get(case := "normalize 4096 x 48", {})):
+        ratio = microseconds(row, OURS_COMPILED) / microseconds(row, THREE_OPS)
+        yield f"{case}, compiled: over three ops, compiled", ratio, "at most", 1.3
 
 
 def gpu_targets(results: Results) -> Iterator[tuple[str, float, str, float]]:
@@ -105,8 +131,9 @@ def draw(results: Results, path: Path) -> None:
     def lead(case: str) -> float:
         return (fastest_other(results[case]) or 0) / microseconds(results[case])
 
-    figure = Figure(figsize=(11, 5), layout="constrained")
+    figure = Figure(figsize=(11, 6), layout="constrained")
     plain = [case for case in results if case.startswith("observe") and "," not in case]
+    plain = [case for case in plain if "98304" not in case]
     panels = figure.subplots(2, 3).flat
     for axes, case in zip(panels, sorted(plain, key=in_reading_order), strict=False):
         variants = [case, f"{case}, {FEW_FAULTS}", f"{case}, {MANY_FAULTS}"]

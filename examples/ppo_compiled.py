@@ -1,7 +1,7 @@
 """PPO with `torch.compile`, and with CUDA graphs where there is a GPU.
 
-The normalizers run inside the compiled functions. Their statistics are buffers with fixed
-addresses, so updating them needs no recompile and reaches captured graphs.
+The normalizers learn inside the compiled functions, with their fused kernels. Their statistics are
+buffers with fixed addresses, so updating them needs no recompile and reaches captured graphs.
 
 python examples/ppo_compiled.py --env-id InvertedPendulum-v5
 """
@@ -61,7 +61,7 @@ class Agent(nn.Module):
         return (-0.5 * z**2 - self.actor_logstd - 0.5 * math.log(2 * math.pi)).sum(-1)
 
 
-def main(args: Args) -> None:
+def main(args: Args) -> Agent:
     torch.manual_seed(args.seed)
     on_gpu = torch.device(args.device).type == "cuda"
     envs = gym.make_vec(
@@ -106,6 +106,7 @@ def main(args: Args) -> None:
         return gradient_norm
 
     act, scale = (torch.compile(f, fullgraph=True) for f in (policy, acting.reward_norm.observe))
+    update_statistics = torch.compile(agent.obs_norm.update, fullgraph=True)
     if on_gpu:
         act, scale, descend = (CudaGraphModule(f) for f in (act, scale, descend))
 
@@ -139,12 +140,13 @@ def main(args: Args) -> None:
             size = args.minibatch_size
             for rows in torch.randperm(gain.numel()).unfold(0, size, size):
                 descend(*(column[rows] for column in columns))
-        agent.obs_norm.update(data["obs"])
+        update_statistics(data["obs"])
         progress.set_postfix(mean_return=f"{np.mean(recent or [np.nan]):.0f}")
 
     args.model.parent.mkdir(parents=True, exist_ok=True)
     torch.save(agent.state_dict(), args.model)
     print(f"mean return of the last {len(recent)} episodes: {np.mean(recent or [np.nan]):.1f}")
+    return agent
 
 
 if __name__ == "__main__":

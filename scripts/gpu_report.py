@@ -3,9 +3,9 @@
 python scripts/gpu_report.py --bundle   # once, with a network: fills build/gpu-packages
 python scripts/gpu_report.py            # on the host: writes runs/gpu/report.md
 
-The most important steps come first, and the report is written again after each, so a step that
-runs out of time loses only its own last rows. Without a GPU the same steps run in small on the CPU,
-and the report says so.
+Correctness comes first, and then speed, the most important first. The report grows after each step,
+so a step that runs out of time loses only its own last rows. Without a GPU the same steps run in
+small on the CPU, and the report says so.
 """
 
 import argparse
@@ -35,6 +35,7 @@ class Step(NamedTuple):
     arguments: list[str]
     seconds: int
     table: Path | None = None  # which the step keeps up to date, and which says all
+    backend: str = "auto"  # what is timed is forced, so that no fall-back is timed in its place
 
 
 def bundle(python_version: str) -> None:
@@ -53,33 +54,39 @@ def bundle(python_version: str) -> None:
 
 
 def steps(folder: Path, on_gpu: bool) -> list[Step]:
+    device, backend = ("cuda", "triton") if on_gpu else ("cpu", "torch")  # the bundle has no numba
+
     def speed(title: str, seconds: int, *races: str, compiled: bool = False) -> Step:
         out = folder / title.split()[0].lower()
         arguments = ["-m", "benchmarks.speed", "--out", str(out), "--no-allocators"]
         arguments += ["--rounds", "9", "--compiled" if compiled else "--no-compiled"]
-        return Step(title, [*arguments, "--only", *races], seconds, out.with_suffix(".md"))
+        return Step(title, [*arguments, "--only", *races], seconds, out.with_suffix(".md"), backend)
 
     def tests(title: str, seconds: int, *names: str, only: str = "") -> Step:
         return Step(title, [*PYTEST, *(f"tests/{name}.py" for name in names), "-k", only], seconds)
 
-    device = "cuda" if on_gpu else "cpu"
-    ppo = ["-m", "benchmarks.training", "batched_ppo", "--device", device]
+    def ppo(seconds: int, *options: str) -> Step:
+        arguments = ["-m", "benchmarks.training", "batched_ppo", "--device", device, *options]
+        return Step(f"Batched PPO beside rsl_rl, on {backend}", arguments, seconds, None, backend)
+
     if not on_gpu:
         return [
-            speed("Headline speed", 120, "1 x 17", "reward"),
-            tests("Kernels", 200, "kernels/test_launch", "kernels/test_fake_cuda"),
-            Step("Batched PPO beside rsl_rl", [*ppo, "--rounds", "1", "--no-compile"], 120),
+            tests("Kernels", 150, "kernels/test_launch", "kernels/test_fake_cuda"),
+            tests("Drop-ins", 50, "kernels/test_foreign"),
             tests("Agents", 130, "training/test_devices"),
+            speed("Headline speed", 120, "1 x 17", "reward"),
+            ppo(120, "--rounds", "1", "--no-compile"),
         ]
+    numbers = "kernels/test_backends", "kernels/test_gradients", "kernels/test_foreign"
     return [
-        speed("Headline speed", 100, "4096 x 48", "65536 x 128", "1 x 17"),
-        tests("CUDA graphs, streams and syncs", 80, "kernels/test_cuda"),
-        Step("Batched PPO beside rsl_rl", [*ppo, "--no-compile"], 40),
-        speed("Other speed", 80, "4096 x 235", "16 x 17", "64 x 376", "reward", "images", "dict"),
-        Step("Batched PPO, compiled", ppo, 110),
-        speed("Inductor", 60, "Inductor", compiled=True),
-        tests("Agents", 50, "training/test_devices"),
-        tests("Numbers", 200, "kernels/test_backends", "kernels/test_gradients", only="triton"),
+        tests("The self-check, CUDA graphs, streams and syncs", 80, "kernels/test_cuda"),
+        tests("Numbers", 150, *numbers, only="triton"),
+        tests("Under torch.compile", 60, "kernels/test_custom_ops", only="in_order or opcheck"),
+        tests("Agents", 30, "training/test_devices"),
+        speed("Headline speed", 100, "4096 x 48", "65536 x 128", "1 x 17", "98304 x 48"),
+        speed("Inductor", 40, "Inductor 4096", compiled=True),
+        ppo(60),
+        speed("Other speed", 50, "4096 x 235", "16 x 17", "64 x 376", "reward", "images", "dict"),
     ]
 
 
@@ -89,6 +96,7 @@ def run(step: Step, seconds: float) -> tuple[bool, str]:
         step.table.unlink(missing_ok=True)
     environment = {**os.environ, "PYTHONPATH": f"{ROOT}{os.pathsep}{PACKAGES}"}
     environment |= {"PYTHONUNBUFFERED": "1", "GIT_PYTHON_REFRESH": "quiet"}
+    environment["TORCHNORM_BACKEND"] = step.backend
     process = subprocess.Popen(
         [sys.executable, *step.arguments],
         cwd=ROOT,

@@ -5,7 +5,11 @@ import re
 import pytest
 import torch
 
+from examples import ppo_compiled
+from tests.support.kernel_runs import record_kernel_runs
 from tests.support.processes import ROOT, python
+from torchnorm.kernels import dispatch
+from torchnorm.kernels.interface import LEARN
 
 
 def run(script, *arguments):
@@ -49,9 +53,38 @@ def test_batched_ppo_learns_and_plays_alike_after_loading(steps, least, tmp_path
     assert mean_return(before) >= least
 
 
-@pytest.mark.slow
-def test_compiled_ppo_learns_and_saves_plain_keys(tmp_path):
-    (line,) = run("ppo_compiled", "--model", tmp_path / "agent.pt", "--total-timesteps", 61_440)
-    state = torch.load(tmp_path / "agent.pt")
-    assert mean_return(line) >= 300
-    assert state["obs_norm.running_count"][0] == state["reward_norm.running_count"] == 61_440
+ACT_IN_A_FRESH_PROCESS = """
+import sys, torch
+from examples.ppo_compiled import Agent, Args
+agent = Agent(4, 1, Args())
+agent.load_state_dict(torch.load(sys.argv[1]))
+print(agent.actor_mean(torch.linspace(-0.2, 0.2, 32).view(8, 4)).tolist())
+"""
+
+
+@pytest.mark.parametrize(
+    "steps,least", [(12_288, 50), pytest.param(61_440, 300, marks=pytest.mark.slow)]
+)
+def test_compiled_ppo_learns_on_the_kernels_and_acts_alike_in_a_fresh_process(
+    steps, least, tmp_path, monkeypatch, capsys
+):
+    """An untrained agent's training episodes score about 8."""
+    runs, path = record_kernel_runs(monkeypatch, "cpu"), tmp_path / "agent.pt"
+    monkeypatch.setattr(dispatch.Binding, "keep", without_learning(dispatch.Binding.keep))
+    args = ppo_compiled.Args(model=path, total_timesteps=steps, device="cpu")
+    agent = ppo_compiled.main(args)
+    assert mean_return(capsys.readouterr().out.strip()) >= least
+    assert agent.obs_norm.running_count[0] == agent.reward_norm.running_count == steps
+    assert runs.count(agent.reward_norm.running_mean.data_ptr()) == steps // args.num_envs
+    actions = agent.actor_mean(torch.linspace(-0.2, 0.2, 32).view(8, 4)).tolist()
+    assert python("-c", ACT_IN_A_FRESH_PROCESS, path).stdout.strip() == str(actions)
+
+
+def without_learning(keep):
+    """Only eager calls keep their plans this way. So whatever learns does so inside a graph."""
+
+    def checked(binding, key, *rest):
+        assert not key[0] & LEARN
+        return keep(binding, key, *rest)
+
+    return checked
