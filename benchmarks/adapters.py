@@ -181,7 +181,7 @@ def speed() -> None:
     """The drop-ins beside their originals, and `normalized` beside `VecNormalize`."""
     print(describe_machine())
     print("\n| Case | Batch | Original, µs | Drop-in, µs | Ratio |\n|---|---|---|---|---|")
-    for rows, features in (4096, 48), (4096, 235), (64, 48):
+    for rows, features in (4096, 48), (98304, 48), (4096, 235), (64, 48):
         for case, times in drop_in_times(rows, features).items():
             original, drop_in = (times[name]["median_us"] for name in ("original", "drop-in"))
             cells = f"{original:.0f} | {drop_in:.0f} | {original / drop_in:.1f}"

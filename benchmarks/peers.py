@@ -38,7 +38,7 @@ def ours_compiled(shape: Shape, device: torch.device) -> Normalizer:
 
 def compiled(module: torch.nn.Module) -> Normalizer:
     calls = module.observe, module.forward, module.update
-    observe, apply, update = (torch.compile(f, dynamic=False) for f in calls)
+    observe, apply, update = (torch.compile(f, dynamic=False, fullgraph=True) for f in calls)
     return Normalizer(observe, apply, module, update=update)
 
 

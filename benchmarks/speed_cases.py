@@ -200,6 +200,7 @@ def compiled_rows(shape: tuple[int, int], device: torch.device) -> dict[str, Row
 
 
 def image_rows(device: torch.device, compiled: bool) -> dict[str, Row]:
+    torch.compiler.reset()
     case = Case(random_batch(device, 64, 3, 84, 84).byte(), compiled)
     pixels = random_batch(device, 64 if device.type == "cpu" else 1024, 84, 84, 3).byte()
     std, mean = torch.std_mean(pixels.view(-1, 3).double(), 0, correction=0)
@@ -213,6 +214,7 @@ def image_rows(device: torch.device, compiled: bool) -> dict[str, Row]:
 
 def dict_rows(device: torch.device, compiled: bool) -> dict[str, Row]:
     """The peers take one normalizer for each entry."""
+    torch.compiler.reset()  # past eight graphs, Dynamo would run the rivals eagerly
     cases = dict(enumerate(Case(random_batch(device, 64, n), compiled) for n in (48, 12, 3)))
     entries = [case.plain("observe") for case in cases.values()]
     row = Row([entry.expected for entry in entries])

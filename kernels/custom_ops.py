@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from . import dispatch, probes, torch_backend
-from .interface import EMIT, UNWATCHED, Backend, Buffers, Plan, State, Task
+from .dispatch import describe
+from .interface import EMIT, UNWATCHED, Backend, Plan, State, Task
 from .memory import check_memory
 
 TAKES_ARRAYS = False
@@ -21,7 +22,10 @@ _STATE = (
     "Tensor(a!) mean, Tensor(b!) var, Tensor(c!) count, Tensor(d!) skipped, "
     "Tensor settings, Tensor paused"
 )
-_NAMES = "running_mean", "running_var", "running_count", "skipped_count", "settings", "pause_depth"
+_NAMES = (
+    *("running_mean", "running_var", "running_count", "skipped_count"),
+    *("settings", "pause_depth", "running_peak"),  # only rewards have a peak
+)
 _READ_ON_THE_CPU = (torch.float32, torch.float64, torch.uint8)
 
 # An op cannot return None, so each gives an empty tensor where it has no result.
@@ -35,6 +39,7 @@ _library.define(
     f"Tensor? mask, {_STATE}, Tensor(f!) peak, int work, ScalarType dtype) -> Tensor"
 )
 _plans: dict[Hashable, Plan] = {}
+_address = Tensor.data_ptr
 
 
 # What Dynamo traces.
@@ -83,51 +88,57 @@ def _tensors_of(state: State) -> tuple[Tensor, ...]:
 
 
 def _observe(x: Tensor, mask: Tensor | None, *rest: Any) -> Tensor:
-    *tensors, inner, mask_span, work, dtype = rest
-    buffers = dict(zip(_NAMES, tensors, strict=True))
-    backend, (x, mask) = _prepared(x, mask)
-    task = Task(work, dtype, mask_span)
-    key = backend, task, inner, *_described(buffers, x, mask)
-    if (plan := _plans.get(key)) is None:
-        state = _borrowed_state(buffers, inner, x, mask)
-        plan = _keep(key, backend.plan_observe(state, task, x, mask))
+    buffers, options = rest[:6], rest[6:]
+    key = options, describe(x), describe(mask), buffers[0].numel(), *map(_address, buffers)
+    plan = _plans.get(key) or _new_observe(key, x, mask, buffers, *options)
     y: Tensor | None = plan(x, mask, None)
-    probes.bump_versions(tuple(tensors[:4]))
-    return x.new_empty(0, dtype=dtype) if y is None else y
+    probes.bump_versions(buffers[:4])
+    return x.new_empty(0, dtype=options[-1]) if y is None else y
 
 
-def _reward_step(returns: Tensor, reward: Tensor, *rest: Any) -> Tensor:
-    terminated, truncated, mask, *tensors, work, dtype = rest
-    buffers = dict(zip((*_NAMES, "running_peak"), tensors, strict=True))
-    backend, step = _prepared(reward, terminated, truncated, mask)
-    task = Task(work, dtype)
-    key = backend, task, *_described(buffers, returns, *step)
-    if (plan := _plans.get(key)) is None:
-        state = _borrowed_state(buffers, 1, returns, *step)
-        plan = _keep(key, backend.plan_reward_step(state, task, step[0]))
-    scaled: Tensor | None = plan(returns, *step)
-    probes.bump_versions((*tensors[:4], tensors[-1]))
-    return reward.new_empty(0, dtype=dtype) if scaled is None else scaled
+def _new_observe(
+    key: Hashable, x: Tensor, mask: Tensor | None, buffers: tuple[Tensor, ...],
+    inner: int, mask_span: int, work: int, dtype: torch.dtype,
+) -> Plan:  # fmt: skip
+    state, backend = _borrowed_state(buffers, inner, x, mask), _backend_for(x)
+    values, flags = _readable(backend, x, mask)
+    plan = backend.plan_observe(state, Task(work, dtype, mask_span), values, flags)
+    if values is x and flags is mask:
+        return _keep(key, x, plan)
+    return _keep(key, x, lambda x, mask, out: plan(*_readable(backend, x, mask), out))
 
 
-def _prepared(values: Tensor, *flags: Tensor | None) -> tuple[Backend, list[Any]]:
-    """The device's back end, and the input as it takes it. A compiler may choose any strides."""
-    backend = dispatch.backend_for(values.device) or dispatch.PLAIN_TORCH
-    dense = [t if t is None or t.is_contiguous() else _copied(t) for t in (values, *flags)]
-    return backend, [backend.adopt(dense[0]), *dense[1:]]
+def _reward_step(*arguments: Any) -> Tensor:
+    step, buffers, options = arguments[:5], arguments[5:12], arguments[12:]
+    key = options, *map(describe, step), *map(_address, buffers)
+    plan = _plans.get(key) or _new_reward_step(key, step, buffers, *options)
+    scaled: Tensor | None = plan(*step)
+    probes.bump_versions((*buffers[:4], buffers[-1]))
+    return step[0].new_empty(0, dtype=options[-1]) if scaled is None else scaled
 
 
-def _copied(tensor: Tensor) -> Tensor:
-    check_memory(tensor, "The input")
-    return tensor.contiguous()
+def _new_reward_step(
+    key: Hashable, step: tuple[Any, ...], buffers: tuple[Tensor, ...], work: int, dtype: torch.dtype
+) -> Plan:
+    reward = step[1]
+    state, backend = _borrowed_state(buffers, 1, *step), _backend_for(reward)
+    plan = backend.plan_reward_step(state, Task(work, dtype), _readable(backend, reward)[0])
+    return _keep(key, reward, lambda returns, *rest: plan(returns, *_readable(backend, *rest)))
 
 
-def _described(buffers: Buffers, *arguments: Tensor | None) -> tuple[Hashable, ...]:
-    addresses = [tensor.data_ptr() for tensor in buffers.values()]
-    return buffers["running_mean"].numel(), *addresses, *map(dispatch.describe, arguments)
+def _backend_for(values: Tensor) -> Backend:
+    return dispatch.backend_for(values.device) or dispatch.PLAIN_TORCH
 
 
-def _borrowed_state(buffers: Buffers, inner: int, *arguments: Tensor | None) -> State:
+def _readable(backend: Backend, values: Tensor, *flags: Tensor | None) -> list[Any]:
+    """The input as the back end takes it. A compiler may choose any strides."""
+    return [
+        backend.adopt(values.contiguous()),
+        *(f if f is None else f.contiguous() for f in flags),
+    ]
+
+
+def _borrowed_state(tensors: tuple[Tensor, ...], inner: int, *arguments: Tensor | None) -> State:
     """A kept plan must not keep memory alive: that would leak it, and break CUDA graphs' pools.
 
     It is used again only when the op is handed the same addresses, which are then alive.
@@ -135,16 +146,17 @@ def _borrowed_state(buffers: Buffers, inner: int, *arguments: Tensor | None) -> 
     for argument in arguments:
         if argument is not None:
             check_memory(argument, "The input")
-    features = buffers["running_mean"].numel()
+    buffers, features = dict(zip(_NAMES, tensors, strict=False)), tensors[0].numel()
     dispatch.check_fit(State(buffers, features, inner, UNWATCHED))
     borrowed = {name: probes.without_ownership(tensor) for name, tensor in buffers.items()}
     return State(borrowed, features, inner, UNWATCHED)
 
 
-def _keep(key: Hashable, plan: Plan) -> Plan:
+def _keep(key: Hashable, values: Tensor, plan: Plan) -> Plan:
     if len(_plans) >= dispatch.MOST_PLANS:
         _plans.clear()
-    _plans[key] = plan
+    if dispatch.backend_for(values.device):  # else the next call chooses again
+        _plans[key] = plan
     return plan
 
 

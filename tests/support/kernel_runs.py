@@ -2,7 +2,7 @@
 
 import torch
 
-from torchnorm.kernels import dispatch
+from torchnorm.kernels import custom_ops, dispatch
 
 
 class Recorded:
@@ -31,4 +31,5 @@ def record_kernel_runs(monkeypatch, device):
     assert backend is not dispatch.PLAIN_TORCH
     recorded = Recorded(backend)
     monkeypatch.setattr(dispatch, "backend_for", lambda device: recorded)
+    monkeypatch.setattr(custom_ops, "_plans", {})  # an earlier test may have had these addresses
     return recorded.means
