@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 import torchnorm
+from torchnorm.normalizers.base import learned_buffers
 
 if __name__ == "__main__":
     dist.init_process_group("gloo")
@@ -19,7 +20,7 @@ if __name__ == "__main__":
             start = time.perf_counter()
             torchnorm.sync(agent)
             seconds.append(time.perf_counter() - start)
-        sent = sum(b.nbytes for norm in agent for b in norm.learned_buffers().values())
+        sent = sum(b.nbytes for norm in agent for b in learned_buffers(norm).values())
         if dist.get_rank() == 0:
             print(
                 f"{features} features: {sent} bytes a rank, "

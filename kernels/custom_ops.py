@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import dispatch, probes, torch_backend
+from . import dispatch, torch_backend, torch_internals
 from .dispatch import describe
-from .interface import EMIT, UNWATCHED, Backend, Plan, State, Task
+from .interface import EMIT, UNWATCHED, Backend, ObservePlan, Plan, RewardPlan, State, Task
 from .memory import check_memory
 
 TAKES_ARRAYS = False
@@ -50,7 +50,7 @@ def adopt(x: Tensor) -> Tensor:
     return x if is_readable else x.to(torch_backend.work_dtype(x))
 
 
-def plan_observe(state: State, task: Task, x: Tensor, mask: Tensor | None) -> Plan:
+def plan_observe(state: State, task: Task, x: Tensor, mask: Tensor | None) -> ObservePlan:
     def run(x: Tensor, mask: Tensor | None, work: int) -> Tensor:
         sizes = state.inner, task.mask_span
         result: Tensor = torch.ops.torchnorm.observe(
@@ -68,7 +68,7 @@ def plan_observe(state: State, task: Task, x: Tensor, mask: Tensor | None) -> Pl
     return observe
 
 
-def plan_reward_step(state: State, task: Task, reward: Tensor) -> Plan:
+def plan_reward_step(state: State, task: Task, reward: Tensor) -> RewardPlan:
     def step(returns: Tensor, reward: Tensor, *flags: Tensor | None) -> Tensor | None:
         tensors = *_tensors_of(state), state.peak
         scaled = torch.ops.torchnorm.reward_step(
@@ -92,17 +92,17 @@ def _observe(x: Tensor, mask: Tensor | None, *rest: Any) -> Tensor:
     key = options, describe(x), describe(mask), buffers[0].numel(), *map(_address, buffers)
     plan = _plans.get(key) or _new_observe(key, x, mask, buffers, *options)
     y: Tensor | None = plan(x, mask, None)
-    probes.bump_versions(buffers[:4])
+    torch_internals.bump_versions(buffers[:4])
     return x.new_empty(0, dtype=options[-1]) if y is None else y
 
 
 def _new_observe(
     key: Hashable, x: Tensor, mask: Tensor | None, buffers: tuple[Tensor, ...],
     inner: int, mask_span: int, work: int, dtype: torch.dtype,
-) -> Plan:  # fmt: skip
+) -> ObservePlan:  # fmt: skip
     state, backend = _borrowed_state(buffers, inner, x, mask), _backend_for(x)
     values, flags = _readable(backend, x, mask)
-    plan = backend.plan_observe(state, Task(work, dtype, mask_span), values, flags)
+    plan: Plan = backend.plan_observe(state, Task(work, dtype, mask_span), values, flags)
     if values is x and flags is mask:
         return _keep(key, x, plan)
     return _keep(key, x, lambda x, mask, out: plan(*_readable(backend, x, mask), out))
@@ -113,13 +113,13 @@ def _reward_step(*arguments: Any) -> Tensor:
     key = options, *map(describe, step), *map(_address, buffers)
     plan = _plans.get(key) or _new_reward_step(key, step, buffers, *options)
     scaled: Tensor | None = plan(*step)
-    probes.bump_versions((*buffers[:4], buffers[-1]))
+    torch_internals.bump_versions((*buffers[:4], buffers[-1]))
     return step[0].new_empty(0, dtype=options[-1]) if scaled is None else scaled
 
 
 def _new_reward_step(
     key: Hashable, step: tuple[Any, ...], buffers: tuple[Tensor, ...], work: int, dtype: torch.dtype
-) -> Plan:
+) -> RewardPlan:
     reward = step[1]
     state, backend = _borrowed_state(buffers, 1, *step), _backend_for(reward)
     plan = backend.plan_reward_step(state, Task(work, dtype), _readable(backend, reward)[0])
@@ -148,7 +148,7 @@ def _borrowed_state(tensors: tuple[Tensor, ...], inner: int, *arguments: Tensor 
             check_memory(argument, "The input")
     buffers, features = dict(zip(_NAMES, tensors, strict=False)), tensors[0].numel()
     dispatch.check_fit(State(buffers, features, inner, UNWATCHED))
-    borrowed = {name: probes.without_ownership(tensor) for name, tensor in buffers.items()}
+    borrowed = {name: torch_internals.without_ownership(tensor) for name, tensor in buffers.items()}
     return State(borrowed, features, inner, UNWATCHED)
 
 

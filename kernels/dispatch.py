@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from . import self_check, slots, torch_backend
 from .interface import LEARN, Backend, Buffers, Plan, State, Watcher
 from .memory import ORDINARY_TENSORS, check_buffers
-from .probes import is_recording, likeness_test
+from .torch_internals import MISSING, is_recording, likeness_test
 
 BACKENDS = ("auto", "triton", "numba", "torch")
 PLAIN_TORCH = cast(Backend, torch_backend)
@@ -214,6 +214,8 @@ def _load(name: str) -> Backend:
 
 def _load_or_fall_back(name: str, device: torch.device) -> Backend:
     try:
+        if MISSING:
+            raise RuntimeError(f"this torch has no {MISSING[0]}")
         backend = _load(name)
         if name == "triton":
             self_check.compare_with_plain_torch(backend, device)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 
-class Moments(NamedTuple):
+class BatchMoments(NamedTuple):
     """Of one batch, in float64. `var` is biased, and `count` leaves out NaN and infinities."""
 
     count: Tensor  # type: ignore[assignment]
@@ -32,7 +32,7 @@ def as_vector(buffer: Tensor) -> Any:
     return buffer.numpy() if buffer.is_cpu else buffer
 
 
-def merge(batch: Moments, rows: int, old: Foreign, new: Foreign, rule: MergeRule) -> None:
+def merge(batch: BatchMoments, rows: int, old: Foreign, new: Foreign, rule: MergeRule) -> None:
     """Write `old` with `batch` added into `new`, which may be `old`, and leave `batch` blank."""
     count, mean, var = map(as_vector, old[:3])
     n, batch_mean, batch_var = map(as_vector, batch)

@@ -14,7 +14,12 @@ from torch import Tensor
 
 Values = Tensor | np.ndarray
 Buffers = dict[str, Any]  # a module's own `_buffers`
-Plan = Callable[..., Any]
+# Arguments are as users give them. A result is a tensor, an array for KEEP_ARRAYS, or else None.
+ObservePlan = Callable[[Any, Any, Tensor | None], Any]  # x, mask, out
+RewardPlan = Callable[
+    [Any, Any, Any, Any, Any], Any
+]  # returns, reward, terminated, truncated, mask
+Plan = Callable[..., Any]  # either, where they are kept together
 
 # The bits of a call's `work`.
 LEARN = 1
@@ -91,12 +96,12 @@ class Backend(Protocol):
     def adopt(self, x: Any) -> Any:
         """`x` itself if the kernels can read it as it is, else a copy that they can."""
 
-    def plan_observe(self, state: State, task: Task, x: Any, mask: Any) -> Plan:
+    def plan_observe(self, state: State, task: Task, x: Any, mask: Any) -> ObservePlan:
         """`plan(x, mask, out)` learns and normalizes. For an `out` of None it makes one.
 
         A fused plan that does not learn also takes `slopes`, and fills it with d out / d x.
         """
 
-    def plan_reward_step(self, state: State, task: Task, reward: Any) -> Plan:
+    def plan_reward_step(self, state: State, task: Task, reward: Any) -> RewardPlan:
         """`plan(returns, reward, terminated, truncated, mask)` advances `returns` in place,
         learns from them and scales `reward`. `truncated` and `mask` may be None."""

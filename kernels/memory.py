@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from .interface import Buffers
-from .probes import is_recording
+from .torch_internals import is_recording
 
 ORDINARY_TENSORS = (Tensor, nn.Parameter)
 

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from . import numba_kernels as kernels
-from .interface import EMIT, KEEP_ARRAYS, LEARN, Plan, State, Task, Values
+from .interface import EMIT, KEEP_ARRAYS, LEARN, ObservePlan, RewardPlan, State, Task, Values
 from .numba_arguments import Job, machine_code
-from .probes import bump_versions, cpu_allocator
 from .torch_backend import work_dtype
+from .torch_internals import bump_versions, cpu_allocator
 
 TAKES_ARRAYS = True
 ELEMENTS_PER_THREAD = 1 << 19  # with fewer, waking a thread costs more than it saves
@@ -54,7 +54,7 @@ def _is_for_threads(x: Values) -> bool:
     return math.prod(x.shape) >= 2 * ELEMENTS_PER_THREAD
 
 
-def plan_observe(state: State, task: Task, x: Values, mask: Values | None) -> Plan:
+def plan_observe(state: State, task: Task, x: Values, mask: Values | None) -> ObservePlan:
     job, allocate = _job(state, task, x), _allocator(task, x)
     packed = job.packed()
     element, result = _ELEMENTS[x.dtype], _ELEMENTS[task.out_dtype]
@@ -81,7 +81,7 @@ def plan_observe(state: State, task: Task, x: Values, mask: Values | None) -> Pl
     return observe
 
 
-def plan_reward_step(state: State, task: Task, reward: Values) -> Plan:
+def plan_reward_step(state: State, task: Task, reward: Values) -> RewardPlan:
     packed, allocate = _job(state, task, reward).packed(), _allocator(task, reward)
     element, result = _ELEMENTS[reward.dtype], _ELEMENTS[task.out_dtype]
     kernel = machine_code(kernels.reward_step, "float64", element, _FLAGS, _FLAGS, _FLAGS, result)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from . import foreign, slots, torch_backend
-from .foreign import Foreign, MergeRule, Moments
+from .foreign import BatchMoments, Foreign, MergeRule
 from .interface import CLEAR_AFTER_DONE, EMIT, LEARN, UNWATCHED, Backend, State, Task
 
 # Rows and features that between them reach every kernel, alone and in parts.
@@ -57,7 +57,7 @@ def _drop_in_results(device: torch.device, is_fused: bool) -> dict[str, Tensor]:
 
     rows, features = BATCHES[-1]
     x, rule = _values((rows, features), device), MergeRule(is_unbiased=True)
-    batch = Moments(*x[1:4].double())
+    batch = BatchMoments(*x[1:4].double())
     state = Foreign(torch.full((), 7, device=device), *x[4:7].clone())
     assert state.std is not None
     if is_fused:

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from . import interface, slots
-from .interface import EMIT, LEARN, Plan, State, Task
-from .probes import is_readable, untraced
+from .interface import EMIT, LEARN, ObservePlan, RewardPlan, State, Task
+from .torch_internals import is_readable, untraced
 
 TAKES_ARRAYS = False
 _SMALLEST_WEIGHT = 1e-300
@@ -73,12 +73,13 @@ def _limit(y: Tensor, setting: Settings) -> Tensor:
     return y.masked_fill(is_nan_and_on, 0.0)
 
 
-def coefficients(mean: Tensor, var: Tensor, settings: Tensor, dtype: torch.dtype) -> Tensor:
-    """Rows (high, low, scale) of `((x - high) - low) * scale`, exact in float32 at large means."""
-    return torch.stack(_coefficients(mean, divisor(var, settings, None), dtype))
+def coefficients(mean: Tensor, spread: Tensor, dtype: torch.dtype) -> Tensor:
+    """The table for `apply_constants`."""
+    return torch.stack(_coefficients(mean, spread, dtype))
 
 
 def _coefficients(mean: Tensor, spread: Tensor, dtype: torch.dtype) -> list[Tensor]:
+    """The mean as the sum of two, which keeps its precision in float32, and the scale."""
     high = mean.to(dtype)
     return [high, (mean - high.double()).to(dtype), spread.reciprocal().to(dtype)]
 
@@ -91,10 +92,22 @@ def _aligned(x: Tensor, table: Tensor, inner: int) -> tuple[Tensor, Tensor]:
     return x.reshape(-1, table.size(1), inner), table.unsqueeze(-1)
 
 
-def apply_coefficients(x: Tensor, table: Tensor, inner: int) -> Tensor:
+def _scaled(values: Tensor, table: Tensor) -> Tensor:
+    return ((values - table[0]) - table[1]) * table[2]
+
+
+def apply_constants(
+    x: Tensor, table: Tensor, inner: int, clip: float | None, zero_nan: bool
+) -> Tensor:
+    """Normalize by settings that can no longer change, as an exported file does."""
+    x = x if x.dtype == table.dtype else x.to(table.dtype)
     values, table = _aligned(x, table, inner)
-    y = ((values - table[0]) - table[1]) * table[2]
-    return y if values is x else y.view_as(x)
+    y = _scaled(values, table)
+    y = y if values is x else y.view_as(x)
+    if clip is not None:
+        clip = min(clip, torch.finfo(table.dtype).max)
+        y = y.clamp(-clip, clip)
+    return torch.where(y.isnan(), 0.0, y) if zero_nan else y
 
 
 def _for_a_graph(
@@ -109,7 +122,7 @@ def _for_a_graph(
     # Stacking makes Inductor compute the rows once, not once per element of the batch. On a GPU it
     # does so in one launch only if they all read the same buffer, which they do through `zeros`.
     values, table = _aligned(x.to(dtype), torch.stack([row + zeros for row in rows]), inner)
-    y = ((values - table[0]) - table[1]) * table[2]
+    y = _scaled(values, table)
     if y.requires_grad:
         y = _limit(y, setting)
     else:
@@ -140,13 +153,9 @@ def _for_onnx(state: State, x: Tensor) -> Tensor:
         dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
         centre = state.mean if state.peak is None else torch.zeros_like(state.mean)
         spread = divisor(state.var, state.settings, state.peak)
-        table = torch.stack(_coefficients(centre, spread, dtype))
-        values = state.settings.tolist()
-    y = apply_coefficients(x.to(dtype), table, state.inner)
-    if values[slots.CLIP_ON] > 0.5:
-        clip = min(values[slots.CLIP], torch.finfo(dtype).max)
-        y = y.clamp(-clip, clip)
-    return y.masked_fill(y != y, 0.0) if values[slots.ZERO_NAN] > 0.5 else y
+        table, values = coefficients(centre, spread, dtype), state.settings.tolist()
+    clip = values[slots.CLIP] if values[slots.CLIP_ON] > 0.5 else None
+    return apply_constants(x, table, state.inner, clip, values[slots.ZERO_NAN] > 0.5)
 
 
 def normalize(state: State, x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -184,26 +193,23 @@ def _rows(state: State, x: Tensor) -> Tensor:
 
 def _flat(values: Tensor) -> Tensor:
     """A 0-dim tensor would take the other operand's dtype. See also `store`."""
-    return values if values.dim() == 1 else values.view(-1)
+    return values if values.dim() == 1 else values.reshape(-1)
 
 
 def _per_feature(state: State, values: Tensor) -> Tensor:
     return values.view(-1, 1) if state.inner > 1 else _flat(values)
 
 
-def pool(
+def merge_into(
     count: Tensor, mean: Tensor, var: Tensor, weight: Tensor, new_mean: Tensor, new_var: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Chan's merge of two (count, mean, var). A side without weight has no effect."""
-    total = count + weight
-    safe_total = torch.where(total > 0, total, 1.0)
-    old_share, new_share, delta = count / safe_total, weight / safe_total, new_mean - mean
-    pooled_var = var * old_share + new_var * new_share + delta * delta * old_share * new_share
-    return (
-        total,
-        torch.where(weight > 0, mean + delta * new_share, mean),
-        torch.where(weight > 0, pooled_var, var),
-    )
+) -> None:
+    """Chan's merge, in place in the first three. A feature without weight stays as it is."""
+    count, mean, var, weight = _flat(count), _flat(mean), _flat(var), _flat(weight)
+    count.add_(weight)
+    share, delta = weight / count.clamp(min=_SMALLEST_WEIGHT), _flat(new_mean) - mean
+    step = delta * share
+    mean.add_(step)
+    var.addcmul_(delta, step).lerp_(_flat(new_var), share)
 
 
 def is_learning(count: Tensor, settings: Tensor, paused: Tensor) -> Tensor:
@@ -233,15 +239,10 @@ def _learn(
         batch_var = batch_var.addcmul(residue, residue, value=-1).clamp(min=0)
     _flat(state.skipped).add_((offered ^ usable).sum(dims))
 
-    # Chan's merge, in place. A feature without values has a share of 0.
-    count, mean, var = _flat(state.count), _flat(state.mean), _flat(state.var)
-    has_values = n.sign()
+    count, has_values = _flat(state.count), n.sign()
     weight = torch.where(setting.is_off[slots.PER_BATCH], n, has_values)
-    count.addcmul_(count * has_values, setting.value[slots.MOMENTUM], value=-1).add_(weight)
-    share, delta = weight / count.clamp(min=_SMALLEST_WEIGHT), batch_mean - mean
-    step = delta * share
-    mean.add_(step)
-    var.addcmul_(delta, step).lerp_(batch_var, share)
+    count.addcmul_(count * has_values, setting.value[slots.MOMENTUM], value=-1)
+    merge_into(count, state.mean, state.var, weight, batch_mean, batch_var)
     return kept
 
 
@@ -250,7 +251,7 @@ def adopt(x: Tensor) -> Tensor:
     return x if x.is_floating_point() and x.element_size() > 1 else x.to(work_dtype(x))
 
 
-def plan_observe(state: State, task: Task, x: Tensor, mask: Tensor | None) -> Plan:
+def plan_observe(state: State, task: Task, x: Tensor, mask: Tensor | None) -> ObservePlan:
     def observe(x: Tensor, mask: _Optional, out: _Optional) -> _Optional:
         is_watched, setting = _look_before(state), _with_flags(state.settings)
         if task.work & LEARN:
@@ -271,7 +272,7 @@ def plan_observe(state: State, task: Task, x: Tensor, mask: Tensor | None) -> Pl
     return observe
 
 
-def plan_reward_step(state: State, task: Task, reward: Tensor) -> Plan:
+def plan_reward_step(state: State, task: Task, reward: Tensor) -> RewardPlan:
     def step(
         returns: Tensor, reward: Tensor, terminated: Tensor, truncated: _Optional, mask: _Optional
     ) -> _Optional:

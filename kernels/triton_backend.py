@@ -8,8 +8,8 @@ from torch import Tensor
 
 from . import triton_kernels as kernels
 from . import triton_tiling
-from .interface import EMIT, KEEP_ARRAYS, LEARN, WIDE, Plan, State, Task
-from .probes import bump_versions
+from .interface import EMIT, KEEP_ARRAYS, LEARN, WIDE, ObservePlan, RewardPlan, State, Task
+from .torch_internals import bump_versions
 from .triton_launch import Launch
 from .triton_tiling import Tiling
 
@@ -24,7 +24,7 @@ def adopt(x: Tensor) -> Tensor:
     return x.view(torch.uint8) if x.dtype == torch.bool else x
 
 
-def plan_observe(state: State, task: Task, x: Tensor, mask: Tensor | None) -> Plan:
+def plan_observe(state: State, task: Task, x: Tensor, mask: Tensor | None) -> ObservePlan:
     samples, dtype, emits = x.numel() // state.features, task.out_dtype, task.work & EMIT
     learned, buffers = state.picker(), state.buffers
     learn = normalize = None
@@ -116,7 +116,7 @@ def _finishing(
     return new_scratch, launches
 
 
-def plan_reward_step(state: State, task: Task, reward: Tensor) -> Plan:
+def plan_reward_step(state: State, task: Task, reward: Tensor) -> RewardPlan:
     envs, dtype, emits = reward.numel(), task.out_dtype, task.work & EMIT
     learned, buffers = state.picker(), state.buffers
     launches = _stepping(state, envs, task.work & ~(EMIT | KEEP_ARRAYS | WIDE), bool(emits))

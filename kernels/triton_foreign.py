@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .foreign import Foreign, MergeRule, Moments
+from .foreign import BatchMoments, Foreign, MergeRule
 from .triton_blocks import Block, pool
 from .triton_launch import Launch
 
@@ -77,7 +77,7 @@ def normalize_foreign(
 
 def plan_merge(
     rows: int, example: Foreign, rule: MergeRule
-) -> Callable[[Moments, Foreign, Foreign], None]:
+) -> Callable[[BatchMoments, Foreign, Foreign], None]:
     """`plan(batch, old, new)`, for contiguous buffers like `example`."""
     until = _NEVER if rule.until is None else math.ceil(min(rule.until, _NEVER))
     features, device = example.mean.numel(), example.mean.device

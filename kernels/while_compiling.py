@@ -6,17 +6,15 @@ Import this only from code that is being compiled: it imports Dynamo, which take
 import importlib.util
 
 import torch
-from torch._dynamo.exc import TorchRuntimeError
-from torch._dynamo.symbolic_convert import InstructionTranslator
 
-from . import dispatch, probes
+from . import dispatch, torch_internals
 
 # On 2.4, Inductor gives wrong results for buffers that share a storage. 2.5 and 2.6 are untested.
 OLDEST_WITH_CUSTOM_OPS = "2.7"
 
 
-class WrongShape(TorchRuntimeError, ValueError):
-    """Dynamo lets its own errors through. Others it reports without their message."""
+class WrongShape(torch_internals.error_that_dynamo_passes_on(), ValueError):  # type: ignore[misc]
+    pass
 
 
 @torch.compiler.assume_constant_result
@@ -27,13 +25,16 @@ def refuse(message: str) -> None:
 @torch.compiler.assume_constant_result
 def may_use_custom_ops(device_type: str) -> bool:
     """An exported file must run without torchnorm, and `torch.func` has no rules for the ops."""
-    if torch.__version__ < OLDEST_WITH_CUSTOM_OPS or _is_exporting() or probes.is_transforming():
+    if (
+        torch.__version__ < OLDEST_WITH_CUSTOM_OPS
+        or torch_internals.MISSING
+        or not torch_internals.CAN_BORROW_MEMORY
+        or torch.compiler.is_exporting()
+        or torch_internals.is_dynamo_exporting()
+        or torch_internals.is_transforming()
+    ):
         return False
     requested, native = dispatch.requested_backend(), dispatch.NATIVE.get(device_type)
     if requested == "auto":
         return native is not None and importlib.util.find_spec(native) is not None
     return requested != "torch"
-
-
-def _is_exporting() -> bool:
-    return torch.compiler.is_exporting() or InstructionTranslator.current_tx().output.export

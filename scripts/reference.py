@@ -16,7 +16,9 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 from torchnorm import cli
-from torchnorm.training._trainers import TRAINERS
+from torchnorm.agents.base import Agent
+from torchnorm.cli.commands import COMMANDS
+from torchnorm.training.algorithms import TRAINERS
 
 MODULES = [
     "torchnorm",
@@ -30,12 +32,11 @@ MODULES = [
     "torchnorm.importers",
 ]
 RESULTS = {
-    "torchnorm.evaluate.Evaluation": "The result of evaluate",
-    "torchnorm.diagnose.Report": "The report of diagnose",
-    "torchnorm.diagnose.Finding": "A finding of diagnose",
-    "torchnorm.verify._report.Report": "The report of verify",
-    "torchnorm.verify._report.Finding": "A finding of verify",
-    "torchnorm.importers._statistics.Imported": "Imported statistics",
+    "torchnorm.checking.evaluation.Evaluation": "The result of evaluate",
+    "torchnorm.checking.findings.Report": "The report of verify",
+    "torchnorm.checking.findings.Diagnosis": "The report of diagnose",
+    "torchnorm.checking.findings.Finding": "A finding",
+    "torchnorm.importers.statistics.Imported": "Imported statistics",
     "torchnorm.envs.source.Transition": "A step",
     "torchnorm.envs.source.Episode": "An episode",
 }
@@ -52,11 +53,10 @@ class Entry(NamedTuple):
 
 def entries_of(module_name: str) -> Iterator[Entry]:
     module = importlib.import_module(module_name)
+    if module_name == "torchnorm.agents":  # it explains the arguments that all agents take
+        yield Entry("torchnorm.agents.base.Agent", "Agent", Agent)
     for name in module.__all__:
-        value, public = getattr(module, name), f"{module_name}.{name}"
-        # To a reader of the source, `torchnorm.export` is the submodule and not its function.
-        is_shadowed = value.__module__ == public
-        yield Entry(f"{public}.{name}" if is_shadowed else public, public, value)
+        yield Entry(f"{module_name}.{name}", f"{module_name}.{name}", getattr(module, name))
 
 
 def result_entries() -> Iterator[Entry]:
@@ -135,9 +135,7 @@ def hyperparameters() -> str:
 
 
 def commands() -> str:
-    return "\n".join(
-        f"## torchnorm {name}\n\n```text\n{_help_of(name)}```\n" for name in cli._COMMANDS
-    )
+    return "\n".join(f"## torchnorm {name}\n\n```text\n{_help_of(name)}```\n" for name in COMMANDS)
 
 
 def _help_of(command: str) -> str:
@@ -152,7 +150,7 @@ def _help_of(command: str) -> str:
 
 def flags_of(command: str) -> Iterator[str]:
     """From the command's signature, so that the check does not rely on `--help` itself."""
-    for parameter in inspect.signature(cli._COMMANDS[command]).parameters.values():
+    for parameter in inspect.signature(COMMANDS[command]).parameters.values():
         if dataclasses.is_dataclass(parameter.annotation):
             names = [field.name for field in dataclasses.fields(parameter.annotation)]
         else:
@@ -169,7 +167,7 @@ def missing_from(pages: str) -> list[str]:
         wanted += [f"{algorithm}.{field.name}" for field in dataclasses.fields(config)]
     anchors = set(re.findall(r'id="([^"]+)"', pages))
     missing = [name for name in wanted if name not in anchors]
-    for command in cli._COMMANDS:
+    for command in COMMANDS:
         anchor = f"torchnorm-{command.replace(' ', '-')}"
         section = pages.partition(f'<h2 id="{anchor}"')[2].partition("</pre>")[0]
         shown = re.findall(r"--[\w-]+", html.unescape(section))

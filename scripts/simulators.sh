@@ -12,5 +12,5 @@ for package in mjlab==1.6.1 envpool==1.2.5; do
         touch "$folder/.ready"
     fi
     "$folder/bin/python" -c "import $name"  # the tests would skip without it
-    "$folder/bin/python" -m pytest -q -rP --disable-warnings -m slow -k "$name" tests/simulators
+    "$folder/bin/python" -m pytest -q -rP --disable-warnings -m slow -k "$name" tests/envs/test_real_simulators.py
 done

@@ -6,7 +6,8 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}
 
-MODULES=(tests/test_{normalizer,obs,reward,value,nested,tie,habits,compile,export}.py
+MODULES=(tests/normalizers/test_{base,obs,reward,value,dicts_and_tuples,tying}.py
+    tests/normalizers/test_{copies_and_casts,compile}.py tests/exporting
     tests/kernels/test_custom_ops.py)
 RESUME=(tests/training/test_resume{,_batches}.py)
 
@@ -37,8 +38,8 @@ make_oldest() {  # CleanRL's own pins. Installing torchnorm must not move them.
 oldest() {
     once .venv-oldest make_oldest
     .venv-oldest/bin/python -m pytest -q "${MODULES[@]}" "${RESUME[@]}" \
-        tests/kernels/test_{backends,properties,compilation,launch}.py tests/test_old_gymnasium.py \
-        tests/stories/test_{old_versions,cleanrls_script}.py \
+        tests/kernels/test_{backends,properties,compilation,launch}.py tests/envs/test_old_gymnasium.py \
+        tests/installing/test_old_versions.py tests/manual/test_cleanrls_script.py \
         -k 'not (sm_100 or gfx942)'  # targets that this Triton cannot build
 }
 
@@ -59,7 +60,7 @@ test_middle() {  # conda-forge's Inductor looks for its headers under CONDA_PREF
 
 compile() {  # CI's share: Dynamo changes more between versions than anything else does.
     once .venv-middle make_middle
-    test_middle -n 2 tests/test_compile.py tests/kernels/test_custom_ops.py
+    test_middle -n 2 tests/normalizers/test_compile.py tests/kernels/test_custom_ops.py
 }
 
 middle() {

@@ -1,21 +1,20 @@
 """Observation and reward normalizers whose statistics are saved with the agent."""
 
-from torchnorm import _startup, _without_symlinks  # noqa: F401  (these must come first)
-from torchnorm.concat import ConcatObs
-from torchnorm.diagnose import diagnose
-from torchnorm.distributed.ddp import prepare_ddp
-from torchnorm.distributed.sync import sync
-from torchnorm.evaluate import evaluate
-from torchnorm.export import export
+from torchnorm import _compat, cli  # noqa: F401  (these must come first)
+from torchnorm.checking.diagnosis import diagnose
+from torchnorm.checking.evaluation import evaluate
+from torchnorm.checking.verification import verify
+from torchnorm.exporting import export
 from torchnorm.files import CheckpointError
-from torchnorm.normalizer import frozen
-from torchnorm.obs import ObsNorm
-from torchnorm.reward import RewardNorm
+from torchnorm.normalizers.base import frozen
+from torchnorm.normalizers.concat import ConcatObs
+from torchnorm.normalizers.distributed.sync import prepare_ddp, sync
+from torchnorm.normalizers.obs import ObsNorm
+from torchnorm.normalizers.reward import RewardNorm
+from torchnorm.normalizers.stats import RunningMeanStd
+from torchnorm.normalizers.tying import tie
+from torchnorm.normalizers.value import PercentileScale, PopArt, ValueNorm
 from torchnorm.saving import load, save
-from torchnorm.stats import RunningMeanStd
-from torchnorm.tying import tie
-from torchnorm.value import PercentileScale, PopArt, ValueNorm
-from torchnorm.verify import verify
 
 __version__ = "0.2.0"
 __all__ = [

@@ -1,13 +1,15 @@
-"""Checks the options that users pass, and turns them into built-in Python values."""
+"""The rules for options. Each checks what a user passed, and gives it as a built-in value."""
 
 import difflib
+import functools
 import math
 import numbers
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from typing import Any, TypeGuard
 
 import numpy as np
 
+Rule = Callable[[str, object], object]  # from an option's name and value to its plain form
 MAX_LAYERS = 100
 _WORDS = {"true": True, "false": False}
 
@@ -17,7 +19,7 @@ def _unboxed(value: Any) -> Any:
     return value.item() if getattr(value, "ndim", None) == 0 else value
 
 
-def flag(name: str, value: Any) -> bool:
+def flag(name: str, value: object) -> bool:
     value = _unboxed(value)
     if isinstance(value, str) and value.lower() in _WORDS:
         return _WORDS[value.lower()]
@@ -26,24 +28,63 @@ def flag(name: str, value: Any) -> bool:
     raise ValueError(f"{name} must be True or False, got {value!r}")
 
 
-def is_number(value: Any) -> bool:
+def is_number(value: object) -> TypeGuard[float]:
     return isinstance(value, numbers.Real) and math.isfinite(value)
 
 
-def number(
-    name: str, value: Any, whole: bool = False, low: float | None = None, high: float = math.inf
-) -> Any:
-    """Between `low` and `high`; without `low`, above 0."""
+def _refusal(name: str, value: object, kind: str, low: float, high: float) -> ValueError:
+    if high < math.inf:
+        kind = f"between {low:g} and {high:g}"
+    elif low > -math.inf:
+        kind += f", {low:g} or more"
+    return ValueError(f"{name} must be {kind}, got {value!r}")
+
+
+def number(name: str, value: object, low: float = -math.inf, high: float = math.inf) -> float:
     value = _unboxed(value)
-    fits = is_number(value) and not (whole and value % 1)
-    if not (fits and (value > 0 if low is None else low <= value <= high)):
-        wanted = "an integer" if whole else "a number"
-        if high < math.inf:
-            wanted = f"between {low:g} and {high:g}"
-        elif low != -math.inf:
-            wanted += " above 0" if low is None else f", {low:g} or more"
-        raise ValueError(f"{name} must be {wanted}, got {value!r}")
-    return int(value) if whole else float(value)
+    if not (is_number(value) and low <= value <= high):
+        raise _refusal(name, value, "a number", low, high)
+    return float(value)
+
+
+def integer(name: str, value: object, low: float = -math.inf, high: float = math.inf) -> int:
+    value = _unboxed(value)
+    if not (is_number(value) and low <= value <= high) or value % 1:
+        raise _refusal(name, value, "an integer", low, high)
+    return int(value)
+
+
+def positive(name: str, value: object, high: float = math.inf) -> float:
+    value = _unboxed(value)
+    if not (is_number(value) and 0 < value <= high):
+        limit = f" and at most {high:g}" if high < math.inf else ""
+        raise ValueError(f"{name} must be a number above 0{limit}, got {value!r}")
+    return float(value)
+
+
+fraction = functools.partial(number, low=0, high=1)
+at_least_zero = functools.partial(number, low=0)
+count = functools.partial(integer, low=1)
+count_or_zero = functools.partial(integer, low=0)
+
+
+def or_none(rule: Rule) -> Rule:
+    return lambda name, value: None if value is None else rule(name, value)
+
+
+def or_word(word: str, rule: Rule) -> Rule:
+    return lambda name, value: (
+        word if isinstance(value, str) and value == word else rule(name, value)
+    )
+
+
+def one_of(*choices: str) -> Rule:
+    def choice(name: str, value: object) -> str:
+        if not isinstance(value, str) or value not in choices:
+            raise ValueError(f"{name} must be one of {', '.join(choices)}; got {value!r}")
+        return str(value)
+
+    return choice
 
 
 def layer_sizes(name: str, value: Any) -> tuple[int, ...]:
@@ -57,7 +98,7 @@ def layer_sizes(name: str, value: Any) -> tuple[int, ...]:
     return tuple(map(int, sizes))
 
 
-def keys(name: str, value: Any) -> tuple[Any, ...] | None:
+def keys(name: str, value: object) -> tuple[Hashable, ...] | None:
     """One string stands for one key."""
     if value is None:
         return None
@@ -83,12 +124,6 @@ def bounds(name: str, value: Any) -> tuple[Any, Any] | None:
 
 def _one_or_tuple(values: Sequence[float]) -> Any:
     return values[0] if len(values) == 1 else tuple(values)
-
-
-def choice(name: str, value: Any, choices: Collection[str]) -> str:
-    if not isinstance(value, str) or value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(choices)}; got {value!r}")
-    return str(value)
 
 
 def unknown(owner: str, name: str, known: Collection[str], aliases: Mapping[str, str]) -> TypeError:

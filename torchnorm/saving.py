@@ -2,39 +2,45 @@
 
 import copy
 import dataclasses
+import itertools
 import math
 import statistics
 import warnings
 from collections import OrderedDict
 from collections.abc import Mapping
-from typing import Any, TypeVar, overload
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 import torch
 from torch import nn
 
 from torchnorm import files
-from torchnorm.acting import Act, Actor, actor_in, opened, own_randomness
-from torchnorm.agents._base import Agent, unpack
-from torchnorm.agents._compiled import uncompiled, uncompiled_key
-from torchnorm.agents._files import agent_content, agent_in
-from torchnorm.envs import protocols
-from torchnorm.envs.batch import BatchSource
+from torchnorm._compat.torch_internals import uncompiled, uncompiled_key
+from torchnorm.agents.base import Agent, agent_content, agent_in, restore_agent, unpack
+from torchnorm.checking.actors import Act, Performance, actor_in, own_randomness
+from torchnorm.checking.playing import fixed_seeds, play
+from torchnorm.checking.probe import MAX_BYTES, Probe, Recorder, make_probe, read_probe
+from torchnorm.envs.making import opened
 from torchnorm.envs.record import Record, record_of
-from torchnorm.envs.serial import SerialSource
-from torchnorm.envs.source import Source
 from torchnorm.envs.stack import normalized_by
 from torchnorm.files import archive
-from torchnorm.probe import MAX_BYTES, Probe, Recorder, make_probe, read_probe
+from torchnorm.normalizers.inputs import as_tensor
 from torchnorm.spaces import Spec
+
+if TYPE_CHECKING:
+    from torchnorm.training.trainer import Trainer
 
 Module = TypeVar("Module", bound=nn.Module)
 Device = str | torch.device | None
 MAX_STEPS_FOR_A_RETURN = 3000
-_SEED = 0
+_CPU = torch.device("cpu")
 
 
 def save(
-    agent_or_trainer: Any, path: files.FilePath, *, env: Any = None, policy: Act | None = None
+    agent_or_trainer: "nn.Module | Trainer",
+    path: files.FilePath,
+    *,
+    env: Any = None,
+    policy: Act | None = None,
 ) -> None:
     """Save an agent, a trainer or any module in one file. A failed save leaves an old file intact.
 
@@ -72,7 +78,9 @@ def save(
 def load(path: files.FilePath, device: Device = None, *, into: None = None) -> Agent: ...
 @overload
 def load(path: files.FilePath, device: Device = None, *, into: Module) -> Module: ...
-def load(path: files.FilePath, device: Device = None, *, into: Any = None) -> Any:
+def load(
+    path: files.FilePath, device: Device = None, *, into: nn.Module | None = None
+) -> nn.Module:
     """Load the agent in a file, or fill a module of yours from it, and return that.
 
     Args:
@@ -112,18 +120,18 @@ def _played_sections(module: nn.Module, env: Any, policy: Act | None) -> dict[st
             "action_space": actor.action_spec.to_plain(),
         }
     }
-    source, returns = source_for(actor, env), list[float]()
-    recorder = Recorder(source, actor.obs_spec, actor.action_spec)
+    recorder, returns = Recorder(actor.obs_spec, actor.action_spec), list[float]()
     with actor.without_learning(), own_randomness(actor.device):
-        for _ in range(MAX_STEPS_FOR_A_RETURN):
+        moments, was_finite = play(env, Performance(actor), fixed_seeds()), True
+        for moment in itertools.islice(moments, MAX_STEPS_FOR_A_RETURN):
+            if was_finite and not _is_finite(moment.action):
+                raise ValueError("The policy gives NaN actions. Leave out env= to save it anyway.")
+            was_finite = all(map(_is_finite, moment.entries(actor.obs_spec, rows=None)))
+            recorder.record_moment(moment)
+            # In a batch, the first episodes to end would be the shortest, so follow one.
+            returns += [one.total_reward for one in moment.episodes if one.env == 0]
             if recorder.phase == "done" and returns:
                 break
-            actions = actor.act_on_batch(source.observation(), deterministic=True)
-            if not actions.isfinite().all():
-                raise ValueError("The policy gives NaN actions. Leave out env= to save it anyway.")
-            recorder.record(source.step(actions))
-            # In a batch, the first episodes to end would be the shortest, so follow one.
-            returns += [one.total_reward for one in source.finished_episodes() if one.env == 0]
     if (trace := recorder.trace()) is None:
         warnings.warn(
             f"The file gets no probe: the steps gave NaN, or one takes over {MAX_BYTES:,} bytes.",
@@ -134,14 +142,11 @@ def _played_sections(module: nn.Module, env: Any, policy: Act | None) -> dict[st
     return {**sections, "probe": probe.to_plain()}
 
 
-def source_for(actor: Actor, env: Any) -> Source:
-    specs = actor.obs_spec, actor.action_spec
-    if protocols.is_batched(env):
-        return BatchSource(env, *specs, actor.device, _SEED, bootstraps=False)
-    return SerialSource([env], *specs, actor.device, (_SEED,), whole_history=False)
+def _is_finite(values: Any) -> bool:
+    return values is None or bool(as_tensor(values, _CPU).isfinite().all())
 
 
-def _module_in(content: Any, path: files.FilePath, into: Any) -> Any:
+def _module_in(content: Any, path: files.FilePath, into: nn.Module | None) -> nn.Module:
     if into is not None and not isinstance(into, nn.Module):
         raise TypeError(f"into= takes an nn.Module, got {type(into).__name__}.")
     with files.blaming(path):
@@ -149,7 +154,7 @@ def _module_in(content: Any, path: files.FilePath, into: Any) -> Any:
             return agent_in(content)
         description, state = unpack(content)
         if isinstance(inner := uncompiled(into), Agent):
-            inner.restore_from(description, state)
+            restore_agent(inner, description, state)
         else:
             _fill(inner, state)
     return into

@@ -1,13 +1,24 @@
-"""Shapes, spaces (gymnasium's, mjlab's) and TorchRL's specs as plain data. None is imported."""
+"""The structure of an observation: its space as plain data, and reaching into it by key.
 
+A space may be gymnasium's or mjlab's, a TorchRL spec or a shape. None of those is imported.
+"""
+
+import copy
 import dataclasses
 import math
 import operator
 import urllib.parse
-from collections.abc import Hashable, Iterator, Mapping
+from collections import OrderedDict, UserDict
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
+
+Path = tuple[Hashable, ...]
+
+# Dynamo in torch 2.4 to 2.7 cannot trace `isinstance(x, tuple | list)`.
+_SEQUENCES = (tuple, list)
+_DICTS = (dict, UserDict)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +49,7 @@ class Spec:
         low, high = self.bounds()
         return [int(n) for n in np.ravel(high - low + 1)]
 
-    def leaves(self, path: tuple[Hashable, ...] = ()) -> list[tuple[tuple[Hashable, ...], "Spec"]]:
+    def leaves(self, path: Path = ()) -> list[tuple[Path, "Spec"]]:
         if not self.is_nested:
             return [(path, self)]
         return [leaf for key, entry in self.entries for leaf in entry.leaves((*path, key))]
@@ -81,6 +92,11 @@ def assemble(spec: Spec, leaves: Iterator[Any]) -> Any:
         return next(leaves)
     entries = {key: assemble(entry, leaves) for key, entry in spec.entries}
     return entries if spec.kind == "Dict" else tuple(entries.values())
+
+
+def map_entries(function: Callable[[Any], Any], observation: Any, spec: Spec) -> Any:
+    """The observation with `function` applied to each of the entries that `spec` has."""
+    return assemble(spec, (function(pick(observation, path)) for path, _ in spec.leaves()))
 
 
 def entry_name(key: Hashable) -> str:
@@ -184,3 +200,58 @@ def _compact(bound: Any, shape: tuple[int, ...]) -> tuple[float, ...]:
     if (values == values.flat[0]).all():
         return (float(values.flat[0]),)
     return tuple(np.broadcast_to(values, shape).ravel().tolist())
+
+
+def path_text(path: Path) -> str:
+    return "".join(f"[{key!r}]" for key in path)
+
+
+def paths_under(key: Hashable, paths: list[Path]) -> list[Path]:
+    """A tuple is a nested key, unless it is itself a key of the outermost dict."""
+    found = [path for path in paths if path[:1] == (key,)]
+    if found or not isinstance(key, tuple):
+        return found
+    return [path for path in paths if path[: len(key)] == key]
+
+
+def pick(container: Any, path: Path, name: str = "observation") -> Any:
+    for depth, key in enumerate(path):
+        if isinstance(container, _SEQUENCES):
+            keys: Any = range(len(container))
+        elif isinstance(container, dict) or hasattr(container, "keys"):  # as Dynamo 2.4 needs
+            keys = container.keys()
+        else:
+            raise TypeError(
+                f"Expected a dict or tuple that holds {path_text(path)}, "
+                f"but {name}{path_text(path[:depth])} is a {type(container).__name__}."
+            )
+        if key not in keys:
+            raise KeyError(
+                f"The {name} has no {path_text(path[: depth + 1])}; it has {list(keys)}."
+            )
+        container = container[key]
+    return container
+
+
+def with_entries(container: Any, entries: dict[Any, Any], order: tuple[Hashable, ...]) -> Any:
+    """A copy of `container` in which `entries` replace its own. Dicts come in `order`."""
+    if isinstance(container, _SEQUENCES):
+        items = [entries.get(i, item) for i, item in enumerate(container)]
+        kind: Any = type(container)
+        return kind(*items) if hasattr(container, "_fields") else kind(items)
+    if not isinstance(container, dict) and hasattr(container, "batch_size"):  # a TensorDict
+        result = container.copy()
+        for key, value in entries.items():
+            result.set(key, value)
+        return result
+    ordered = {key: container[key] for key in order if key in container}
+    ordered.update(container)
+    ordered.update(entries)
+    if type(container) is dict or not isinstance(container, _DICTS):
+        return ordered
+    if type(container) is OrderedDict:  # which compiles
+        return OrderedDict(ordered)
+    same_kind = copy.copy(container)
+    same_kind.clear()
+    same_kind.update(ordered)
+    return same_kind

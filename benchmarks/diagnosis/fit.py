@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks.diagnosis import agents, faults
-from torchnorm.diagnose import constant_features, statistics_of
-from torchnorm.explanations import FITTED, Columns, Constants, Explanation, Statistics, explain
+from torchnorm.checking.diagnosis import constant_features, statistics_of
+from torchnorm.checking.explanations import FITTED, Constants, Explanation, Learned, Seen, explain
 
 PRICE_OF_ALARM, PRICE_OF_WRONG_CAUSE, PRICE_OF_SILENCE = 15.0, 1.5, 1.0
 LEAST_GAIN = 5.0  # so that a constant does not move for one lucky case
@@ -21,8 +21,8 @@ MARGINS = {"cost_of_normalized": 1.0, "cost_of_permutation": 1.0}
 
 class Trial(NamedTuple):
     cause: str | None
-    seen: Columns
-    known: Statistics
+    seen: Seen
+    known: Learned
 
 
 def trials() -> list[Trial]:
@@ -30,9 +30,9 @@ def trials() -> list[Trial]:
     for _, norm, x in agents.for_fitting():
         usable = np.flatnonzero(~constant_features(norm))
         known = statistics_of(norm, usable)
-        found.append(Trial(None, Columns(x[:, usable]), known))
+        found.append(Trial(None, Seen(x[:, usable]), known))
         for fault in faults.in_the_observations(norm, x, rng, draws=1):
-            found.append(Trial(fault.cause, Columns(fault.observations[:, usable]), known))
+            found.append(Trial(fault.cause, Seen(fault.observations[:, usable]), known))
     return found
 
 

@@ -8,8 +8,9 @@ import pytest
 import torch
 from gymnasium.spaces import Box, Dict
 
-from torchnorm import ObsNorm, RewardNorm, ValueNorm, alerts
+from torchnorm import ObsNorm, RewardNorm, ValueNorm
 from torchnorm.kernels import torch_backend
+from torchnorm.normalizers import alerts
 
 pytestmark = pytest.mark.filterwarnings("error")
 KINDS = [lambda: ObsNorm(()), RewardNorm, ValueNorm]

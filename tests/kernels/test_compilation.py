@@ -10,7 +10,8 @@ from tests.support.absent_gpu import TARGETS, compile_launch, resources
 from tests.support.planted import plant_fault
 from torchnorm import ObsNorm, RewardNorm
 from torchnorm.kernels import dispatch, triton_backend, triton_foreign, triton_launch
-from torchnorm.kernels.foreign import Foreign, MergeRule, Moments
+from torchnorm.kernels.foreign import Foreign, MergeRule
+from torchnorm.normalizers.stats import Moments
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="swaps out Triton's driver")
 

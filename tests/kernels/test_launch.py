@@ -7,7 +7,8 @@ import triton
 from tests.support.absent_gpu import AbsentDriver
 from torchnorm import ObsNorm, RewardNorm
 from torchnorm.kernels import dispatch, triton_backend, triton_foreign, triton_launch, triton_tiling
-from torchnorm.kernels.foreign import Foreign, MergeRule, Moments
+from torchnorm.kernels.foreign import Foreign, MergeRule
+from torchnorm.normalizers.stats import Moments
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="swaps out Triton's driver")
 LAUNCHED = []  # Triton keeps a kernel's first launcher for good

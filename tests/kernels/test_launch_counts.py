@@ -12,7 +12,7 @@ from tests.support.processes import python
 from torchnorm import ObsNorm, RewardNorm, ValueNorm
 from torchnorm.adapters.rsl_rl import EmpiricalNormalization
 from torchnorm.adapters.skrl import RunningStandardScaler
-from torchnorm.kernels import dispatch, probes, triton_backend, triton_launch
+from torchnorm.kernels import dispatch, torch_internals, triton_backend, triton_launch
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="swaps out Triton's driver")
 ONLY_ALLOCATE = ("empty", "new_empty", "empty_like", "detach", "alias")
@@ -35,7 +35,9 @@ def launches_of(monkeypatch):
     launched = []
     monkeypatch.setattr(dispatch, "backend_for", lambda device: triton_backend)
     monkeypatch.setattr(triton_launch, "ordinary_launch", lambda k, *_: launched.append(k.__name__))
-    monkeypatch.setattr(probes, "_dispatch_modes", lambda: 0)  # or counting would mean plain torch
+    monkeypatch.setattr(
+        torch_internals, "_dispatch_modes", lambda: 0
+    )  # or counting would mean plain torch
     treat_the_cpu_as_a_gpu(monkeypatch)
 
     def launches_of(call):

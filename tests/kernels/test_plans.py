@@ -6,8 +6,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support.truth import assert_close, assert_same, assert_statistics, normalized, snapshot
-from torchnorm import ObsNorm, RewardNorm, stats
+from torchnorm import ObsNorm, RewardNorm
 from torchnorm.kernels import dispatch
+from torchnorm.normalizers import stats
 
 VIEWS = [
     lambda x: x[:, :4].contiguous(),

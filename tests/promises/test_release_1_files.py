@@ -19,8 +19,8 @@ from tests.support.truth import assert_close, assert_same
 from torchnorm.agents import PPOAgent
 from torchnorm.training import resume
 
-FILES = Path(__file__).parents[1] / "format_1"
-PICKLES = Path(__file__).parents[1] / "release_1"
+FILES = Path(__file__).parents[1] / "data" / "format_1"
+PICKLES = Path(__file__).parents[1] / "data" / "release_1"
 X = torch.arange(12.0).view(4, 3)
 
 

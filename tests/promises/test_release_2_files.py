@@ -23,8 +23,8 @@ from tests.support.truth import assert_close
 from torchnorm.adapters.sb3 import normalized
 from torchnorm.training import TQC, resume
 
-FILES = Path(__file__).parents[1] / "format_2"
-PICKLES = Path(__file__).parents[1] / "release_2"
+FILES = Path(__file__).parents[1] / "data" / "format_2"
+PICKLES = Path(__file__).parents[1] / "data" / "release_2"
 X = torch.arange(12.0).view(4, 3)
 
 

@@ -9,10 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from torchnorm.cli import _COMMANDS, _runs
-from torchnorm.training._config import PPOConfig, SACConfig
-from torchnorm.training.algorithms.td3 import TD3Config
-from torchnorm.training.algorithms.tqc import TQCConfig
+from torchnorm.cli import runs
+from torchnorm.cli.commands import COMMANDS
+from torchnorm.training.algorithms import TRAINERS
 
 PINNED = sorted(Path(__file__).parent.glob("release_*_surface.txt"))
 PACKAGES = ["", ".agents", ".importers", ".training", ".wrappers", ".wrappers.vector"]
@@ -44,11 +43,11 @@ def surface():
             for member in own_members(value) if inspect.isclass(value) else []:
                 attribute = getattr(value, member)
                 yield f"{path}.{member}{signature(attribute) if callable(attribute) else ''}"
-    for options in (PPOConfig, SACConfig, TQCConfig, TD3Config, _runs.Run):
+    for options in (*(kind.ALGORITHM.CONFIG for kind in TRAINERS.values()), runs.Run):
         yield from (
             f"{options.__name__}.{f.name}={f.default!r}" for f in dataclasses.fields(options)
         )
-    yield from (f"torchnorm {name} {signature(function)}" for name, function in _COMMANDS.items())
+    yield from (f"torchnorm {name} {signature(function)}" for name, function in COMMANDS.items())
 
 
 def split(line):

@@ -29,7 +29,7 @@ from tests.support.absent_gpu import AbsentDriver
 from tests.support.runs import short_run
 from tests.support.simulators import Pendulums
 from torchnorm import ObsNorm, RewardNorm
-from torchnorm.training.algorithms import base
+from torchnorm.training import algorithm
 
 CUDA = torch.device("cuda", 0)
 H100 = types.SimpleNamespace(
@@ -69,12 +69,12 @@ def recorded_graphs():
     recording(obs_norm.update, "update")(x)
     recording(obs_norm.observe, "observe")(x, x[:, 0] > 0)
     recording(reward_norm.observe, "reward step")(x[:, 0].clone(), x[:, 1] > 0)
-    envs = base.LEAST_ENVS_TO_COMPILE
+    envs = algorithm.LEAST_ENVS_TO_COMPILE
     for kind, options in {
         "ppo": {"num_steps": 3},
         "sac": {"buffer_size": 4096, "anneal_lr": False},
     }.items():
-        base.compiled = lambda f, device, kind=kind: recording(f, f"{kind} {f.__name__}")
+        algorithm.compiled = lambda f, device, kind=kind: recording(f, f"{kind} {f.__name__}")
         trainer = short_run(kind, env_fn=lambda: Pendulums(envs, "cpu"), compile=True, **options)
         trainer.learn(envs * (3 if kind == "ppo" else 8))
     return graphs

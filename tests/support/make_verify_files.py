@@ -1,4 +1,4 @@
-"""Writes tests/verify/other_versions/ with the torch and gymnasium that run this module."""
+"""Writes tests/data/other_versions/ with the torch and gymnasium that run this module."""
 
 import gymnasium as gym
 import torch
@@ -10,7 +10,7 @@ from tests.support.runs import short_run
 CLASSIC = ["CartPole-v1", "Pendulum-v1", "Acrobot-v1", "MountainCar-v0", "MountainCarContinuous-v0"]
 
 if __name__ == "__main__":
-    (folder := ROOT / "tests/verify/other_versions").mkdir(exist_ok=True)
+    (folder := ROOT / "tests/data/other_versions").mkdir(exist_ok=True)
     versions = f"torch{torch.__version__.split('+')[0]}-gymnasium{gym.__version__}"
     for seed, env_id in enumerate(CLASSIC):
         trainer = short_run("ppo", env_id, seed=seed, hidden_sizes=(8,), update_epochs=1).learn(96)

@@ -121,7 +121,7 @@ def test_an_environment_that_does_not_repeat_says_so_and_starts_anew(tmp_path):
 
 @pytest.mark.filterwarnings("ignore:.*not exact")
 def test_a_format_1_run_saved_before_learning_starts_takes_its_remaining_random_steps(tmp_path):
-    stored = Path(__file__).parents[1] / "format_1" / "sac_trainer.pt"
+    stored = Path(__file__).parents[1] / "data" / "format_1" / "sac_trainer.pt"
     content = torch.load(stored, weights_only=True)
     del content["checksum"]
     content["trainer"]["config"]["learning_starts"] = 130  # the run is at step 100

@@ -12,8 +12,7 @@ from tests.support.envs import Camera
 from tests.support.runs import TRAINERS, Recorder, saved_state, short_run
 from tests.support.truth import assert_close, assert_same
 from torchnorm.agents import PPOAgent
-from torchnorm.training import resume
-from torchnorm.training.algorithms import base
+from torchnorm.training import algorithm, resume
 
 pytestmark = pytest.mark.filterwarnings("error:.*not exact")
 QUIET = {"progress": False, "device": "cpu"}
@@ -23,7 +22,7 @@ QUIET = {"progress": False, "device": "cpu"}
 def compiling(monkeypatch):
     """Acting is compiled too, as on a GPU."""
     torch.compiler.reset()
-    monkeypatch.setattr(base, "LEAST_ENVS_TO_COMPILE", 0)
+    monkeypatch.setattr(algorithm, "LEAST_ENVS_TO_COMPILE", 0)
 
 
 def traces_gradients():

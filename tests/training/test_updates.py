@@ -16,10 +16,10 @@ from tests.support.truth import assert_close, assert_same, snapshot
 from torchnorm.agents import PPOAgent
 from torchnorm.envs.source import Transition
 from torchnorm.training import PPO, SAC, TD3, TQC
-from torchnorm.training._adam import Adam, learning_rate_on
 from torchnorm.training.algorithms import ppo
 from torchnorm.training.algorithms.off_policy import Batch, Inputs
-from torchnorm.training.algorithms.ppo_batches import Minibatch, advantages, minibatches
+from torchnorm.training.algorithms.ppo import Minibatch, advantages, minibatches
+from torchnorm.training.optim import Adam, learning_rate_on
 
 RAW = {"normalize_obs": False, "normalize_reward": False}
 

@@ -11,13 +11,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from torchnorm.importers._formulas import FORMULAS
+from torchnorm.importers.formulas import FORMULAS
 from torchnorm.kernels import dispatch, foreign
-from torchnorm.kernels.foreign import Foreign, MergeRule, Moments, as_vector
+from torchnorm.kernels.foreign import BatchMoments, Foreign, MergeRule, as_vector
 from torchnorm.kernels.memory import check_memory
-from torchnorm.kernels.probes import bump_versions, is_recording
-from torchnorm.obs import ObsNorm
-from torchnorm.stats import RunningMeanStd
+from torchnorm.kernels.torch_internals import bump_versions, is_recording
+from torchnorm.normalizers.obs import ObsNorm
+from torchnorm.normalizers.stats import RunningMeanStd, assign_statistics
 
 # On a CPU, with fewer elements, filling the scratch space takes longer than the kernel saves.
 _LARGE_BATCH = 1 << 15
@@ -73,10 +73,10 @@ class FusedPasses:
         merge(batch, old, new)
         bump_versions(tuple(buffer for buffer in new if buffer is not None))
 
-    def moments_of(self, x: Tensor) -> Moments:
+    def moments_of(self, x: Tensor) -> BatchMoments:
         scratch, batch = self._scratch_for(x)
         scratch.update(x)
-        copies = Moments(*(values.clone() for values in batch))
+        copies = BatchMoments(*(values.clone() for values in batch))
         batch.count[...], batch.mean[...], batch.var[...] = 0, 0, 1
         return copies
 
@@ -96,18 +96,18 @@ class FusedPasses:
             kept = self._plans[key] = make()
         return kept
 
-    def _scratch_for(self, x: Tensor) -> tuple[RunningMeanStd, Moments]:
+    def _scratch_for(self, x: Tensor) -> tuple[RunningMeanStd, BatchMoments]:
         """Blank statistics, with their buffers. Whoever fills them must leave them blank again."""
 
-        def make() -> tuple[RunningMeanStd, Moments]:
+        def make() -> tuple[RunningMeanStd, BatchMoments]:
             norm = RunningMeanStd(self._shape).to(x.device)
-            return norm, Moments(norm.running_count, norm.running_mean, norm.running_var)
+            return norm, BatchMoments(norm.running_count, norm.running_mean, norm.running_var)
 
         return self._kept(x.device, make)
 
     def _plan_merge(
         self, rows: int, example: Foreign, rule: MergeRule, is_fused: bool
-    ) -> Callable[[Moments, Foreign, Foreign], None]:
+    ) -> Callable[[BatchMoments, Foreign, Foreign], None]:
         check_memory(example.count, "The normalizer's count")
         buffers = [buffer for buffer in example[1:] if buffer is not None]
         if self._are_plain(buffers) and is_fused:
@@ -146,7 +146,7 @@ def _is_on_a_gpu(x: Tensor) -> bool:
 def _through_scratch(
     scratch: ObsNorm, is_variance: bool
 ) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
-    scratch.assign_statistics(count=1)  # with a count of 0, a variance of 0 would look like damage
+    assign_statistics(scratch, count=1)  # with a count of 0, a variance of 0 would look like damage
     own_mean, own_var = as_vector(scratch.running_mean), as_vector(scratch.running_var)
 
     def normalize(x: Tensor, mean: Tensor, spread: Tensor) -> Tensor:

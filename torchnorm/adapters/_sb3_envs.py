@@ -6,7 +6,7 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 
 from torchnorm.envs.stack import is_a, layers, normalized_by
-from torchnorm.reward import RewardNorm
+from torchnorm.normalizers.reward import RewardNorm
 
 _STATISTICS = {"observations": "obs_rms", "rewards": "return_rms"}
 

@@ -11,10 +11,9 @@ from stable_baselines3.common.torch_layers import NatureCNN
 from torch import Tensor, nn
 
 from torchnorm.adapters.sb3_extractor import NormalizingExtractor
-from torchnorm.nested import path_text
-from torchnorm.normalizer import normalizers_in
-from torchnorm.obs import ObsNorm
-from torchnorm.spaces import to_spec
+from torchnorm.normalizers.base import normalizers_in
+from torchnorm.normalizers.obs import ObsNorm
+from torchnorm.spaces import path_text, to_spec
 
 _EXTRACTOR_NAMES = ("features_extractor", "pi_features_extractor", "vf_features_extractor")
 
@@ -77,7 +76,7 @@ def share_normalizers(model: Any) -> None:
 def require_fit(obs_norm: ObsNorm, space: spaces.Space) -> None:
     shapes = {path: leaf.shape for path, leaf in to_spec(space).leaves()}
     for path, norm in obs_norm.leaves():
-        if shapes.get(path) != (shape := norm.sample_layout().shape):
+        if shapes.get(path) != (shape := norm.sample().shape):
             raise ValueError(
                 f"The statistics are for an observation{path_text(path)} of shape {shape}, but the "
                 f"model takes {space}. Were they saved for another environment?"

@@ -69,11 +69,12 @@ class EmpiricalNormalization(modules.EmpiricalNormalization):
         squares = own_count * (own_var + (own_mean - mean).square())
         dist.all_reduce(squares)
         var = squares / count.clamp(min=1)
-        earlier = self.count, self._mean.double(), self._var.double()
-        _, mean, var = torch_backend.pool(*earlier, count, mean, var)
-        self._mean.copy_(mean)
-        self._var.copy_(var)
-        self._std.copy_(var.sqrt())
+        merged_mean, merged_var = (b.to(mean, copy=True) for b in (self._mean, self._var))
+        earlier = self.count.double().repeat(mean.numel())
+        torch_backend.merge_into(earlier, merged_mean, merged_var, count, mean, var)
+        self._mean.copy_(merged_mean)
+        self._var.copy_(merged_var)
+        self._std.copy_(merged_var.sqrt())
         self.count.add_(rows.max().long())
 
 

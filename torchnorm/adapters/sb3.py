@@ -6,9 +6,9 @@ from typing import Any
 
 from torchnorm.adapters._peers import importing
 from torchnorm.importers import from_sb3
-from torchnorm.importers._statistics import finite_or_none
-from torchnorm.obs import ObsNorm
-from torchnorm.reward import RewardNorm
+from torchnorm.importers.statistics import finite_or_none
+from torchnorm.normalizers.obs import ObsNorm
+from torchnorm.normalizers.reward import RewardNorm
 
 with importing("stable_baselines3"):
     from stable_baselines3.common.base_class import BaseAlgorithm

@@ -11,8 +11,8 @@ from typing import Any
 from torch import Tensor
 
 from torchnorm.adapters._peers import importing
-from torchnorm.obs import ObsNorm
-from torchnorm.reward import RewardNorm
+from torchnorm.normalizers.obs import ObsNorm
+from torchnorm.normalizers.reward import RewardNorm
 
 with importing("stable_baselines3"):
     from stable_baselines3.common.torch_layers import BaseFeaturesExtractor

@@ -1,92 +1,36 @@
-"""The `torchnorm` command."""
+"""The `torchnorm` command.
+
+The package is imported before any of the command's own code runs. So `torchnorm` imports this file
+before torch, which lets Ctrl-C end the command without a traceback while torch is being imported.
+"""
 
 import os
-import re
 import signal
 import sys
-import traceback
-import warnings
-from typing import Any
-
-import tyro
-
-import torchnorm
-from torchnorm import _startup
-from torchnorm.cli import _files, _import, _inspect, _runs
-from torchnorm.cli._terminal import say
+import threading
 
 __all__ = ["main"]
 
-_COMMANDS: dict[str, Any] = {
-    "train ppo": _runs.train_ppo,
-    "train sac": _runs.train_sac,
-    "train tqc": _runs.train_tqc,
-    "train td3": _runs.train_td3,
-    "resume": _runs.resume,
-    "eval": _files.evaluate,
-    "verify": _files.verify,
-    "inspect": _inspect.inspect,
-    "export": _files.export,
-    "import-sb3": _import.import_sb3,
-}
+
+def _is_command() -> bool:
+    program = os.path.splitext(os.path.basename(sys.argv[0] if sys.argv else ""))[0]
+    # Under `python -m`, argv[0] is "-m" until the module is found.
+    module = sys.orig_argv[-len(sys.argv)] if program == "-m" else ""
+    return "torchnorm" in (program, module.removeprefix("-m"))
+
+
+_is_quiet = (
+    _is_command()
+    and threading.current_thread() is threading.main_thread()
+    and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+)
+if _is_quiet:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def main(argv: list[str] | None = None) -> None:
-    argv = sys.argv[1:] if argv is None else argv
-    name = next((c for c in _COMMANDS if argv[: len(c.split())] == c.split()), None)
-    if argv == ["--version"]:
-        print(torchnorm.__version__)
-    elif name is not None:
-        _run(name, argv[len(name.split()) :])
-    elif argv in (["-h"], ["--help"], ["train", "-h"], ["train", "--help"]):
-        print("usage: torchnorm COMMAND [--help]\n")
-        for command, function in _COMMANDS.items():
-            print(f"  {command:<11} {function.__doc__.splitlines()[0]}")
-    else:
-        say(f"torchnorm: expected one of these commands: {', '.join(_COMMANDS)}. See --help.")
-        sys.exit(2)
+    from torchnorm.cli import commands
 
-
-def _run(name: str, argv: list[str]) -> None:
-    with warnings.catch_warnings():
-        _startup.end()
-        warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
-        try:
-            tyro.cli(
-                _COMMANDS[name],
-                args=_with_plain_integers(argv),
-                prog=f"torchnorm {name}",
-                config=(tyro.conf.OmitArgPrefixes,),
-            )
-        except KeyboardInterrupt:
-            sys.exit(128 + signal.SIGINT)
-        except Exception as error:
-            if os.environ.get("TORCHNORM_TRACEBACK"):
-                raise
-            say(f"torchnorm: error: {error}{_origin(error)}")
-            sys.exit(1)
-
-
-def _with_plain_integers(argv: list[str]) -> list[str]:
-    """Lets a count be written as 1e6."""
-    words = []
-    for before, word in zip(["", *argv], argv, strict=False):
-        flag, equals, value = word.rpartition("=")
-        is_count = re.search(
-            "timesteps|steps|every|envs|size|starts|stop.at|episodes", flag or before
-        )
-        if is_count and re.fullmatch(r"\d+(\.\d+)?e\+?\d\d?", value) and not float(value) % 1:
-            word = f"{flag}{equals}{int(float(value))}"
-        words.append(word)
-    return words
-
-
-def _origin(error: Exception) -> str:
-    """Where to look, unless the error is one of our refusals."""
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    if frame.filename.startswith(os.path.dirname(torchnorm.__file__)) and isinstance(
-        error, ValueError | TypeError | OSError | ImportError | RuntimeError
-    ):
-        return ""
-    place = f"{os.path.basename(frame.filename)}:{frame.lineno}"
-    return f" ({type(error).__name__} at {place}; TORCHNORM_TRACEBACK=1 shows more)"
+    if _is_quiet:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+    commands.run(argv)

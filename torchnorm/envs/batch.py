@@ -9,18 +9,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchnorm.envs import protocols, source
+from torchnorm.envs import source
 from torchnorm.envs.episode_log import EpisodeLog, Outcome
 from torchnorm.envs.own_state import OwnState, heap_tensor
-from torchnorm.envs.protocols import Autoreset
+from torchnorm.envs.simulators import Autoreset, RawStep, Simulator
 from torchnorm.envs.source import MAX_ABS, Episode, Transition
-from torchnorm.inputs import as_tensor
-from torchnorm.nested import pick
-from torchnorm.spaces import Spec, assemble
+from torchnorm.normalizers.alerts import WarnedOnce
+from torchnorm.normalizers.inputs import as_tensor
+from torchnorm.spaces import Spec, assemble, pick
 
 
 class _Rows(NamedTuple):
-    """An observation of every environment. It holds no bad value: those rows are 0."""
+    """An observation of every environment. Rows that are not `good` are 0."""
 
     entries: list[Tensor]  # in the order of the space's leaves
     good: Tensor
@@ -39,30 +39,31 @@ def _per_row(mask: Tensor, like: Tensor) -> Tensor:
 class BatchSource:
     """A `Source` for one batched environment.
 
-    With `needs_final_obs`, a time-out is valid only if its last observation is known. Without
-    `bootstraps`, nothing uses last observations, so there is no warning if they are missing.
+    With `needs_final_obs`, a time-out is valid only if its last observation is known. Unless it
+    `is_training`, observations pass as they are, and only a reward that is not finite is bad.
     """
+
+    outcome: Outcome[Tensor]  # of the last step
 
     def __init__(
         self,
-        env: Any,
+        simulator: Simulator,
         obs_spec: Spec,
         action_spec: Spec,
         device: torch.device,
         seed: int,
         whole_history: bool = False,
         needs_final_obs: bool = False,
-        bootstraps: bool = True,
+        is_training: bool = True,
     ) -> None:
-        num_envs = protocols.batch_size(env)
-        assert num_envs is not None
-        self.env, self.num_envs = env, num_envs
+        self.simulator, self.num_envs = simulator, simulator.num_envs
         self._obs_spec, self._leaves, self._action_spec = obs_spec, obs_spec.leaves(), action_spec
         self._device, self._seed = device, seed
         self._whole_history, self._needs_final_obs = whole_history, needs_final_obs
-        self._autoreset, self._is_rsl_rl = protocols.autoreset_of(env), protocols.is_rsl_rl(env)
-        self._own_state, self._log = OwnState(env), EpisodeLog(self.num_envs)
-        self._log.lacks_final_obs = bootstraps and self._autoreset is Autoreset.SAME_STEP
+        self._is_training, self._autoreset = is_training, simulator.autoreset()
+        self._own_state, self._log = OwnState(simulator.env), EpisodeLog(self.num_envs)
+        self._log.lacks_final_obs = is_training and self._autoreset is Autoreset.SAME_STEP
+        self._warned = WarnedOnce()
         self._rows: _Rows | None = None
         self._actions: list[Tensor] = []
         self.is_disturbed = self._is_stepping = False
@@ -76,15 +77,13 @@ class BatchSource:
         self._log.skipped_steps = count
 
     def _reset(self) -> _Rows:
-        obs = protocols.reset_all(self.env, self._seed)
+        obs = self.simulator.reset(self._seed)
         first = pick(obs, self._leaves[0][0])
         self._gives_tensors = isinstance(first, Tensor)
         self._env_device = first.device if self._gives_tensors else torch.device("cpu")
         self._is_filler = torch.zeros(self.num_envs, dtype=torch.bool, device=self._env_device)
         self._actions, self._steps = [], 0
-        cannot_reset = self._is_rsl_rl and not hasattr(self.env, "reset")
-        elapsed = getattr(self.env, "episode_length_buf", None) if cannot_reset else None
-        self._log.start_over(False if elapsed is None else elapsed.cpu().numpy() > 0)
+        self._log.start_over(self.simulator.in_mid_episode())
         self._rows = self._read(obs)
         return self._rows
 
@@ -97,7 +96,7 @@ class BatchSource:
                 source.entry_text(path), values.shape, (self.num_envs, *leaf.shape)
             )
             raw.append(values)
-            if values.is_floating_point():
+            if values.is_floating_point() and self._is_training:
                 fine = _is_in_range(values.reshape(self.num_envs, -1).abs().amax(1))
                 good = fine if good is None else good & fine
         good = torch.ones_like(self._is_filler) if good is None else good
@@ -125,8 +124,8 @@ class BatchSource:
     def observation(self) -> Any:
         return self._as_observation(self._rows or self._reset())
 
-    def _step_env(self, action: Tensor) -> tuple[Any, Any, Tensor, Tensor, Any]:
-        given: Any
+    def _step_env(self, action: Tensor) -> RawStep:
+        given: Tensor | np.ndarray
         if self._gives_tensors:
             given = action.to(self._env_device, copy=True)  # it may keep or change its action
         else:
@@ -134,27 +133,19 @@ class BatchSource:
             if not np.isfinite(given).all():
                 raise RuntimeError(f"The policy gives NaN actions. {source.DIVERGED}")
         self._is_stepping = True
-        result = self.env.step(given)
+        result = self.simulator.step(given)
         self._is_stepping = False
-        if len(result) != (4 if self._is_rsl_rl else 5):
-            flags = "dones" if self._is_rsl_rl else "terminated, truncated"
-            raise TypeError(f"env.step must return (obs, reward, {flags}, info).")
-        obs, reward, first_flag, *_, info = result
-        if not self._is_rsl_rl:
-            terminated = self._column("terminated", first_flag) != 0
-            ended = terminated | self._column("truncated", result[3]).bool()
-            return obs, reward, terminated, ended, info
-        terminated = ended = self._column("dones", first_flag) != 0
-        if "time_outs" in info:
-            terminated = ended & (self._column("time_outs", info["time_outs"]) == 0)
-        return obs, reward, terminated, ended, info
+        return result
 
-    def step(self, action: Tensor) -> Transition:
+    def step(self, action: Tensor, is_sound: Tensor | None = None) -> Transition:
+        """Where `is_sound` is false, the step counts as bad."""
         before = self._rows or self._reset()
         self._steps += 1
         if self._whole_history:
             self._actions.append(action.clone())
-        obs, reward, terminated, ended, info = self._step_env(action)
+        obs, reward, terminated, truncated, info = self._step_env(action)
+        terminated = self._column("terminated", terminated) != 0
+        ended = terminated | self._column("truncated", truncated).bool()
         reward, played = self._column("reward", reward), ~self._is_filler
         timed_out = ended & ~terminated
         self._rows = last = self._read(obs)
@@ -165,16 +156,20 @@ class BatchSource:
             if ended.any():
                 reward = reward.clone()  # a reset may clear it
                 mask = ended.clone() if self._gives_tensors else ended.numpy().copy()
-                self._rows = self._read(protocols.reset_some(self.env, mask)).where(ended, last)
+                self._rows = self._read(self.simulator.reset_some(mask)).where(ended, last)
         elif (final := self._final_rows(info, last)) is not None:
             last = final.where(ended, last)
         else:
             last = before.where(ended, last)
             usable = ~timed_out if self._needs_final_obs else played
-        has_reward = _is_in_range(reward.abs()) & played
+        has_reward = _is_in_range(reward.abs()) if self._is_training else reward.isfinite()
+        has_reward &= played
         sound = has_reward & before.good & last.good
+        if is_sound is not None:
+            sound &= is_sound.to(self._env_device)
         reward, valid = torch.where(has_reward, reward, 0).double(), sound & usable
-        self._log.add(Outcome(reward, played, ended, timed_out, played & ~sound))
+        self.outcome = Outcome(reward, played, ended, timed_out, played & ~sound)
+        self._log.add(self.outcome)
         flags = map(self._to_training_device, (terminated & valid, ended | ~valid, valid))
         return Transition(
             self._as_observation(before),
@@ -186,7 +181,7 @@ class BatchSource:
 
     def _final_rows(self, info: Any, others: _Rows) -> _Rows | None:
         """The last observations of the episodes that have just ended, if they are given."""
-        final = next((info[key] for key in protocols.FINAL_OBS_KEYS if key in info), None)
+        final = self.simulator.final_obs(info)
         # Some simulators give them only in steps that end an episode.
         self._log.lacks_final_obs &= final is None
         if not (isinstance(final, np.ndarray) and final.dtype == object):
@@ -201,10 +196,13 @@ class BatchSource:
         return self._rows is not None and not self._gives_tensors
 
     def finished_episodes(self) -> list[Episode]:
-        return self._log.read()
+        skipped, episodes = self.skipped_steps, self._log.read()
+        if self._is_training and self.skipped_steps > skipped:
+            self._warned.warn("bad", source.BAD_VALUES)
+        return episodes
 
     def restart(self, steps: int) -> None:
-        if self._is_stepping and self._is_rsl_rl and not hasattr(self.env, "reset"):
+        if self._is_stepping and not self.simulator.can_reset:
             raise RuntimeError(
                 "The environment failed in a step and has no reset(). Make a new one, and resume."
             )
@@ -266,8 +264,8 @@ class BatchSource:
         )
 
     def close(self) -> None:
-        if hasattr(self.env, "close"):
-            self.env.close()
+        if hasattr(self.simulator.env, "close"):
+            self.simulator.env.close()
 
 
 def _is_in_range(magnitude: Tensor) -> Tensor:

@@ -1,39 +1,48 @@
 """Adds up a batch's episodes. Steps stay on the device until `read`, which fetches all at once."""
 
-import warnings
-from typing import Any, NamedTuple
+import dataclasses
+from typing import Generic, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from torchnorm.envs import source
-from torchnorm.envs.source import Episode
+from torchnorm.envs.source import CutEpisode, Episode
+from torchnorm.normalizers.alerts import WarnedOnce
 
 STUCK_AFTER = 30  # time-outs in a row; chance would not give as many
+_NO_FINAL_OBS = (
+    "The environment gives no last observation of an episode that times out. PPO uses the value "
+    "of the step before, and off-policy algorithms leave that step out."
+)
 
 
-class Outcome(NamedTuple):
+Column = TypeVar("Column", Tensor, np.ndarray)
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome(Generic[Column]):
     """What happened in one step, with a value for each environment."""
 
-    reward: Tensor
-    played: Tensor  # not a filler step
-    ended: Tensor
-    timed_out: Tensor
-    bad: Tensor
+    reward: Column
+    played: Column  # not a filler step
+    ended: Column
+    timed_out: Column
+    bad: Column
 
 
 class EpisodeLog:
     def __init__(self, num_envs: int) -> None:
         self.skipped_steps = 0
         self.lacks_final_obs = False
-        self._steps: list[Outcome] = []
+        self._steps: list[Outcome[Tensor]] = []
         self._lost_values: list[Tensor] = []
-        self._warned: set[str] = set()
+        self._warned = WarnedOnce()
         self._num_envs = num_envs
         self.start_over()
 
-    def start_over(self, in_mid_episode: Any = False) -> None:
+    def start_over(self, in_mid_episode: np.ndarray | bool = False) -> None:
         """Episodes that are under way already are never reported."""
         self._totals = np.zeros(self._num_envs)
         self._lengths = np.zeros(self._num_envs, np.int64)
@@ -41,7 +50,7 @@ class EpisodeLog:
         self._timeouts = np.zeros(self._num_envs, np.int64)  # in a row
         self._steps.clear()
 
-    def add(self, outcome: Outcome) -> None:
+    def add(self, outcome: Outcome[Tensor]) -> None:
         self._steps.append(outcome)
 
     def note_cast(self, has_lost_values: Tensor) -> None:
@@ -50,24 +59,22 @@ class EpisodeLog:
     def read(self) -> list[Episode]:
         if not self._steps:
             return []
-        columns = (torch.stack(column).cpu().numpy() for column in zip(*self._steps, strict=True))
-        steps = [Outcome(*row) for row in zip(*columns, strict=True)]
+        on_device = zip(*(vars(step).values() for step in self._steps), strict=True)
+        columns = [torch.stack(column).cpu().numpy() for column in on_device]
         self._steps.clear()
         episodes = []
-        for i, step in enumerate(steps):
-            episodes += self._add_up(step, steps_ago=len(steps) - 1 - i)
+        for i, row in enumerate(zip(*columns, strict=True)):
+            episodes += self.add_up(Outcome(*row), steps_ago=len(columns[0]) - 1 - i)
         lost_values, self._lost_values = self._lost_values, []
-        if lost_values and torch.stack(lost_values).any() and self._is_first("cast"):
-            source.warn_about_lossy_cast()
+        if lost_values and torch.stack(lost_values).any():
+            self._warned.warn("cast", source.LOSSY_CAST)
         return episodes
 
-    def _add_up(self, step: Any, steps_ago: int) -> list[Episode]:
-        self._totals += step.reward
-        self._lengths += step.played
-        if skipped := int(step.bad.sum()):
-            if not self.skipped_steps:
-                source.warn_about_bad_values()
-            self.skipped_steps += skipped
+    def add_up(self, step: Outcome[np.ndarray], steps_ago: int = 0) -> list[Episode]:
+        """The episodes that this step ends. What follows a bad value is not counted."""
+        self._totals += step.reward * ~step.bad
+        self._lengths += step.played & ~step.bad
+        self.skipped_steps += int(step.bad.sum())
         is_counting = (self._lengths > 1) | (self._timeouts > 0)  # episodes of one step are fine
         self._timeouts[:] = (self._timeouts + 1) * (step.timed_out & is_counting)
         if self._timeouts.max() >= STUCK_AFTER:
@@ -76,24 +83,17 @@ class EpisodeLog:
                 'itself. Say so with metadata = {"autoreset_mode": "Disabled"}, and give it '
                 'reset(options={"reset_mask": mask}).'
             )
-        if not step.ended.any():
+        if not (is_over := step.ended | step.bad).any():
             return []
-        if self.lacks_final_obs and step.timed_out.any() and self._is_first("final"):
-            warnings.warn(
-                "The environment gives no last observation of an episode that times out. PPO "
-                "uses the value of the step before, and off-policy algorithms leave that step out.",
-                stacklevel=2,
-            )
-        whole = np.flatnonzero(step.ended & ~self._is_partial)
-        rows = self._totals[whole].tolist(), self._lengths[whole].tolist(), whole.tolist()
+        if self.lacks_final_obs and step.timed_out.any():
+            self._warned.warn("final", _NO_FINAL_OBS, UserWarning)
+        episodes = []
+        for env in np.flatnonzero(is_over & ~self._is_partial).tolist():
+            kind = CutEpisode if step.bad[env] else Episode
+            episodes.append(kind(self._totals.item(env), self._lengths.item(env), env, steps_ago))
         self._totals[step.ended], self._lengths[step.ended] = 0, 0
-        self._is_partial &= ~step.ended
-        return [Episode(*row, steps_ago) for row in zip(*rows, strict=True)]
-
-    def _is_first(self, warning: str) -> bool:
-        is_first = warning not in self._warned
-        self._warned.add(warning)
-        return is_first
+        self._is_partial[:] = (self._is_partial | step.bad) & ~step.ended
+        return episodes
 
     def _arrays(self) -> dict[str, np.ndarray]:
         return {

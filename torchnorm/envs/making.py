@@ -1,14 +1,17 @@
-"""Makes environments: from an id, a function, or the record in a file."""
+"""Makes and opens environments: from an id, a function, or the record in a file."""
 
+import contextlib
 import functools
 import os
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from torchnorm.envs.protocols import require_known
-from torchnorm.envs.record import OPAQUE, Record, record_of, record_text
+from torchnorm.envs.record import OPAQUE, Record, difference, record_of, record_text
+from torchnorm.envs.simulators import require_known
 from torchnorm.envs.stack import normalized_by
+
+MakeEnv = Callable[[], Any]
 
 
 def make_registered(env_id: str, **kwargs: Any) -> Any:
@@ -21,8 +24,8 @@ def make_registered(env_id: str, **kwargs: Any) -> Any:
 
 
 def env_factory(
-    env_id: str | None, env_fn: Callable[[], Any] | None, env_kwargs: dict[str, Any] | None = None
-) -> Callable[[], Any]:
+    env_id: str | None, env_fn: MakeEnv | None, env_kwargs: dict[str, Any] | None = None
+) -> MakeEnv:
     if isinstance(env_id, str) and env_fn is None:
         return functools.partial(make_registered, env_id, **(env_kwargs or {}))
     if env_id is None and callable(env_fn) and not env_kwargs:
@@ -33,7 +36,7 @@ def env_factory(
     )
 
 
-def factory_for(record: Record | None) -> Callable[[], Any]:
+def factory_for(record: Record | None) -> MakeEnv:
     """Rebuilds a file's environment. Only registered ids count: `module:Env-v0` would import."""
     import gymnasium as gym
 
@@ -56,7 +59,37 @@ def factory_for(record: Record | None) -> Callable[[], Any]:
     return lambda: make_registered(env_id, **kwargs)
 
 
-def vectorized(env: Any, env_fn: Callable[[], Any], num_envs: int, how: str) -> Any:
+def is_env_maker(env: object) -> bool:
+    """Whether `env` is an id or a function that makes an environment, and not one itself."""
+    return isinstance(env, str | type) or (callable(env) and not hasattr(env, "step"))
+
+
+@contextlib.contextmanager
+def opened(env: Any, record: Record | None = None) -> Iterator[Any]:
+    """Yields `env`. An id or a function is first made into one, which is closed afterwards.
+
+    None stands for the environment of `record`, and is refused if that cannot be made as it was.
+    """
+    if env is not None and not is_env_maker(env):
+        yield env
+        return
+    made = make_registered(env) if isinstance(env, str) else (env or factory_for(record))()
+    with contextlib.closing(made) if hasattr(made, "close") else contextlib.nullcontext():
+        if env is None and (complaint := difference(record, record_of(made))):
+            raise ValueError(f"{complaint} Give the original with env_fn= or --env-fn.")
+        yield made
+
+
+@contextlib.contextmanager
+def new_or_same_env(recipe: MakeEnv | str | None, env: Any) -> Iterator[Any]:
+    """Yields a new environment from `recipe`, or `env` if that fails, as with a real robot."""
+    with contextlib.ExitStack() as cleanup:
+        with contextlib.suppress(Exception):
+            env = cleanup.enter_context(opened(env if recipe is None else recipe))
+        yield env
+
+
+def vectorized(env: Any, env_fn: MakeEnv, num_envs: int, how: str) -> Any:
     """A gymnasium vector environment of `num_envs` like `env`, which `env_fn` made."""
     import gymnasium as gym
 
@@ -76,7 +109,7 @@ def vectorized(env: Any, env_fn: Callable[[], Any], num_envs: int, how: str) -> 
     return gym.make_vec(spec.id, num_envs, "vector_entry_point", **kwargs)
 
 
-def _make_in_worker(env_fn: Callable[[], Any], trainer_pid: int) -> Any:
+def _make_in_worker(env_fn: MakeEnv, trainer_pid: int) -> Any:
     """Ctrl-C goes to the whole process group, and workers must outlive the step that is saved."""
     if os.getpid() != trainer_pid:
         if hasattr(os, "setpgrp"):

@@ -1,6 +1,5 @@
 """Records, as plain data, which environment an agent was trained on."""
 
-import contextlib
 import dataclasses
 import enum
 import hashlib
@@ -11,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from torchnorm.envs.protocols import core_of, is_batched
+from torchnorm.envs.simulators import simulator_of
 from torchnorm.envs.stack import is_a, is_from, layers
 
 Record = dict[str, Any]
@@ -37,19 +36,13 @@ def has_effect(layer: Any) -> bool:
 
 def record_of(env: Any) -> Record:
     """A batch has the record of one of its environments, as far as that can be told."""
-    core = core_of(env)
-    if not is_batched(env):
+    if (simulator := simulator_of(env)) is None:
         return _single_record(env)
-    stack = layers(env)
+    stack, core = layers(env), simulator.core
     outside = stack[: stack.index(core)] if core in stack else []
     wrappers = [_call_text(layer, _OF_A_BATCH) for layer in reversed(outside) if has_effect(layer)]
-    if is_a(core, "SyncVectorEnv"):
-        record = _single_record(core.envs[0])
-    elif is_a(core, "AsyncVectorEnv"):
-        with contextlib.closing(core.env_fns[0]()) as one:
-            record = _single_record(one)
-    else:
-        record = _batch_record(core)
+    with simulator.member() as one:
+        record = _batch_record(core) if one is None else _single_record(one)
     return {**record, "wrappers": record["wrappers"] + wrappers}
 
 

@@ -14,8 +14,8 @@ from torch import Tensor
 from torchnorm.envs import source
 from torchnorm.envs.own_state import OwnState, heap_tensor
 from torchnorm.envs.source import MAX_ABS, Episode, Transition
-from torchnorm.nested import pick
-from torchnorm.spaces import Spec, assemble
+from torchnorm.normalizers.alerts import WarnedOnce
+from torchnorm.spaces import Spec, assemble, pick
 
 RESET_ATTEMPTS = 10
 Entries = list[np.ndarray]  # an observation, in the order of its space's leaves
@@ -29,7 +29,7 @@ class _Step(NamedTuple):
     valid: bool
 
 
-class _Player:
+class _LoggedEnv:
     """One environment, with the seeds and actions that lead to its present state."""
 
     def __init__(self, env: Any, obs_spec: Spec, key: tuple[int, ...], whole_history: bool) -> None:
@@ -84,12 +84,8 @@ class _Player:
         """A bad value ends the episode. The caller starts the next one."""
         self.actions += action.tobytes()
         self.lengths[-1] += 1
-        if len(result := self.env.step(action)) != 5:
-            raise TypeError("env.step must return (obs, reward, terminated, truncated, info).")
-        raw_obs, reward, terminated, truncated, _ = result
-        obs, reward = self._read(raw_obs), one_number("reward", reward)
-        terminated = bool(terminated is not None and one_number("terminated", terminated))
-        ended = bool(truncated is not None and one_number("truncated", truncated)) or terminated
+        raw_obs, reward, terminated, ended = step_single(self.env, action)
+        obs = self._read(raw_obs)
         if obs is None or not abs(reward) <= MAX_ABS:
             return _Step(self.obs, 0.0, False, True, False)
         self.obs, self.total = obs, self.total + reward
@@ -97,15 +93,15 @@ class _Player:
 
     def replay(self, action_spec: Spec) -> bool:
         """Whether playing the log again leads to `obs` and `total`."""
-        logged = np.frombuffer(self.actions[:], action_spec.dtype)
-        actions = iter(logged.reshape(-1, *action_spec.shape))
+        log = np.frombuffer(self.actions[:], action_spec.dtype)
+        actions = iter(log.reshape(-1, *action_spec.shape))
         for episode, length in enumerate(self.lengths, self.next_episode - len(self.lengths)):
             obs, total, ended = self._reset(episode), 0.0, False
             for _ in range(length):
                 action = next(actions)
                 if not ended:
-                    obs, reward, terminated, truncated, _ = self.env.step(action)
-                    total, ended = total + one_number("reward", reward), terminated or truncated
+                    obs, reward, _, ended = step_single(self.env, action)
+                    total += reward
         entries = self._read(obs)
         return (
             entries is not None
@@ -113,6 +109,16 @@ class _Player:
             and math.isclose(total, self.total, rel_tol=0)
             and all(map(np.array_equal, entries, self.obs))
         )
+
+
+def step_single(env: Any, action: Any) -> tuple[Any, float, bool, bool]:
+    """The observation, the reward, and whether the episode has terminated and whether ended."""
+    if len(result := env.step(action)) != 5:
+        raise TypeError("env.step must return (obs, reward, terminated, truncated, info).")
+    obs, reward, terminated, truncated, _ = result
+    terminated = bool(terminated is not None and one_number("terminated", terminated))
+    ended = bool(truncated is not None and one_number("truncated", truncated)) or terminated
+    return obs, one_number("reward", reward), terminated, ended
 
 
 def one_number(name: str, value: Any) -> float:
@@ -134,15 +140,15 @@ class SerialSource:
         whole_history: bool,
     ) -> None:
         self.num_envs, self.skipped_steps, self.is_disturbed = len(envs), 0, False
-        self._players = [
-            _Player(env, obs_spec, (*key, i), whole_history) for i, env in enumerate(envs)
+        self._envs = [
+            _LoggedEnv(env, obs_spec, (*key, i), whole_history) for i, env in enumerate(envs)
         ]
         self._obs_spec, self._action_spec = obs_spec, action_spec
         self._device = None if device.type == "cpu" else device
         self._obs: Any = None
         self._finished: list[tuple[int, Episode]] = []  # with the step at which each ended
         self._steps = 0
-        self._has_warned_about_cast = False
+        self._warned = WarnedOnce()
 
     def _tensor(self, rows: Any, dtype: Any = None) -> Tensor:
         tensor = torch.from_numpy(np.array(rows, dtype))
@@ -153,10 +159,10 @@ class SerialSource:
 
     def observation(self) -> Any:
         if self._obs is None:
-            for player in self._players:
-                if not player.obs:
-                    player.start_episode()
-            self._obs = self._batch([player.obs for player in self._players])
+            for logged in self._envs:
+                if not logged.obs:
+                    logged.start_episode()
+            self._obs = self._batch([logged.obs for logged in self._envs])
         return self._obs
 
     def step(self, action: Tensor) -> Transition:
@@ -164,7 +170,7 @@ class SerialSource:
         if not math.isfinite(sum(actions.ravel().tolist())):
             raise RuntimeError(f"The policy gives NaN actions. {source.DIVERGED}")
         # A copy, since an environment may clip its action in place.
-        steps = list(map(_Player.step, self._players, actions.copy()))
+        steps = list(map(_LoggedEnv.step, self._envs, actions.copy()))
         self._steps += 1
         next_obs, reward, terminated, ended, valid = zip(*steps, strict=True)
         self._obs = next_obs = self._batch(next_obs)
@@ -175,52 +181,50 @@ class SerialSource:
 
     def _end_episodes(self, steps: list[_Step]) -> None:
         self._obs = None
-        for i, (player, step) in enumerate(zip(self._players, steps, strict=True)):
+        for i, (logged, step) in enumerate(zip(self._envs, steps, strict=True)):
             if step.ended:
                 self._finished.append(
-                    (self._steps, Episode(player.total, player.lengths[-1], i, 0))
+                    (self._steps, Episode(logged.total, logged.lengths[-1], i, 0))
                 )
-                player.start_episode()
+                logged.start_episode()
             if not step.valid:
-                if not self.skipped_steps:
-                    source.warn_about_bad_values()
+                self._warned.warn("bad", source.BAD_VALUES)
                 self.skipped_steps += 1
 
     def first_seed(self, episodes_ago: int) -> int:
         """What the first environment's running episode, or an earlier one, was reset with."""
-        player = self._players[0]
-        return player.seed_of(player.next_episode - 1 - episodes_ago)
+        logged = self._envs[0]
+        return logged.seed_of(logged.next_episode - 1 - episodes_ago)
 
     def is_on_host(self) -> bool:
         return True
 
     def finished_episodes(self) -> list[Episode]:
-        if not self._has_warned_about_cast and any(p.has_lost_values for p in self._players):
-            self._has_warned_about_cast = True
-            source.warn_about_lossy_cast()
+        if any(logged.has_lost_values for logged in self._envs):
+            self._warned.warn("cast", source.LOSSY_CAST)
         finished, self._finished = self._finished, []
         return [episode._replace(steps_ago=self._steps - step) for step, episode in finished]
 
     def restart(self, steps: int) -> None:
         self._obs = None
-        for player in self._players:
-            player.obs, player.lengths, player.actions = [], [], bytearray()
-            player.next_episode = max(player.next_episode, steps + 1)
+        for logged in self._envs:
+            logged.obs, logged.lengths, logged.actions = [], [], bytearray()
+            logged.next_episode = max(logged.next_episode, steps + 1)
 
     def state_dict(self) -> dict[str, Any]:
-        players, heap = self._players, bytearray()
-        if not all(player.obs for player in players):
-            return {"kind": "serial", "next_episodes": [player.next_episode for player in players]}
-        entries = zip(*(player.obs for player in players), strict=True)
-        actions = bytearray().join(player.actions for player in players)
+        envs, heap = self._envs, bytearray()
+        if not all(logged.obs for logged in envs):
+            return {"kind": "serial", "next_episodes": [logged.next_episode for logged in envs]}
+        entries = zip(*(logged.obs for logged in envs), strict=True)
+        actions = bytearray().join(logged.actions for logged in envs)
         return {
             "kind": "serial",
-            "next_episodes": [player.next_episode for player in players],
-            "totals": [player.total for player in players],
-            "lengths": [player.lengths for player in players],
+            "next_episodes": [logged.next_episode for logged in envs],
+            "totals": [logged.total for logged in envs],
+            "lengths": [logged.lengths for logged in envs],
             "actions": heap_tensor(actions),
             "obs": [torch.from_numpy(np.array(entry)) for entry in entries],
-            "own_states": [player.own_state.save(heap) for player in players],
+            "own_states": [logged.own_state.save(heap) for logged in envs],
             "heap": heap_tensor(heap),
         }
 
@@ -228,27 +232,27 @@ class SerialSource:
         if state["kind"] != "serial":
             return list(range(self.num_envs))
         if "obs" not in state:  # no episode had begun
-            for player, episode in zip(self._players, state["next_episodes"], strict=True):
-                player.next_episode = episode
+            for logged, episode in zip(self._envs, state["next_episodes"], strict=True):
+                logged.next_episode = episode
             return []
         action_bytes = self._action_spec.size * np.dtype(self._action_spec.dtype).itemsize
         logs = state["actions"].split([sum(row) * action_bytes for row in state["lengths"]])
         lost, self._obs = [], None
-        for i, (player, log) in enumerate(zip(self._players, logs, strict=True)):
-            player.next_episode, player.total = state["next_episodes"][i], state["totals"][i]
-            player.lengths, player.actions = list(state["lengths"][i]), bytearray(log.numpy())
-            player.obs = [entry[i].numpy() for entry in state["obs"]]
+        for i, (logged, log) in enumerate(zip(self._envs, logs, strict=True)):
+            logged.next_episode, logged.total = state["next_episodes"][i], state["totals"][i]
+            logged.lengths, logged.actions = list(state["lengths"][i]), bytearray(log.numpy())
+            logged.obs = [entry[i].numpy() for entry in state["obs"]]
             # Replaying comes first even so: it also restores wrappers, such as the time limit.
-            replayed = player.replay(self._action_spec)
-            loaded = player.own_state.load(state["own_states"][i], state["heap"])
-            if not (replayed or (loaded and player.own_state.is_complete)):
+            replayed = logged.replay(self._action_spec)
+            loaded = logged.own_state.load(state["own_states"][i], state["heap"])
+            if not (replayed or (loaded and logged.own_state.is_complete)):
                 lost.append(i)
-                player.start_episode()
+                logged.start_episode()
         return lost
 
     def why_not_restored(self) -> str:
         return "If episodes affect later ones, train with whole_history."
 
     def close(self) -> None:
-        for player in self._players:
-            player.env.close()
+        for logged in self._envs:
+            logged.env.close()

@@ -1,18 +1,25 @@
 """What a trainer needs of its environments, whatever kind they are."""
 
-import warnings
 import weakref
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchnorm.envs.protocols import core_of
-from torchnorm.nested import Path, path_text
-from torchnorm.spaces import Spec
+from torchnorm.envs.stack import core_of
+from torchnorm.spaces import Path, Spec, path_text
 
 MAX_ABS = 1e20  # larger values count as bad, like NaN
+BAD_VALUES = (
+    "The environment gave NaN, infinity or a huge value. Such steps are left out, and counted in "
+    "the trainer's `skipped_steps`."
+)
+LOSSY_CAST = (
+    "The environment's space has an integer dtype, but its observations hold other values, which "
+    "the cast cuts off. Correct the space's dtype, or the observations."
+)
 DIVERGED = "Training diverged; the last checkpoint is unchanged. Lower learning_rate."
 
 
@@ -48,6 +55,10 @@ class Episode(NamedTuple):
     """The index of its environment."""
     steps_ago: int
     """How many steps that environment has taken since."""
+
+
+class CutEpisode(Episode):
+    """An episode up to a bad value, such as a reward of NaN."""
 
 
 class Source(Protocol):
@@ -118,28 +129,10 @@ def action_array(action: Tensor, spec: Spec) -> np.ndarray:
     return np.clip(array.astype(float), *spec.bounds()).astype(spec.dtype)
 
 
-def require_shape(name: str, shape: Any, expected: tuple[int, ...]) -> None:
+def require_shape(name: str, shape: Sequence[int], expected: tuple[int, ...]) -> None:
     if shape != expected:
         raise ValueError(f"The environment's {name} has shape {tuple(shape)}, not {expected}.")
 
 
 def entry_text(path: Path) -> str:
     return f"observation{path_text(path)}"
-
-
-def warn_about_bad_values() -> None:
-    warnings.warn(
-        "The environment gave NaN, infinity or a huge value. Such steps are left out, and counted "
-        "in the trainer's `skipped_steps`.",
-        RuntimeWarning,
-        stacklevel=2,
-    )
-
-
-def warn_about_lossy_cast() -> None:
-    warnings.warn(
-        "The environment's space has an integer dtype, but its observations hold other values, "
-        "which the cast cuts off. Correct the space's dtype, or the observations.",
-        RuntimeWarning,
-        stacklevel=2,
-    )

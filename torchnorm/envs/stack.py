@@ -19,43 +19,67 @@ def layers(env: Any) -> list[Any]:
     return [env, *(layer for child in inner if _is_env(child) for layer in layers(child))]
 
 
-def _is_env(candidate: Any) -> bool:
+def _is_env(candidate: object) -> bool:
     spaces = ("observation_space", "single_observation_space")
     return hasattr(candidate, "__dict__") and any(hasattr(candidate, name) for name in spaces)
 
 
-def is_a(layer: Any, *class_names: str) -> bool:
+def core_of(env: Any) -> Any:
+    """The environment inside all wrappers."""
+    core = getattr(env, "unwrapped", None)  # which a wrapper lacks if its simulator does
+    return layers(env)[-1] if core is None else core
+
+
+def attribute(env: Any, name: str) -> Any:
+    """The attribute `name` of the outermost layer that has one, or None."""
+    holders = (layer for layer in [*layers(env), core_of(env)] if has_own(layer, name))
+    return next((getattr(layer, name) for layer in holders), None)
+
+
+def has_attribute(env: Any, name: str) -> bool:
+    """`hasattr`, without the warning that gymnasium 0.29's wrappers give when they pass it on."""
+    while _forwards_attributes(env) and not has_own(env, name):
+        env = env.env
+    return hasattr(env, name)
+
+
+def _forwards_attributes(env: object) -> bool:
+    forward = getattr(type(env), "__getattr__", None)
+    return str(getattr(forward, "__module__", "")).startswith("gymnasium.")
+
+
+def is_a(layer: object, *class_names: str) -> bool:
     return any(cls.__name__ in class_names for cls in type(layer).__mro__)
 
 
-def is_from(layer: Any, package: str) -> bool:
+def is_from(layer: object, package: str) -> bool:
     return any(cls.__module__.partition(".")[0] == package for cls in type(layer).__mro__)
 
 
-def workers_have(layer: Any, attribute: str) -> bool:
-    """Whether `layer` is an `AsyncVectorEnv` whose environments have `attribute`."""
+def workers_have(layer: Any, name: str) -> bool:
+    """Whether `layer` is an `AsyncVectorEnv` whose environments have the attribute `name`."""
     if not is_a(layer, "AsyncVectorEnv"):
         return False
     import gymnasium as gym
 
     if hasattr(gym.Env, "has_wrapper_attr"):
-        return any(layer.call("has_wrapper_attr", attribute))
+        return any(layer.call("has_wrapper_attr", name))
     # gymnasium 0.29 cannot ask, and a worker dies of a missing attribute. So look at a new one.
     with contextlib.closing(layer.env_fns[0]()) as env:
-        return any(has_own(inner, attribute) for inner in layers(env))
+        return any(has_own(inner, name) for inner in layers(env))
 
 
-def has_own(layer: Any, name: str) -> bool:
+def has_own(layer: object, name: str) -> bool:
     """Whether this very layer has the attribute. Old wrappers forward those that they lack."""
     return name in vars(layer) or hasattr(type(layer), name)
 
 
 def normalized_by(env: Any, what: str) -> str | None:
     """The name of a wrapper, ours or another library's, that normalizes `what`."""
-    class_names, attribute = _NORMALIZING[what]
+    class_names, statistics = _NORMALIZING[what]
     for layer in layers(env):
         if is_a(layer, *class_names) and not vars(layer).get("_collect_only"):
             return type(layer).__name__
-        if workers_have(layer, attribute):
+        if workers_have(layer, statistics):
             return "a wrapper inside the AsyncVectorEnv workers"
     return None

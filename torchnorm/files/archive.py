@@ -14,11 +14,26 @@ import torch
 
 from torchnorm.files import bulk, migrations, safetensors
 from torchnorm.files.atomic import replacing, resolved
-from torchnorm.files.errors import FilePath, blaming
-from torchnorm.files.limits import MAX_PICKLE_BYTES, open_for_reading, read_member, read_torch_zip
+from torchnorm.files.kinds import TORCH_ZIPS, Kind, kind_of, pickle_in
+from torchnorm.files.opening import (
+    MAX_PICKLE_BYTES,
+    FilePath,
+    blaming,
+    open_for_reading,
+    read_member,
+)
 
 FORMAT_VERSION = 2
 MARKER = "torchnorm_format"
+MAX_MEMBERS = 100_000
+_NOT_SAVED_BY_TORCH = "it was not written by torch.save or torchnorm.save."
+_OF_ANOTHER_KIND = {
+    Kind.SB3_MODEL: "it is a zip file, but not torch.save's. For SB3 models use import-sb3.",
+    Kind.OTHER_ZIP: "it is a zip file, but not torch.save's.",
+    Kind.PICKLE: f"{_NOT_SAVED_BY_TORCH} It is a pickle: `torchnorm inspect` shows what "
+    "torchnorm.importers can take.",
+    Kind.UNKNOWN: _NOT_SAVED_BY_TORCH,
+}
 
 
 def write(
@@ -56,7 +71,50 @@ def _wants_safetensors(path: FilePath, sections: dict[str, Any]) -> bool:
 
 
 def _read_container(file: BinaryIO) -> Any:
-    return safetensors.read(file) if safetensors.is_one(file) else read_torch_zip(file)
+    kind = kind_of(file)
+    if kind is Kind.SAFETENSORS:
+        return safetensors.read(file)
+    if kind not in TORCH_ZIPS:
+        raise ValueError(_OF_ANOTHER_KIND[kind])
+    _check_zip(file)
+    file.seek(0)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", UserWarning)
+            return torch.load(file, map_location="cpu", weights_only=True)
+    except Exception as error:
+        if "weights_only" not in str(error):
+            raise
+        raise ValueError(
+            "it holds Python objects, and opening those could run code. Where it was made, "
+            "save the state_dict or use torchnorm.save."
+        ) from error
+
+
+def _check_zip(file: BinaryIO) -> None:
+    """torch checks no CRC, and would inflate a member of any size."""
+    size, archive = file.seek(0, os.SEEK_END), zipfile.ZipFile(file)
+    members, pickled = archive.infolist(), pickle_in(archive)
+    if (
+        len(members) > MAX_MEMBERS
+        or any(m.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for m in members)
+        or pickled.file_size > MAX_PICKLE_BYTES
+        or sum(member.file_size for member in members) > 4 * size + (1 << 20)
+    ):
+        raise ValueError("it is past the limits on tensors, metadata or unpacked size.")
+    # torch can be told to write no CRCs, and then leaves them 0.
+    for member in members if pickled.CRC else ():
+        if bulk.BULK_FOLDER not in member.filename:
+            _check_crc(archive, member)
+
+
+def _check_crc(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> None:
+    try:
+        with archive.open(member) as file:
+            while file.read(bulk.PIECE_BYTES):
+                pass
+    except zipfile.BadZipFile as error:
+        raise ValueError(f"it is damaged in {member.filename!r}.") from error
 
 
 def read(path: FilePath) -> Any:
@@ -90,34 +148,36 @@ def fingerprint(path: FilePath) -> str | None:
     try:
         with open_for_reading(path) as file:
             return _fingerprint(file)
-    except (ValueError, zipfile.BadZipFile, StopIteration):
+    except (ValueError, zipfile.BadZipFile):
         return None
 
 
 def _fingerprint(file: BinaryIO) -> str:
     """The pickle, or the header, holds the checksums of all else."""
-    if safetensors.is_one(file):
+    if (kind := kind_of(file)) is Kind.SAFETENSORS:
         return hashlib.sha256(safetensors.header(file)).hexdigest()
+    if kind not in TORCH_ZIPS:
+        raise ValueError(_OF_ANOTHER_KIND[kind])
     with zipfile.ZipFile(file) as archive:
-        name = next(name for name in archive.namelist() if name.endswith("/data.pkl"))
-        return hashlib.sha256(read_member(archive, name, MAX_PICKLE_BYTES)).hexdigest()
+        pickled = read_member(archive, pickle_in(archive).filename, MAX_PICKLE_BYTES)
+        return hashlib.sha256(pickled).hexdigest()
 
 
-def _require_checksum(what: str, recorded: Any, content: Any) -> None:
+def _require_checksum(what: str, recorded: object, content: object) -> None:
     if recorded != _checksum(content):
         raise ValueError(f"the checksum of {what} is wrong, so it was damaged or edited.")
 
 
-def is_ours(content: Any) -> bool:
+def is_ours(content: object) -> bool:
     return isinstance(content, dict) and MARKER in content
 
 
-def _checksum(content: Any) -> str:
+def _checksum(content: object) -> str:
     """Over the values as they were read, so that no damage to the container can slip by."""
     digest = hashlib.sha256()
     budget = MAX_PICKLE_BYTES  # shared references could otherwise make a small file endless
 
-    def visit(value: Any) -> None:
+    def visit(value: object) -> None:
         nonlocal budget
         if (budget := budget - 16) < 0:
             raise ValueError("it is past the limit on metadata.")

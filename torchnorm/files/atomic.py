@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from torchnorm.files.errors import FilePath
+from torchnorm.files.opening import FilePath
 
 
 def resolved(path: FilePath) -> Path:

@@ -12,9 +12,9 @@ from typing import Any, BinaryIO
 import torch
 from torch import Tensor
 
-from torchnorm.files.errors import FilePath
-from torchnorm.files.limits import BULK_FOLDER, open_for_reading
+from torchnorm.files.opening import FilePath, open_for_reading
 
+BULK_FOLDER = "/torchnorm_bulk/"  # its members are checked when they are read
 PIECE_BYTES = 1 << 22
 
 

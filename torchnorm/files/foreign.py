@@ -7,15 +7,15 @@ and it would allocate whatever a file in the older format claims to need.
 import io
 import math
 import zipfile
+from collections.abc import Mapping
 from typing import Any, BinaryIO
 
 import torch
 from torch import Tensor
 
-from torchnorm.files.errors import FilePath
 from torchnorm.files.inert import MAX_BYTES, Described, checked_shape, class_name, parse, parse_next
-from torchnorm.files.limits import CUT_OFF, is_zip, open_for_reading, read_member
-from torchnorm.nested import flatten
+from torchnorm.files.kinds import TORCH_ZIPS, Kind, kind_of, pickle_in
+from torchnorm.files.opening import CUT_OFF, FilePath, open_for_reading, read_member
 
 MAX_TENSOR_BYTES = 1 << 28
 _MAX_VIEW_BYTES = 4 * MAX_TENSOR_BYTES  # tensors may share their data, and each may get copied
@@ -44,17 +44,17 @@ class ForeignFile:
         self._places: dict[str, range] = {}  # of the storages, in the older format
         self._folder = ""  # of the storages, in a zip
         self._bytes_read = self._bytes_viewed = 0
-        self._archive = zipfile.ZipFile(file) if is_zip(file) else None
-        self.content = self._parse_zip(self._archive) if self._archive else self._parse_pickles()
-
-    def _parse_zip(self, archive: zipfile.ZipFile) -> Any:
-        names = [name for name in archive.namelist() if name.endswith("/data.pkl")]
-        if len(names) != 1:
+        if (kind := kind_of(file)) in (Kind.SB3_MODEL, Kind.OTHER_ZIP):
             raise ValueError(
                 "it is a zip file, but not torch.save's. Is it a model, not statistics?"
             )
-        self._folder = names[0].removesuffix(".pkl")
-        return parse(read_member(archive, names[0], MAX_BYTES))
+        self._archive = zipfile.ZipFile(file) if kind in TORCH_ZIPS else None
+        self.content = self._parse_zip(self._archive) if self._archive else self._parse_pickles()
+
+    def _parse_zip(self, archive: zipfile.ZipFile) -> Any:
+        name = pickle_in(archive).filename
+        self._folder = name.removesuffix(".pkl")
+        return parse(read_member(archive, name, MAX_BYTES))
 
     def _parse_pickles(self) -> Any:
         stream = io.BytesIO(self._file.read(MAX_BYTES + 1))
@@ -137,4 +137,19 @@ def read_pickle(path: FilePath) -> Any:
 def entries_of(checkpoint: Any) -> dict[str, Any]:
     """Its values by dotted key. In a tuple of `state_dict`s, the keys start with the position."""
     is_sequence = isinstance(checkpoint, tuple | list)
-    return flatten(dict(enumerate(checkpoint)) if is_sequence else checkpoint)
+    return _flatten(dict(enumerate(checkpoint)) if is_sequence else checkpoint)
+
+
+def _flatten(content: Any, limit: int = 200_000) -> dict[str, Any]:
+    """The values in nested mappings, by dotted key. Bounded, since a file's may contain itself."""
+    flat, pending = {}, [("", content)]
+    while pending:
+        name, value = pending.pop()
+        if not isinstance(value, Mapping):
+            flat[name[1:]] = value
+            continue
+        limit -= len(value)
+        if limit < 0 or len(name) > 1000:
+            raise ValueError("it is past the limit on entries or on their nesting.")
+        pending += reversed([(f"{name}.{str(key)[:300]}", item) for key, item in value.items()])
+    return flat

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from torchnorm.files.limits import CUT_OFF
+from torchnorm.files.opening import CUT_OFF
 
 MAX_BYTES = 1 << 26
 MAX_OPERATIONS = 500_000

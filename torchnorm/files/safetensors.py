@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 import torch
 from torch import Tensor
 
-from torchnorm.files.limits import CUT_OFF, MAX_PICKLE_BYTES
+from torchnorm.files.opening import CUT_OFF, MAX_PICKLE_BYTES
 
 SUFFIX = ".safetensors"
 _METADATA_KEY = "torchnorm"
@@ -21,12 +21,6 @@ def _library() -> Any:
     except ImportError as error:
         raise ImportError(f"{SUFFIX} files need safetensors: pip install safetensors") from error
     return safetensors.torch
-
-
-def is_one(file: BinaryIO) -> bool:
-    """It starts with the length of a JSON object, in eight bytes, and then that object."""
-    file.seek(0)
-    return file.read(9)[5:] == b"\0\0\0{"
 
 
 def header(file: BinaryIO) -> bytes:

@@ -1,9 +1,9 @@
 """Statistics and agents from other libraries, each with its own formula, and the way back."""
 
-from torchnorm.importers._gymnasium import from_gymnasium, to_gymnasium
-from torchnorm.importers._sb3 import from_sb3, to_sb3
-from torchnorm.importers._sb3_model import agent_from_sb3
-from torchnorm.importers._state_dicts import from_state_dict
+from torchnorm.importers.gymnasium import from_gymnasium, to_gymnasium
+from torchnorm.importers.sb3.agent import agent_from_sb3
+from torchnorm.importers.sb3.vec_normalize import from_sb3, to_sb3
+from torchnorm.importers.state_dicts import from_state_dict
 
 __all__ = [
     "agent_from_sb3",

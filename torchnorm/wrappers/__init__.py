@@ -6,8 +6,8 @@ The vector versions are in `torchnorm.wrappers.vector`.
 import importlib
 from types import ModuleType
 
-from torchnorm.wrappers._search import find_normalizers
-from torchnorm.wrappers._single import NormalizeObservation, NormalizeReward
+from torchnorm.wrappers.base import find_normalizers
+from torchnorm.wrappers.single import NormalizeObservation, NormalizeReward
 
 __all__ = ["NormalizeObservation", "NormalizeReward", "find_normalizers"]
 

@@ -4,11 +4,11 @@ from typing import Any
 
 import gymnasium as gym
 
-from torchnorm.obs import ObsNorm
-from torchnorm.reward import RewardNorm
-from torchnorm.wrappers._observations import ObservationNormalizing
-from torchnorm.wrappers._rewards import RewardNormalizing
-from torchnorm.wrappers._shared import EPSILON, GAMMA
+from torchnorm.normalizers.obs import ObsNorm
+from torchnorm.normalizers.reward import RewardNorm
+from torchnorm.wrappers.base import EPSILON, GAMMA
+from torchnorm.wrappers.observations import ObservationNormalizing
+from torchnorm.wrappers.rewards import RewardNormalizing
 
 if not hasattr(gym.vector, "AutoresetMode"):
     raise ImportError(

@@ -3,15 +3,20 @@
 import abc
 import copy
 import dataclasses
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from torchnorm import options
+from torchnorm._compat.torch_internals import lerp_each
+from torchnorm.agents.off_policy import OffPolicyAgent
+from torchnorm.agents.policy import OPTIONS
 from torchnorm.envs.source import Transition
-from torchnorm.training._hyperparameters import Config
-from torchnorm.training._storage import Replay
-from torchnorm.training.algorithms.base import Algorithm
+from torchnorm.training.algorithm import Algorithm
+from torchnorm.training.config import Config, hyperparameter
+from torchnorm.training.ranks import Ranks
+from torchnorm.training.storage import Columns, Replay
 
 UPDATES_PER_CYCLE = 100
 WARM_UPS_PER_HANDOVER = 5  # how long an imported critic keeps a say, in warm-ups
@@ -19,31 +24,31 @@ WARM_UPS_PER_HANDOVER = 5  # how long an imported critic keeps a say, in warm-up
 
 @dataclasses.dataclass(frozen=True)
 class OffPolicyConfig(Config):
-    hidden_sizes: tuple[int, ...] = (256, 256)
+    hidden_sizes: tuple[int, ...] = hyperparameter((256, 256), OPTIONS["hidden_sizes"])
     """The widths of the hidden layers of the actor and each critic."""
-    activation: str = "relu"
+    activation: str = hyperparameter("relu", OPTIONS["activation"])
     """The activation after each hidden layer: tanh, relu, elu, leaky_relu, gelu or silu."""
-    action_bounds: tuple[float, float] | None = None
+    action_bounds: tuple[float, float] | None = hyperparameter(None, OPTIONS["action_bounds"])
     """The lowest and highest action, for a space without bounds or to narrow its own."""
-    anneal_lr: bool = False
-    """Let the learning rate fall linearly to 0."""
-    buffer_size: int = 1_000_000
+    buffer_size: int = hyperparameter(1_000_000, options.count)
     """How many transitions the replay buffer holds."""
-    learning_starts: int = 100
+    learning_starts: int = hyperparameter(100, options.count_or_zero)
     """How many steps are played with random actions before the first gradient step."""
-    refill_steps: int = 10_000
+    refill_steps: int = hyperparameter(10_000, options.count_or_zero)
     """Steps that an imported agent, or a run without its buffer, plays before it learns again.
 
     An imported agent's learning rate then rises from 0 over as many gradient steps. Over five times
     as many, its actor goes over from following the imported critic to following the trained one.
     """
-    batch_size: int = 256
+    batch_size: int = hyperparameter(256, options.count)
     """Transitions per gradient step."""
-    tau: float = 0.005
+    tau: float = hyperparameter(0.005, options.fraction)
     """How far the target networks move towards the trained ones at each of their updates."""
-    train_every: int | Literal["episode"] = 1
+    train_every: int | Literal["episode"] = hyperparameter(
+        1, options.or_word("episode", options.count)
+    )
     """Train after this many steps of every environment, or after each episode."""
-    gradient_steps: int | None = None
+    gradient_steps: int | None = hyperparameter(None, options.count)
     """How many gradient steps it takes each time that it trains. None is one per new step."""
     save_replay: bool = True
     """Keep the replay buffer in the file. Without it a resumed run is not exact."""
@@ -51,6 +56,10 @@ class OffPolicyConfig(Config):
     def check_sizes(self) -> None:
         if self.buffer_size < self.num_envs:
             raise ValueError(f"buffer_size must be at least num_envs, got {self.buffer_size}")
+
+
+AgentT = TypeVar("AgentT", bound=OffPolicyAgent)
+ConfigT = TypeVar("ConfigT", bound=OffPolicyConfig)
 
 
 class Inputs(NamedTuple):
@@ -68,19 +77,20 @@ class Batch(NamedTuple):
     discount: Tensor  # 0 where the episode terminated
 
 
-class OffPolicy(Algorithm):
+class OffPolicy(Algorithm[AgentT, ConfigT]):
     """Actions lie between -1 and 1 here. Replay holds raw values, normalized when sampled."""
 
-    NEEDS_FINAL_OBS = True
+    HAS_REPLAY = NEEDS_FINAL_OBS = True
     TARGETS: ClassVar[tuple[str, ...]] = ("critic",)
     _COUNTERS = ("random_steps", "waiting_steps", "unlearned_steps", "updates", "warm_up")
     storage: Replay
 
-    def __init__(self, *parts: Any) -> None:
-        super().__init__(*parts)
+    def __init__(
+        self, agent: AgentT, config: ConfigT, ranks: Ranks, generator: torch.Generator
+    ) -> None:
+        super().__init__(agent, config, ranks, generator)
         if self.ranks.size > 1:
             raise ValueError(f"{self.NAME.upper()} trains in one process. PPO can use several.")
-        agent, config = self.agent, self.config
         self.storage = Replay(agent.obs_spec, self._empty_actions(1)[0], config.buffer_size)
         self.targets = nn.ModuleDict({n: copy.deepcopy(getattr(agent, n)) for n in self.TARGETS})
         self.targets.requires_grad_(False).eval()
@@ -97,10 +107,8 @@ class OffPolicy(Algorithm):
         self.counts["random_steps"] = config.learning_starts
         self.counts["waiting_steps"] = min(config.learning_starts, config.buffer_size)
         self._policy = self._for_acting(self._explore)
-        self._gradients_of = {
-            "policy": self._compiled(self._policy_gradients),
-            "critic": self._compiled(self._critic_gradients),
-        }
+        self._compute_policy = self._compiled(self._policy_gradients)
+        self._compute_critic = self._compiled(self._critic_gradients)
         self._imported_critic: nn.Module | None = None
         self._imported_share = torch.zeros((), device=self.device)
         if agent.inheritance is not None:
@@ -113,7 +121,7 @@ class OffPolicy(Algorithm):
     def _critic_loss(self, batch: Batch, noise: Tensor) -> Tensor: ...
 
     @abc.abstractmethod
-    def _actor_loss(self, *inputs: Any) -> tuple[Tensor, Tensor]:
+    def _actor_loss(self, obs: Inputs, noise: Tensor | None) -> tuple[Tensor, Tensor]:
         """The loss to descend, and the one to report."""
 
     @abc.abstractmethod
@@ -132,7 +140,7 @@ class OffPolicy(Algorithm):
             self.targets.load_state_dict(found["targets"])
         self.counts["random_steps"] = 0
         # Adam starts without its averages, and on few transitions, where full steps undo a policy.
-        self.counts["warm_up"] = self.refill(self.config.refill_steps)
+        self.counts["warm_up"] = self._refill(self.config.refill_steps)
         self._imported_critic = self._copy_of_critic()
 
     def _copy_of_critic(self) -> nn.Module:
@@ -160,12 +168,12 @@ class OffPolicy(Algorithm):
         else:
             self._imported_critic = None
 
-    def refill(self, steps: int) -> int:
+    def _refill(self, steps: int) -> int:
         """A trained agent would lose much by learning from few transitions, or random ones."""
         steps = max(steps, self.config.learning_starts, self.counts["waiting_steps"])
         steps = min(steps, self.config.buffer_size)
         self.counts |= {"waiting_steps": steps, "unlearned_steps": 0}
-        return int(steps)
+        return steps
 
     def _empty_actions(self, rows: int) -> Tensor:
         return torch.empty(rows, self.agent.actions.size, device=self.device)
@@ -197,7 +205,7 @@ class OffPolicy(Algorithm):
         unlearned, every = self.unlearned_steps(), self.config.train_every
         if every == "episode":  # the one choice that makes a GPU wait at every step
             return unlearned > 0 and bool(self._ended.any())
-        return bool(unlearned >= every * self.config.num_envs)
+        return unlearned >= every * self.config.num_envs
 
     def steps_before_learning(self) -> int:
         return self.counts["waiting_steps"]
@@ -229,25 +237,36 @@ class OffPolicy(Algorithm):
         reward = rows["reward"] if agent.reward_norm is None else agent.reward_norm(rows["reward"])
         return Batch(obs, rows["action"], reward, next_obs, self.config.gamma * ~rows["terminated"])
 
-    def _train(self, name: str, *inputs: Any) -> Tensor:
-        """One step of the "policy" or the "critic". Returns the loss to report."""
-        gradients, loss = self._gradients_of[name](*inputs)
-        self.optimizers[name].step(gradients)
+    def _train_critic(self, batch: Batch, noise: Tensor) -> Tensor:
+        """One step. Like `_train_policy`, it returns the loss to report."""
+        gradients, loss = self._compute_critic(batch, noise)
+        self.optimizers["critic"].step(gradients)
+        return self._kept(loss)
+
+    def _train_policy(self, obs: Inputs, noise: Tensor | None = None) -> Tensor:
+        gradients, loss = self._compute_policy(obs, noise)
+        self.optimizers["policy"].step(gradients)
         return self._kept(loss)
 
     def _critic_gradients(self, batch: Batch, noise: Tensor) -> tuple[list[Tensor], Tensor]:
         loss = self._critic_loss(batch, noise)
         return self.optimizers["critic"].gradients(loss), loss.detach()
 
-    def _policy_gradients(self, *inputs: Any) -> tuple[list[Tensor], Tensor]:
-        loss, reported = self._actor_loss(*inputs)
+    def _policy_gradients(self, obs: Inputs, noise: Tensor | None) -> tuple[list[Tensor], Tensor]:
+        loss, reported = self._actor_loss(obs, noise)
         return self.optimizers["policy"].gradients(loss), reported.detach()
 
     @torch.no_grad()
     def _move_targets(self) -> None:
-        torch._foreach_lerp_(self._target_weights, self._trained_weights, self.config.tau)
+        lerp_each(self._target_weights, self._trained_weights, self.config.tau)
         for target, trained in self._buffer_pairs:
             target.copy_(trained)  # such as BatchNorm's, which are running averages already
+
+    def saved_transitions(self) -> tuple[Columns, int | None]:
+        return super().saved_transitions() if self.config.save_replay else ({}, None)
+
+    def replace_lost_transitions(self, steps: int) -> int:
+        return self._refill(min(steps, self.config.refill_steps))
 
     def state_dict(self) -> dict[str, Any]:
         imported = self._imported_critic

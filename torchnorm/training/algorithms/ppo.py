@@ -1,30 +1,95 @@
 """Proximal policy optimization."""
 
+import dataclasses
+from collections.abc import Iterator
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import torch
 from tensordict import TensorDict
 from torch import Tensor
 
+from torchnorm import options
 from torchnorm.agents import PPOAgent
-from torchnorm.agents._mlp import call
+from torchnorm.agents.networks import call
+from torchnorm.agents.policy import OPTIONS
 from torchnorm.envs.source import Transition
-from torchnorm.training._large_batches import LEAST_ROWS, LargeBatches
-from torchnorm.training._storage import Rollout
-from torchnorm.training.algorithms.base import Algorithm
-from torchnorm.training.algorithms.ppo_batches import Minibatch, advantages, minibatches
-from torchnorm.training.algorithms.ppo_config import PPOConfig
+from torchnorm.training.algorithm import Algorithm
+from torchnorm.training.config import Config, hyperparameter
+from torchnorm.training.optim import LEAST_ROWS, LargeBatches
+from torchnorm.training.ranks import Ranks
+from torchnorm.training.storage import Rollout
+from torchnorm.training.trainer import Trainer
 
 ADAPTIVE_FACTOR, SLOWEST, FASTEST = 1.5, 1e-5, 1e-2
 
 
-class PPOAlgorithm(Algorithm):
+@dataclasses.dataclass(frozen=True)
+class PPOConfig(Config):
+    hidden_sizes: tuple[int, ...] = hyperparameter((64, 64), OPTIONS["hidden_sizes"])
+    """The widths of the hidden layers of the actor and the critic."""
+    activation: str = hyperparameter("tanh", OPTIONS["activation"])
+    """The hidden layers' activation: tanh, relu, elu, leaky_relu, gelu or silu."""
+    action_mapping: Literal["scale", "clip", "tanh"] | None = hyperparameter(
+        None, OPTIONS["action_mapping"]
+    )
+    """How the actor's output becomes a Box action: scale (the default) maps -1..1 onto the bounds,
+    tanh squashes it first, and clip only clips it.
+    """
+    anneal_lr: bool = True
+    """Let the learning rate fall linearly to 0."""
+    adaptive_kl: float | None = hyperparameter(None, options.positive)
+    """In place of annealing, steer the learning rate towards this KL divergence, as in rsl_rl."""
+    target_kl: float | None = hyperparameter(None, options.positive)
+    """End an update early once the KL divergence passes 1.5 times this, as in SB3."""
+    normalize_value: bool = False
+    """Train the critic on normalized returns."""
+    num_steps: int = hyperparameter(2048, options.count)
+    """Steps per environment in a rollout, after which the agent is updated."""
+    num_minibatches: int = hyperparameter(32, options.count)
+    """Gradient steps per pass over a rollout."""
+    update_epochs: int = hyperparameter(10, options.count)
+    """Passes over each rollout."""
+    gae_lambda: float = hyperparameter(0.95, options.fraction)
+    """The lambda of generalized advantage estimation: 0 trusts the critic, 1 the rewards."""
+    clip_coef: float = hyperparameter(0.2, options.positive)
+    """The objective clips the ratio of new to old action probability to 1 ± this."""
+    clip_vloss: bool = False
+    """Also clip the value's change to clip_coef, as CleanRL does. It makes CartPole unreliable."""
+    ent_coef: float = hyperparameter(0.0, options.at_least_zero)
+    """The weight of the entropy bonus."""
+    vf_coef: float = hyperparameter(0.5, options.at_least_zero)
+    """The weight of the value loss, which is half the squared error."""
+    max_grad_norm: float = hyperparameter(0.5, options.positive)
+    """A gradient with a larger norm is scaled down to this one."""
+
+    def check_sizes(self) -> None:
+        if self.num_steps * self.num_envs < 2 * self.num_minibatches:
+            raise ValueError(
+                f"{self.num_steps * self.num_envs} steps per rollout leave fewer than 2 for each "
+                f"of {self.num_minibatches} minibatches. Lower num_minibatches."
+            )
+
+
+class Minibatch(NamedTuple):
+    actor_input: Any
+    critic_input: Any
+    action: Tensor
+    old_log_prob: Tensor
+    old_value: Tensor
+    target: Tensor
+    advantage: Tensor  # standardized within the minibatch
+    weight: Tensor  # 0 for rows that are not valid or only pad, and 1 on average
+
+
+class PPOAlgorithm(Algorithm[PPOAgent, PPOConfig]):
     NAME, CONFIG, AGENT = "ppo", PPOConfig, PPOAgent
     storage: Rollout
 
-    def __init__(self, *parts: Any) -> None:
-        super().__init__(*parts)
+    def __init__(
+        self, agent: PPOAgent, config: PPOConfig, ranks: Ranks, generator: torch.Generator
+    ) -> None:
+        super().__init__(agent, config, ranks, generator)
         head, envs = self.agent.actions, self.config.num_envs
         self.optimizer = self._adam(self.agent.parameters(), eps=1e-5)
         self._noise = self.optimizer.parameters[0].new_zeros(envs, head.size)
@@ -50,7 +115,7 @@ class PPOAlgorithm(Algorithm):
         return len(self.storage) >= self.config.num_steps
 
     def steps_before_learning(self) -> int:
-        return int(self.config.num_steps * self.config.num_envs * self.ranks.size)
+        return self.config.num_steps * self.config.num_envs * self.ranks.size
 
     def unlearned_steps(self) -> int:
         return self.steps_before_learning()
@@ -167,7 +232,7 @@ class PPOAlgorithm(Algorithm):
             faster = (rate * ADAPTIVE_FACTOR).clamp(max=FASTEST)
             adapted = slower.where(kl > 2 * wanted, faster.where(kl < wanted / 2, rate))
             rate.copy_(adapted if stopped is None else rate.where(stopped > 0, adapted))
-        if stopped is not None:
+        if stopped is not None and self.config.target_kl is not None:
             stopped.masked_fill_(kl > 1.5 * self.config.target_kl, 1)
 
     def end_episodes(self, envs: list[int]) -> None:
@@ -182,6 +247,12 @@ class PPOAlgorithm(Algorithm):
         self.learning_rate.fill_(state["learning_rate"])
 
 
+class PPO(Trainer[PPOAgent, PPOConfig]):
+    """Trains a `PPOAgent` by PPO. The defaults are CleanRL's, except that `clip_vloss` is off."""
+
+    ALGORITHM = PPOAlgorithm
+
+
 def _approximate_kl(log_ratio: Tensor, weight: Tensor) -> Tensor:
     return ((log_ratio.expm1() - log_ratio) * weight).mean()
 
@@ -192,3 +263,58 @@ def _mean(values: Tensor, valid: Tensor) -> Tensor:
 
 def _var(values: Tensor, valid: Tensor) -> Tensor:
     return _mean((values - _mean(values, valid)).square(), valid)
+
+
+def advantages(
+    rollout: TensorDict, value: Tensor, next_value: Tensor, steps: int, gamma: float, decay: float
+) -> Tensor:
+    """GAE. Only a truncated episode bootstraps from its last observation."""
+    future = gamma * next_value * ~rollout["terminated"]
+    advantage = ((rollout["reward"] + future - value) * rollout["valid"]).view(steps, -1)
+    carry = (gamma * decay * ~rollout["ended"]).view_as(advantage)
+    # A[t] += carry[t] * A[t + 1], in log(T) passes that each double the horizon covered.
+    reach = 1
+    while reach < steps:
+        advantage[:-reach] += carry[:-reach] * advantage[reach:]
+        carry[:-reach] = carry[:-reach] * carry[reach:]
+        reach *= 2
+    return advantage.flatten()
+
+
+def minibatches(
+    inputs: tuple[Any, Any], samples: TensorDict, count: int, generator: torch.Generator
+) -> Iterator[Minibatch]:
+    """One pass over `samples`, in a random order. `inputs` are the actor's and the critic's."""
+    valid = samples["valid"]
+    total, size = len(valid), -(-len(valid) // count)
+    order = torch.randperm(total, generator=generator, device=valid.device)
+    slots = torch.arange(count * size, device=valid.device).view(count, size)
+    padded = (slots[:, :1] >= (total % count or count) * size) & (slots % size == size - 1)
+    rows = order[(~padded).flatten().cumsum(0).view_as(slots) - 1]
+    shuffled = samples[rows]
+    counted = shuffled["valid"] & ~padded
+    counts = counted.sum(1, keepdim=True)
+    weight = counted * (size / counts.clamp(min=1).double()).float()
+    advantage = _standardized(shuffled["advantage"], counted, counts)
+    columns = [shuffled[name] for name in ("action", "log_prob", "value", "target")]
+    for chosen, *values in zip(rows, *columns, advantage, weight, strict=True):
+        actor_input = _select(inputs[0], chosen)
+        critic_input = actor_input if inputs[1] is inputs[0] else _select(inputs[1], chosen)
+        yield Minibatch(actor_input, critic_input, *values)
+
+
+def _standardized(values: Tensor, counted: Tensor, counts: Tensor) -> Tensor:
+    """Row by row. Values that don't count are set to the mean, where they add no spread."""
+    mean = (values * counted).sum(1, keepdim=True) / counts.clamp(min=1)
+    values = torch.where(counted, values, mean)
+    std, mean = torch.std_mean(values, 1, keepdim=True)
+    std = std * ((values.shape[1] - 1) / (counts - 1).clamp(min=1).double()).sqrt().float()
+    return (values - mean) / (std + 1e-8)
+
+
+def _select(observations: Any, rows: Tensor) -> Any:
+    if isinstance(observations, Tensor):
+        return observations.index_select(0, rows)
+    if isinstance(observations, dict):
+        return {key: _select(entry, rows) for key, entry in observations.items()}
+    return tuple(_select(entry, rows) for entry in observations)

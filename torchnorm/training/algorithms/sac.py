@@ -2,32 +2,42 @@
 
 import dataclasses
 import math
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor
 
+from torchnorm import options
 from torchnorm.agents import SACAgent
-from torchnorm.agents._mlp import call
+from torchnorm.agents.networks import call
+from torchnorm.agents.off_policy import SquashedGaussianAgent
 from torchnorm.training.algorithms.off_policy import Batch, Inputs, OffPolicy, OffPolicyConfig
+from torchnorm.training.config import hyperparameter
+from torchnorm.training.trainer import Trainer
 
 
 @dataclasses.dataclass(frozen=True)
 class SACConfig(OffPolicyConfig):
-    ent_coef: float | Literal["auto"] = "auto"
+    ent_coef: float | Literal["auto"] = hyperparameter(
+        "auto", options.or_word("auto", options.at_least_zero)
+    )
     """The temperature: the weight of the entropy bonus. auto learns it, starting from 1."""
-    target_entropy: float | Literal["auto"] = "auto"
+    target_entropy: float | Literal["auto"] = hyperparameter(
+        "auto", options.or_word("auto", options.number)
+    )
     """The entropy that a learned temperature aims for. auto is minus the size of an action."""
 
 
-class SACAlgorithm(OffPolicy):
-    NAME = "sac"
-    CONFIG = SACConfig
-    AGENT: ClassVar[type] = SACAgent
+AgentT = TypeVar("AgentT", bound=SquashedGaussianAgent)
+ConfigT = TypeVar("ConfigT", bound=SACConfig)
+
+
+class SoftActorCritic(OffPolicy[AgentT, ConfigT]):
+    """What TQC shares with SAC."""
 
     def _policy_parameters(self) -> list[Tensor]:
         is_learned = self.config.ent_coef == "auto"
-        alpha = 1.0 if is_learned else self.config.ent_coef
+        alpha = 1.0 if is_learned else float(self.config.ent_coef)
         start = math.log(alpha) if alpha else -math.inf
         self.log_alpha = torch.full((), start, device=self.device, requires_grad=is_learned)
         return [*super()._policy_parameters(), self.log_alpha]
@@ -61,7 +71,8 @@ class SACAlgorithm(OffPolicy):
     def _value_for_actor(self, values: Tensor) -> Tensor:
         return values.min(-1).values
 
-    def _actor_loss(self, obs: Inputs, noise: Tensor) -> tuple[Tensor, Tensor]:
+    def _actor_loss(self, obs: Inputs, noise: Tensor | None) -> tuple[Tensor, Tensor]:
+        assert noise is not None
         action, log_prob = self._draw(obs, noise)
         value = self._action_value(obs, action)
         loss = (self.log_alpha.detach().exp() * log_prob - value).mean()
@@ -74,8 +85,8 @@ class SACAlgorithm(OffPolicy):
 
     def learn_from(self, batch: Batch) -> dict[str, Tensor]:
         noise, next_noise = (self._noise(len(batch.reward)) for _ in range(2))
-        critic_loss = self._train("critic", batch, next_noise)
-        actor_loss = self._train("policy", batch.obs, noise)
+        critic_loss = self._train_critic(batch, next_noise)
+        actor_loss = self._train_policy(batch.obs, noise)
         self._move_targets()
         return {
             "losses/critic_loss": critic_loss,
@@ -89,3 +100,13 @@ class SACAlgorithm(OffPolicy):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self.log_alpha.detach().copy_(state["log_alpha"])
+
+
+class SACAlgorithm(SoftActorCritic[SACAgent, SACConfig]):
+    NAME, CONFIG, AGENT = "sac", SACConfig, SACAgent
+
+
+class SAC(Trainer[SACAgent, SACConfig]):
+    """Trains a `SACAgent` by soft actor-critic, with SB3's defaults and update rule."""
+
+    ALGORITHM = SACAlgorithm

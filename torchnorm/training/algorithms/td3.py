@@ -6,28 +6,32 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchnorm import options
 from torchnorm.agents import TD3Agent
-from torchnorm.agents._mlp import call
+from torchnorm.agents.networks import call
+from torchnorm.agents.policy import OPTIONS
 from torchnorm.training.algorithms.off_policy import Batch, Inputs, OffPolicy, OffPolicyConfig
+from torchnorm.training.config import hyperparameter
+from torchnorm.training.trainer import Trainer
 
 
 @dataclasses.dataclass(frozen=True)
 class TD3Config(OffPolicyConfig):
-    hidden_sizes: tuple[int, ...] = (400, 300)
+    hidden_sizes: tuple[int, ...] = hyperparameter((400, 300), OPTIONS["hidden_sizes"])
     """The widths of the hidden layers of the actor and each critic."""
-    learning_rate: float = 1e-3
+    learning_rate: float = hyperparameter(1e-3, options.positive)
     """Adam's step size."""
-    exploration_noise: float = 0.1
+    exploration_noise: float = hyperparameter(0.1, options.at_least_zero)
     """The standard deviation of the noise on actions, as a share of half their range."""
-    policy_delay: int = 2
+    policy_delay: int = hyperparameter(2, options.count)
     """The actor and the target networks are updated once in this many steps of the critics."""
-    target_noise: float = 0.2
+    target_noise: float = hyperparameter(0.2, options.at_least_zero)
     """The standard deviation of the noise on the target actor's actions."""
-    target_noise_clip: float = 0.5
+    target_noise_clip: float = hyperparameter(0.5, options.at_least_zero)
     """The noise on the target actor's actions is clipped to ± this."""
 
 
-class TD3Algorithm(OffPolicy):
+class TD3Algorithm(OffPolicy[TD3Agent, TD3Config]):
     NAME, CONFIG, AGENT = "td3", TD3Config, TD3Agent
     TARGETS = ("actor", "critic")
 
@@ -48,15 +52,21 @@ class TD3Algorithm(OffPolicy):
     def _value_for_actor(self, values: Tensor) -> Tensor:
         return values[:, 0]
 
-    def _actor_loss(self, obs: Inputs) -> tuple[Tensor, Tensor]:
+    def _actor_loss(self, obs: Inputs, noise: Tensor | None) -> tuple[Tensor, Tensor]:
         action = call(self.agent.actor, obs.actor).tanh()
         loss = -self._action_value(obs, action).mean()
         return loss, loss
 
     def learn_from(self, batch: Batch) -> dict[str, Tensor]:
         noise = self._noise(len(batch.reward))
-        metrics = {"losses/critic_loss": self._train("critic", batch, noise)}
+        metrics = {"losses/critic_loss": self._train_critic(batch, noise)}
         if self.counts["updates"] % self.config.policy_delay == 0:
-            metrics["losses/actor_loss"] = self._train("policy", batch.obs)
+            metrics["losses/actor_loss"] = self._train_policy(batch.obs)
             self._move_targets()
         return metrics
+
+
+class TD3(Trainer[TD3Agent, TD3Config]):
+    """Trains a `TD3Agent` by TD3, with SB3's defaults and update rule, plus exploration noise."""
+
+    ALGORITHM = TD3Algorithm

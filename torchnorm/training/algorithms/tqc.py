@@ -5,17 +5,21 @@ import dataclasses
 import torch
 from torch import Tensor
 
+from torchnorm import options
 from torchnorm.agents import TQCAgent
-from torchnorm.training.algorithms.sac import SACAlgorithm, SACConfig
+from torchnorm.agents.policy import OPTIONS
+from torchnorm.training.algorithms.sac import SACConfig, SoftActorCritic
+from torchnorm.training.config import hyperparameter
+from torchnorm.training.trainer import Trainer
 
 
 @dataclasses.dataclass(frozen=True)
 class TQCConfig(SACConfig):
-    num_critics: int = 2
+    num_critics: int = hyperparameter(2, OPTIONS["num_critics"])
     """How many critics there are."""
-    num_quantiles: int = 25
+    num_quantiles: int = hyperparameter(25, OPTIONS["num_quantiles"])
     """How many quantiles of the return each critic gives."""
-    dropped_quantiles: int = 2
+    dropped_quantiles: int = hyperparameter(2, options.count_or_zero)
     """How many of the highest quantiles are dropped from the target, per critic."""
 
     def check_sizes(self) -> None:
@@ -26,7 +30,7 @@ class TQCConfig(SACConfig):
             )
 
 
-class TQCAlgorithm(SACAlgorithm):
+class TQCAlgorithm(SoftActorCritic[TQCAgent, TQCConfig]):
     NAME, CONFIG, AGENT = "tqc", TQCConfig, TQCAgent
 
     def _pessimistic(self, values: Tensor) -> Tensor:
@@ -50,3 +54,9 @@ class TQCAlgorithm(SACAlgorithm):
 
     def _value_for_actor(self, values: Tensor) -> Tensor:
         return values.mean(-1)
+
+
+class TQC(Trainer[TQCAgent, TQCConfig]):
+    """Trains a `TQCAgent` by truncated quantile critics, with sb3-contrib's defaults and rule."""
+
+    ALGORITHM = TQCAlgorithm

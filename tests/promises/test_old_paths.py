@@ -1,0 +1,68 @@
+"""The import paths in older pickles, and room for a further setting."""
+
+import importlib
+import pickle
+
+import pytest
+import torch
+
+import torchnorm
+from tests.support.processes import ROOT, python
+from tests.support.truth import assert_same
+from torchnorm._compat import MOVED
+from torchnorm.kernels import slots
+
+DATA = ROOT / "tests" / "data"
+OLD_NAMES = [
+    (f"torchnorm.{module}", entry.partition("=")[0])
+    for module, places in MOVED.items()
+    for names in places.values()
+    for entry in names.split()
+]
+
+
+@pytest.mark.parametrize("module,name", OLD_NAMES)
+def test_every_old_path_leads_somewhere(module, name):
+    assert callable(pickle.loads(f"c{module}\n{name}\n.".encode()))
+    assert not hasattr(importlib.import_module(module), "anything_else")
+
+
+FIRST_IMPORT_BY_PICKLE = """
+import pickle, sys
+pickle.loads(b"ctorchnorm.verify._report\\nReport\\n.")
+import torchnorm.evaluate, torchnorm.export, torchnorm.diagnose
+print([callable(getattr(torchnorm, n)) for n in ("verify", "evaluate", "export", "diagnose")])
+print([name for name in ("gymnasium", "tensordict", "tyro", "numba") if name in sys.modules])
+"""
+
+
+def test_an_old_path_hides_no_function_and_imports_no_other_package():
+    assert python("-c", FIRST_IMPORT_BY_PICKLE).stdout.splitlines() == [str([True] * 4), "[]"]
+
+
+@pytest.mark.parametrize("name", ["format_1/sac_trainer.pt", "release_2/keyed_agent.pt"])
+def test_a_further_setting_is_0_in_an_older_file(name, monkeypatch):
+    before = torchnorm.load(DATA / name).state_dict()
+    monkeypatch.setattr(slots, "COUNT", slots.COUNT + 1)
+    for key, value in torchnorm.load(DATA / name).state_dict().items():
+        is_settings = key.endswith("settings")
+        assert_same(
+            value, torch.cat([before[key], value.new_zeros(1)]) if is_settings else before[key]
+        )
+
+
+def test_a_further_setting_is_0_in_an_older_pickle_also_after_a_reset(monkeypatch):
+    pickled, x = pickle.dumps(torchnorm.ObsNorm(3, clip=2)), torch.full((3,), 5.0)
+    monkeypatch.setattr(slots, "COUNT", slots.COUNT + 1)
+    norm = pickle.loads(pickled)
+    norm.reset_parameters()
+    assert norm.settings[-1] == 0 and len(norm.settings) == slots.COUNT
+    assert norm(x).tolist() == [2, 2, 2]
+
+
+@pytest.mark.parametrize("length,complaint", [(13, "expected shape"), (99, "upgrade")])
+def test_settings_that_no_release_so_far_wrote_are_refused(length, complaint):
+    norm = torchnorm.ObsNorm(3)
+    settings = torch.cat([norm.settings, norm.settings.new_zeros(99)])[:length]
+    with pytest.raises(RuntimeError, match=complaint):
+        norm.load_state_dict({**norm.state_dict(), "settings": settings})

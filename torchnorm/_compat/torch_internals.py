@@ -1,0 +1,103 @@
+"""What torchnorm needs of torch's private interface, outside the kernels.
+
+A name is looked up when it is used, or has a fall-back, so that none can break the import. Only a
+module's own tables (`_buffers`, `_parameters`, `_modules`) and the methods that torch has modules
+override are used elsewhere.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+COMPILED_INNER = "_orig_mod"  # what `torch.compile`'s wrapper calls the module inside it
+COMPILED_CALL = "_compiled_call_impl"  # what `module.compile()` adds to a module
+DDP_IGNORE_LIST = "_ddp_params_and_buffers_to_ignore"
+DDP_IGNORE_MARK = "_ddp_ignored"  # on a tensor, for DDP's mixed precision
+
+_UNKNOWN = {"unknown": True}  # counts as a hook, so that the call goes through torch
+_forward, _before_forward, _backward, _before_backward = (
+    getattr(nn.modules.module, f"_global_{kind}_hooks", _UNKNOWN)
+    for kind in ("forward", "forward_pre", "backward", "backward_pre")
+)
+
+
+def uncompiled_key(key: str) -> str:
+    """A `state_dict` key without the prefix that `torch.compile` adds."""
+    return key.replace(f"{COMPILED_INNER}.", "")
+
+
+def uncompiled(module: Any) -> Any:
+    return getattr(module, COMPILED_INNER, module)
+
+
+def call_is_only_forward(module: nn.Module) -> bool:
+    """Whether calling the module would do nothing but run its class's `forward`."""
+    own = module.__dict__
+    return not (
+        _forward
+        or _before_forward
+        or _backward
+        or _before_backward
+        or own.get("_forward_hooks", _UNKNOWN)
+        or own.get("_forward_pre_hooks", _UNKNOWN)
+        or own.get("_backward_hooks", _UNKNOWN)
+        or own.get("_backward_pre_hooks", _UNKNOWN)
+        or "forward" in own
+        or COMPILED_CALL in own
+    )
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return any(vars(module).get(name) for name in ("_forward_hooks", "_forward_pre_hooks"))
+
+
+def after_state_dict(module: nn.Module, hook: Callable[..., None]) -> None:
+    module._register_state_dict_hook(hook)
+
+
+def before_load_state_dict(module: nn.Module, hook: Callable[..., None]) -> None:
+    module._register_load_state_dict_pre_hook(hook)
+
+
+def saved_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """The module's own entries of a `state_dict`, without running its hooks."""
+    own = {**module._buffers, **module._parameters}
+    unsaved = module._non_persistent_buffers_set
+    return {name: value for name, value in own.items() if value is not None and name not in unsaved}
+
+
+def write_count(tensor: Tensor) -> int:
+    """It grows whenever torch writes into the tensor."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def lerp_each(starts: list[Tensor], ends: list[Tensor], weight: float) -> None:
+    torch._foreach_lerp_(starts, ends, weight)
+
+
+def add_to_each(tensors: list[Tensor], amount: Tensor) -> None:
+    # As a list, because a lone tensor would be read as a number, on the host.
+    torch._foreach_add_(tensors, [amount] * len(tensors))
+
+
+def fused_adam(*lists: list[Tensor], **settings: Any) -> None:
+    torch._fused_adam_(*lists, **settings)
+
+
+def known_to_inductor(names: Iterable[str]) -> set[str]:
+    from torch import _inductor
+
+    return set(names) & set(_inductor.list_options())
+
+
+def tracing_gradients() -> contextlib.AbstractContextManager[object]:
+    """Makes a loss and its gradient one graph. Older versions compile each by itself."""
+    from torch._dynamo import config
+
+    if not hasattr(config, "trace_autograd_ops"):
+        return contextlib.nullcontext()
+    patch: contextlib.AbstractContextManager[object] = config.patch(trace_autograd_ops=True)
+    return patch

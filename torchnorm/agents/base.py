@@ -1,0 +1,366 @@
+"""How every agent is described, saved and loaded whole."""
+
+import copy
+import functools
+import warnings
+from collections import OrderedDict
+from collections.abc import Mapping
+from multiprocessing.context import get_spawning_popen
+from typing import Any, ClassVar, SupportsIndex, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from torchnorm import files
+from torchnorm._compat.torch_internals import (
+    COMPILED_INNER,
+    after_state_dict,
+    before_load_state_dict,
+    has_forward_hooks,
+    uncompiled,
+    uncompiled_key,
+)
+from torchnorm.agents.networks import OwnNetworks
+from torchnorm.agents.policy import Policy
+from torchnorm.envs.record import Record
+from torchnorm.files import archive
+from torchnorm.normalizers.base import Normalizer
+from torchnorm.normalizers.state import check_state
+from torchnorm.spaces import Spec
+
+Self = TypeVar("Self", bound="Agent")
+Description = dict[str, Any]
+
+STOCK: dict[str, type["Agent"]] = {}  # the built-in agents, by their `KIND`
+DESCRIPTION_VERSION = 1
+_METADATA_KEY = "torchnorm_agent"
+_PARALLEL = "module."  # what DistributedDataParallel and DataParallel put before each key
+
+
+class Agent(Policy):
+    """What all agents share. `agent(obs)` gives the deterministic action for raw observations.
+
+    Every agent takes these arguments, with defaults of its own:
+
+    - `observation_space`: The space of one observation: a Box, Discrete, MultiDiscrete or
+      MultiBinary, or a Dict or Tuple of these. Images get a CNN.
+    - `hidden_sizes`: The widths of the actor's hidden layers.
+    - `critic_sizes`: The widths of a critic's hidden layers. By default as for the actor.
+    - `activation`: tanh, relu, elu, leaky_relu, gelu or silu, by name or as torch's class.
+    - `normalize_obs`: Whether to normalize observations.
+    - `normalize_reward`: Whether to scale rewards in training.
+    - `gamma`: The discount of the return by which rewards are scaled.
+    - `actor_keys`: The entries of a Dict observation that the actor sees. By default all.
+    - `critic_keys`: The entries that a critic sees. By default all.
+    - `layout`: Set by the importers, so that the agent orders and prepares the entries of an
+      observation as the other library did. Leave it out.
+    - `encoder`: Your own module from normalized observations to shape (batch, features). The
+      built-in actor and critic each get a copy as their first part.
+
+    Attributes:
+        obs_norm (ObsNorm | None): The observation normalizer. None if it is switched off, or if the
+            observation has no Box.
+        reward_norm (RewardNorm | None): The reward normalizer, or None if it is switched off.
+    """
+
+    KIND: ClassVar[str]
+    _inheritance: dict[str, Any] | None = None  # for agents that release 1 pickled
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "KIND" in vars(cls) and cls.__module__.startswith("torchnorm."):
+            STOCK[cls.KIND] = cls
+
+    def __init__(self, arguments: Mapping[str, Any]) -> None:
+        """A subclass passes its `locals()`. `OPTIONS` has the rules for those `arguments`."""
+        super().__init__(arguments)
+        self._env_record: Record | None = None
+        after_state_dict(self, _attach_description)
+        self._stock_structure: list[str] = []
+        self._stock_attachments: list[str] = []
+        _watch_for_wrappers()
+
+    def _finish(self, own: OwnNetworks) -> None:
+        """The last step of a constructor. Records the layers, so that later changes are noticed."""
+        if None not in own:
+            raise ValueError(
+                "encoder= is for the built-in actor and critic, but both are replaced. "
+                "Leave it out."
+            )
+        self._has_own_networks = any(network is not None for network in own)
+        self._stock_structure = [] if self._has_own_networks else _structure(self)
+        self._stock_attachments = _attachments(self)
+
+    @property
+    def env_record(self) -> Record | None:
+        """Internal. The environment that it was last trained on."""
+        return self._env_record
+
+    @env_record.setter
+    def env_record(self, record: Record | None) -> None:
+        self._env_record = record
+
+    @property
+    def inheritance(self) -> dict[str, Any] | None:
+        """Internal. What an importer found for the next trainer to start from, as plain data.
+
+        It may hold `hyperparameters`, SAC's `log_alpha`, and `targets`: the weights of the target
+        networks, under keys that start with `actor.` and `critic.`.
+        """
+        return self._inheritance
+
+    @inheritance.setter
+    def inheritance(self, found: dict[str, Any] | None) -> None:
+        self._inheritance = found
+
+    def load(self: Self, path: files.FilePath) -> Self:
+        """Load the file at `path` into this agent, and return it. A failure changes nothing."""
+        content = archive.read(path)
+        with files.blaming(path):
+            restore_agent(self, *unpack(content))
+        return self
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
+    ) -> None:
+        compiled = f"{prefix}{COMPILED_INNER}."
+        for key in [key for key in state_dict if key.startswith(compiled)]:
+            state_dict[prefix + key.removeprefix(compiled)] = state_dict.pop(key)
+        _prepare_load(self, state_dict, prefix, metadata)
+        super()._load_from_state_dict(state_dict, prefix, metadata, *rest)
+
+    def is_stock(self) -> bool:
+        """Internal. Whether it is unmodified, so that its options alone would build it again."""
+        return type(self) is STOCK[self.KIND] and _structure(self) == self._stock_structure
+
+    def describe_design(self) -> Description:
+        """Internal."""
+        attached = _attachments(self)
+        return {
+            "version": DESCRIPTION_VERSION,
+            "kind": self.KIND,
+            "custom": None if self.is_stock() else type(self).__name__,
+            "attachments": [item for item in attached if item not in self._stock_attachments],
+            "fixed": [uncompiled_key(k) for k, p in self.named_parameters() if not p.requires_grad],
+            "observation_space": self._obs_spec.to_plain(),
+            "action_space": self._action_spec.to_plain(),
+            "options": self._options,
+            "environment": self._env_record,
+            "inheritance": self._inheritance,
+            "training": self.training,
+        }
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        """Plain data, which a default `torch.load` accepts.
+
+        A custom agent is pickled as usual, and so is one that is on its way to a child process.
+        """
+        if not self.is_stock() or get_spawning_popen() is not None:
+            return super().__reduce_ex__(protocol)
+        return rebuild_agent, (self.describe_design(), uncompiled_state(self, keep_vars=True))
+
+    def __deepcopy__(self: Self, memo: dict[int, Any]) -> Self:
+        clone = memo[id(self)] = type(self).__new__(type(self))
+        clone.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return clone
+
+
+def uncompiled_state(agent: Agent, keep_vars: bool = False) -> dict[str, Tensor]:
+    """`state_dict` without the prefixes of compiled parts."""
+    return {uncompiled_key(k): v for k, v in agent.state_dict(keep_vars=keep_vars).items()}
+
+
+def fix_weights(agent: Agent, names: list[str]) -> None:
+    """These parameters do not learn, and all others do."""
+    for name, parameter in agent.named_parameters():
+        parameter.requires_grad_(uncompiled_key(name) not in names)
+
+
+def restore_agent(
+    agent: Agent, description: Description | None, state: Mapping[str, Tensor]
+) -> None:
+    """Loads what `unpack` gave. A failure changes nothing."""
+    if description is not None:
+        _require_same_design(agent, description)
+    names = {uncompiled_key(key): key for key in agent.state_dict()}
+    state = {names.get(key, key): value for key, value in _without_root(state).items()}
+    copy.deepcopy(agent).load_state_dict(state)  # a trial: torch could fail half way
+    agent.load_state_dict(state)
+    _restore_records(agent, description or {})
+
+
+def _restore_records(agent: Agent, description: Description) -> None:
+    agent.env_record = description.get("environment")
+    agent.inheritance = description.get("inheritance")
+
+
+def _prepare_load(
+    agent: Agent, state: dict[str, Any], prefix: str, metadata: dict[str, Any]
+) -> None:
+    """Checks the state before torch copies any of it."""
+    if description := metadata.get(_METADATA_KEY):
+        _require_same_design(agent, description)
+    for name, child in agent.named_children():
+        if isinstance(child, Normalizer):
+            check_state(child, state, f"{prefix}{name}.")
+    if description:
+        _restore_records(agent, description)
+
+
+def _require_same_design(agent: Agent, description: Description) -> None:
+    """Options such as the activation change the policy without changing any shape."""
+    if description["kind"] != agent.KIND:
+        raise ValueError(f"The state is for {description['kind']}, not for {agent.KIND}.")
+    agent.require_fit(*_spaces(description))
+    saved, own = description["options"], agent.build_options()
+    for name in {**saved, **own}:
+        if saved.get(name) != own.get(name):
+            raise ValueError(
+                f"The state is for {name}={saved.get(name)!r}, but this agent has "
+                f"{own.get(name)!r}. torchnorm.load builds the matching agent."
+            )
+    if description["custom"] and agent.is_stock():
+        raise ValueError(_custom_complaint(description))
+    _warn_about_missing(description["attachments"], agent)
+
+
+def _attach_description(agent: Agent, state: Any, prefix: str, metadata: dict[str, Any]) -> None:
+    """In `state_dict`'s metadata, which `torch.save` keeps and which adds no entry."""
+    if not torch.compiler.is_compiling():
+        metadata[_METADATA_KEY] = agent.describe_design()
+
+
+def _spaces(description: Description) -> tuple[Spec, Spec]:
+    observation, action = description["observation_space"], description["action_space"]
+    return Spec.from_plain(observation), Spec.from_plain(action)
+
+
+def _custom_complaint(description: Description) -> str:
+    return (
+        f"It holds a subclassed or modified agent ({description['custom']}), which its options "
+        "alone cannot rebuild. Build that agent and call agent.load(path), or pass it as agent=."
+    )
+
+
+def rebuild_agent(description: Description, state: Mapping[str, Tensor]) -> Agent:
+    """What `torch.save(agent)` has `torch.load` call."""
+    if description["version"] != DESCRIPTION_VERSION:
+        raise ValueError(f"The agent has format version {description['version']!r}. Upgrade.")
+    if description["custom"]:
+        raise ValueError(_custom_complaint(description))
+    build: Any = STOCK[description["kind"]]
+    with torch.inference_mode(False):
+        with torch.device("meta"):  # draws no random numbers, and allocates nothing
+            agent: Agent = build(*_spaces(description), **description["options"])
+        agent.load_state_dict(OrderedDict(state), assign=True)
+    fix_weights(agent, description["fixed"])
+    _warn_about_missing(description["attachments"], agent)
+    _restore_records(agent, description)
+    return agent.train(description["training"])
+
+
+def unpack(content: Any) -> tuple[Description | None, Mapping[str, Tensor]]:
+    """The description, if there is one, and the state in any of the three kinds of file."""
+    if isinstance(content, Agent):
+        return content.describe_design(), uncompiled_state(content)
+    if archive.is_ours(content):
+        return content["agent"]["description"], content["agent"]["state"]
+    if not (content and isinstance(content, dict) and all(map(torch.is_tensor, content.values()))):
+        raise ValueError(
+            "it is neither a torchnorm agent nor a bare state_dict. If one is inside, take it out."
+        )
+    state = {uncompiled_key(key): value for key, value in content.items()}
+    root, description = _root_of(state), None
+    for path, notes in getattr(content, "_metadata", {}).items():
+        if uncompiled_key(f"{path}.").lstrip(".") == root:
+            description = notes.get(_METADATA_KEY, description)
+    return description, state if description is None else _without_root(state)
+
+
+def _root_of(state: Mapping[str, Tensor]) -> str:
+    return _PARALLEL if all(key.startswith(_PARALLEL) for key in state) else ""
+
+
+def _without_root(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    root = _root_of(state)
+    return {key.removeprefix(root): value for key, value in state.items()}
+
+
+def agent_content(agent: Agent) -> dict[str, Any]:
+    return {"description": agent.describe_design(), "state": uncompiled_state(agent)}
+
+
+def agent_in(content: Any) -> Agent:
+    if isinstance(content, Agent):
+        return content
+    description, state = unpack(content)
+    if description is None:
+        raise ValueError(
+            "it is a state_dict that does not describe its network. Build the module and pass it "
+            "as into=, or with --policy; `torchnorm inspect` shows what is inside."
+        )
+    return rebuild_agent(description, state)
+
+
+def _structure(agent: nn.Module) -> list[str]:
+    """Its layers. An agent whose structure has changed cannot be rebuilt from its options."""
+    return [
+        f"{uncompiled_key(name + '.')} {type(module)} {module.extra_repr()} "
+        f"{[*module._parameters, *module._buffers]} {'forward' in vars(module)}"
+        for name, module in agent.named_modules()
+        if COMPILED_INNER not in module._modules
+    ]
+
+
+def _attachments(agent: nn.Module) -> list[str]:
+    """Attributes and hooks. Most only label or watch an agent, so a file opens without them."""
+    hooks = [
+        f"a hook on {uncompiled_key(name + '.')[:-1] or 'the agent'}"
+        for name, module in agent.named_modules()
+        if has_forward_hooks(module)
+    ]
+    return [f"the attribute {name}" for name in vars(agent) if not name.startswith("_")] + hooks
+
+
+def _warn_about_missing(saved: list[str], agent: nn.Module) -> None:
+    present = _attachments(agent)
+    if missing := [item for item in saved if item not in present]:
+        warnings.warn(
+            f"The saved agent had {', '.join(map(repr, missing[:5]))}, which no file holds. "
+            "If that changed its actions, add it again.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+
+
+@functools.cache
+def _watch_for_wrappers() -> None:
+    """Installs a process-wide hook, which lets `torch.compile(agent)` save and load as the agent.
+
+    The wrapper handles `load_state_dict` and pickling itself, and nothing else can reach it.
+    """
+
+    def adapt(wrapper: nn.Module, name: str, child: object) -> None:
+        if name == COMPILED_INNER and isinstance(child, Agent):
+            before_load_state_dict(wrapper, functools.partial(_add_prefix, child))
+            vars(wrapper)["__reduce_ex__"] = functools.partial(_reduce_wrapper, child)
+
+    nn.modules.module.register_module_module_registration_hook(adapt)
+
+
+def _add_prefix(
+    agent: Agent, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: object
+) -> None:
+    inside = f"{prefix}{COMPILED_INNER}."
+    for key in [key for key in state if key.startswith(prefix) and not key.startswith(inside)]:
+        state[inside + key.removeprefix(prefix)] = state.pop(key)
+    _prepare_load(agent, state, inside, metadata)
+
+
+def _reduce_wrapper(agent: Agent, protocol: int) -> object:
+    return agent.__reduce_ex__(protocol) if agent.is_stock() else (uncompiled, (agent,))
+
+
+# `torch.load` knows a safe function by its name, so this one keeps the name that files have.
+rebuild_agent.__module__ = "torchnorm.agents._base"
+torch.serialization.add_safe_globals([rebuild_agent])

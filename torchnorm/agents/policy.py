@@ -1,0 +1,283 @@
+"""How every agent acts: from raw observations, through its normalizer, to its networks."""
+
+import copy
+import functools
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from torchnorm import options
+from torchnorm.agents.encoders import (
+    Encoder,
+    Layout,
+    LayoutEncoder,
+    Padding,
+    channel_dims,
+    checked_layout,
+    layout_advice,
+    layout_as_dicts,
+)
+from torchnorm.agents.networks import (
+    Network,
+    OwnNetworks,
+    activation_name,
+    as_batch,
+    call,
+    in_eval_mode,
+    mlp,
+    require_output,
+)
+from torchnorm.envs.source import action_array
+from torchnorm.normalizers.obs import ObsNorm
+from torchnorm.normalizers.reward import RewardNorm
+from torchnorm.spaces import Spec, pick, to_spec
+
+Entries = dict[Hashable, bool]  # keys of an observation, and whether each is normalized
+# Options that a file stores only if they were given.
+_OPTIONAL = ("actor_keys", "critic_keys", "action_bounds", "layout")
+_MAX_SPACE_SIZE = 1 << 24
+
+
+# The rule for each argument of an agent that a file stores.
+OPTIONS: dict[str, options.Rule] = {
+    "hidden_sizes": options.layer_sizes,
+    "critic_sizes": options.layer_sizes,
+    "activation": activation_name,
+    "normalize_obs": options.flag,
+    "normalize_reward": options.flag,
+    "actor_keys": options.keys,
+    "critic_keys": options.keys,
+    "layout": options.or_none(layout_as_dicts),
+    "action_mapping": options.one_of("scale", "clip", "tanh"),
+    "normalize_value": options.flag,
+    "clip_mean": options.or_none(options.number),
+    "action_bounds": options.bounds,
+    "num_critics": functools.partial(options.count, high=100),
+    "num_quantiles": options.count,
+}
+
+
+def _checked_options(arguments: Mapping[str, object]) -> dict[str, Any]:
+    given = {name: arguments[name] for name in OPTIONS if name in arguments}
+    if given["critic_sizes"] is None:
+        given["critic_sizes"] = given["hidden_sizes"] = options.layer_sizes(
+            "hidden_sizes", given["hidden_sizes"]
+        )
+    checked = {name: OPTIONS[name](name, value) for name, value in given.items()}
+    return {k: v for k, v in checked.items() if v is not None or k not in _OPTIONAL}
+
+
+class Policy(nn.Module):
+    """The part of an agent that acts. `Agent` adds saving and loading."""
+
+    actor: nn.Module
+    critic: nn.Module
+    # A scripted agent only acts. TorchScript follows `forward.__wrapped__` to `_scripted_forward`,
+    # so the usual `forward` needs no branch for it.
+    __jit_ignored_attributes__: ClassVar[list[str]] = ["critic", "reward_norm", "value_norm"]
+    __jit_unused_properties__: ClassVar[list[str]] = [
+        *("obs_spec", "actor_spec", "critic_spec", "action_spec", "env_record", "inheritance")
+    ]
+    # Defaults for agents that release 1 pickled.
+    _actor_entries: Entries | None = None
+    _critic_entries: Entries | None = None
+    _has_own_networks = False
+    _layout: Layout | None = None
+    _padding: Padding | None = None
+
+    def __init__(self, arguments: Mapping[str, Any]) -> None:
+        super().__init__()
+        self._options = chosen = _checked_options(arguments)
+        self._obs_spec = self._used(arguments["observation_space"])
+        self._action_spec = to_spec(arguments["action_space"])
+        for _, leaf in self._obs_spec.leaves() + self._action_spec.leaves():
+            if leaf.size > _MAX_SPACE_SIZE:
+                raise ValueError(f"A space may have {_MAX_SPACE_SIZE} elements, got {leaf.shape}.")
+        self._layout = checked_layout(chosen, self._obs_spec)
+        self.obs_norm = self._new_obs_norm() if chosen["normalize_obs"] else None
+        if self._layout and self._layout[0].frames > 1 and self.obs_norm is not None:
+            self._padding = Padding(self._obs_spec, self._layout)
+        self.reward_norm = RewardNorm(arguments["gamma"]) if chosen["normalize_reward"] else None
+        self._actor_entries = self._entries(chosen.get("actor_keys"))
+        self._critic_entries = self._entries(chosen.get("critic_keys"))
+
+    def _new_obs_norm(self) -> ObsNorm | None:
+        spec = self._obs_spec
+        if self._layout is None:
+            has_box = any(leaf.kind == "Box" for _, leaf in spec.leaves())
+            return ObsNorm(spec, channel_dim=channel_dims(spec)) if has_box else None
+        keys = [reading.key for reading in self._layout if reading.normalized]
+        return ObsNorm(spec, keys=keys if spec.is_nested else None) if keys else None
+
+    def _used(self, observation_space: Any) -> Spec:
+        keys = self._options.get("actor_keys"), self._options.get("critic_keys")
+        return _used_entries(to_spec(observation_space), *keys)
+
+    def _entries(self, keys: Collection[Hashable] | None) -> Entries | None:
+        if keys is None:
+            return None
+        normalized = [] if self.obs_norm is None else self.obs_norm.entry_keys()
+        return {key: key in normalized for key, _ in _chosen_entries(self._obs_spec, keys).entries}
+
+    def _network(
+        self, own: OwnNetworks, role: str, hidden: Sequence[int], outputs: int
+    ) -> nn.Module:
+        spec, given = self._spec_of(role), getattr(own, role)
+        if given is not None:
+            require_output(role, given, spec, outputs)
+            return given
+        encoder, width = self._new_encoder(own, spec)
+        return Network(encoder, mlp(width, hidden, outputs, self._options["activation"]))
+
+    def _new_encoder(self, own: OwnNetworks, spec: Spec) -> tuple[nn.Module, int]:
+        """A new encoder, and the width of its output."""
+        if own.encoder is not None:
+            encoder = copy.deepcopy(own.encoder)
+            return encoder, require_output("encoder", encoder, spec, None)
+        stock: Encoder | LayoutEncoder
+        if self._layout is None:
+            stock = Encoder(spec, self.obs_norm is not None)
+        else:
+            stock = LayoutEncoder(spec, self._layout)
+        return stock, stock.out_features
+
+    def _spec_of(self, role: str) -> Spec:
+        return _chosen_entries(self._obs_spec, self._options.get(f"{role}_keys"))
+
+    @property
+    def obs_spec(self) -> Spec:
+        """Internal. The entries that the actor or the critic sees."""
+        return self._obs_spec
+
+    @property
+    def actor_spec(self) -> Spec:
+        """Internal."""
+        return self._spec_of("actor")
+
+    @property
+    def critic_spec(self) -> Spec:
+        """Internal."""
+        return self._spec_of("critic")
+
+    @property
+    def action_spec(self) -> Spec:
+        """Internal."""
+        return self._action_spec
+
+    def build_options(self) -> dict[str, Any]:
+        """Internal. The constructor's arguments, except spaces, gamma and the user's networks."""
+        return self._options
+
+    def normalized(self, obs: Any, entries: Entries | None = None) -> Any:
+        """Internal. `obs` normalized: all of it, or only these entries."""
+        norm: Any = self._modules.get("obs_norm")
+        if self._padding is not None:
+            return self._padding.restore(obs, call(norm, obs))
+        if entries is None:
+            return obs if norm is None else call(norm, obs)
+        return {
+            key: call(norm[key], pick(obs, (key,))) if is_normalized else pick(obs, (key,))
+            for key, is_normalized in entries.items()
+        }
+
+    def network_inputs(self, obs: Any) -> tuple[Any, Any]:
+        """Internal. What the actor and the critic take, from a raw batch of tensors."""
+        both = self.normalized(obs)
+        if self._has_own_networks:
+            both = as_batch(both, self._obs_spec, self._device())[0]
+        actor, critic = (
+            both if entries is None else {key: both[key] for key in entries}
+            for entries in (self._actor_entries, self._critic_entries)
+        )
+        return actor, critic
+
+    def _device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    def _run(self, role: str, normalized: Any) -> Tensor:
+        network: Any = self._modules[role]
+        if not self._has_own_networks:
+            return call(network, normalized)
+        batch, leading = as_batch(normalized, self._spec_of(role), self._device())
+        output: Tensor = network(batch)
+        return output.reshape(*leading, output.shape[-1])
+
+    def actor_output(self, obs: Any) -> Tensor:
+        """Internal. From raw observations, of which it needs only the actor's keys."""
+        return self._run("actor", self.normalized(obs, self._actor_entries))
+
+    def __prepare_scriptable__(self) -> "Policy":
+        spec = self._obs_spec
+        if spec.kind != "Box" or len(spec.shape) != 1 or self._layout is not None:
+            raise TypeError(
+                f"torch.jit.script takes an agent whose observation is one vector, not {spec} or "
+                'a stack of frames. Use torchnorm.export(agent, "policy.pt") for TorchScript.'
+            )
+        return self
+
+    def _scripted_output(self, obs: Tensor) -> Tensor:
+        if self.obs_norm is not None:
+            obs = self.obs_norm(obs)
+        output = self.actor(obs.float().reshape(-1, obs.size(-1)))
+        return output.reshape(list(obs.shape[:-1]) + [output.size(-1)])  # noqa: RUF005
+
+    def _sample_action(self, obs: Any) -> Tensor:
+        raise NotImplementedError
+
+    def act(self, obs: Any, deterministic: bool = True) -> Any:
+        """The action to pass to `env.step`, as NumPy in the action space's dtype. Nothing learns.
+
+        Your own networks run in eval mode for this call.
+
+        Args:
+            obs: One raw observation, or a batch.
+            deterministic: If false, the action is sampled. TD3 adds Gaussian noise instead.
+        """
+        if self._has_own_networks and self.training:
+            with in_eval_mode(self):
+                return Policy.act(self, obs, deterministic)
+        with torch.inference_mode():
+            action = call(self, obs) if deterministic else self._sample_action(obs)
+            spec = self._action_spec
+            array = action_array(action, spec)
+        return array if spec.shape or spec.kind == "Box" else array[()]
+
+    def require_fit(self, obs_spec: Spec, action_spec: Spec, actor_only: bool = False) -> None:
+        """Internal. Raises unless the spaces fit. Entries that it does not see may differ."""
+        if actor_only:
+            mine = self.actor_spec
+            obs_spec = _chosen_entries(obs_spec, self._options.get("actor_keys"), "actor_keys")
+        else:
+            mine, obs_spec = self._obs_spec, self._used(obs_spec)
+        for name, own, given in (
+            ("observation", mine, obs_spec),
+            ("action", self._action_spec, action_spec),
+        ):
+            if not own.fits(given, bounds=name == "action"):
+                raise ValueError(
+                    f"The agent's {name} space is {own}, which does not fit {given}."
+                    + (layout_advice(self._layout, own) if name == "observation" else "")
+                )
+
+
+def _chosen_entries(spec: Spec, keys: Collection[Hashable] | None, name: str = "keys") -> Spec:
+    """`spec` with only these keys. None stands for all."""
+    if keys is None:
+        return spec
+    present = [key for key, _ in spec.entries]
+    if spec.kind != "Dict" or not set(keys) <= set(present):
+        found = f"has the keys {present}" if spec.kind == "Dict" else f"is {spec}"
+        raise ValueError(f"{name}={list(keys)} does not fit the observation space, which {found}.")
+    return Spec("Dict", entries=tuple(entry for entry in spec.entries if entry[0] in keys))
+
+
+def _used_entries(
+    spec: Spec, actor_keys: Collection[Hashable] | None, critic_keys: Collection[Hashable] | None
+) -> Spec:
+    _chosen_entries(spec, actor_keys, "actor_keys")
+    _chosen_entries(spec, critic_keys, "critic_keys")
+    if actor_keys is None or critic_keys is None:
+        return spec
+    return _chosen_entries(spec, [*actor_keys, *critic_keys])

@@ -1,0 +1,128 @@
+"""The one loop in which a policy plays: to be evaluated, recorded, replayed or sampled."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchnorm.envs.batch import BatchSource
+from torchnorm.envs.episode_log import EpisodeLog, Outcome
+from torchnorm.envs.serial import step_single
+from torchnorm.envs.simulators import Autoreset, Simulator, simulator_of
+from torchnorm.envs.source import Episode, entry_text, require_shape, seed_for
+from torchnorm.normalizers.inputs import as_tensor
+from torchnorm.spaces import Spec, pick
+
+_CPU = torch.device("cpu")
+
+
+class Player(Protocol):
+    """What chooses the actions. `Actor` is one."""
+
+    obs_spec: Spec
+    action_spec: Spec
+    device: torch.device
+
+    def start_episodes(self, starting: Tensor) -> None:
+        """`starting` has a flag for each environment."""
+
+    def act(self, obs: Any) -> tuple[Any, bool]:
+        """For a single environment: the action, and whether it is free of NaN and infinity."""
+
+    def act_on_batch(self, obs: Any) -> tuple[Tensor, Tensor]:
+        """The same for a batch, with a row for each environment."""
+
+
+class Moment(NamedTuple):
+    """What a reset or a step has led to. `reward` and `ended` are the first environment's."""
+
+    obs: Any
+    is_batch: bool
+    seed: int | None = None  # with which a single environment has just been reset
+    action: Any = None  # None after a reset
+    reward: float = 0.0
+    ended: bool = False
+    episodes: Sequence[Episode] = ()  # all that this step has ended
+
+    def entries(self, spec: Spec, rows: int | None = 1) -> list[Tensor]:
+        """Copies of the first environments' observations, in the order of the space's leaves."""
+        copies = []
+        for path, leaf in spec.leaves():
+            values = as_tensor(pick(self.obs, path), _CPU).detach()
+            values = values[:rows] if self.is_batch else values[None]
+            require_shape(entry_text(path), values.shape[1:], leaf.shape)
+            copies.append(values.clone())
+        return copies
+
+
+def play(env: Any, player: Player, seeds: Iterable[int]) -> Iterator[Moment]:
+    """A single environment plays an episode for each seed. A batch takes the first, and goes on.
+
+    An episode is cut off at the first action or reward that is NaN or infinite. Observations reach
+    the player as they are.
+    """
+    simulator = simulator_of(env)
+    stage = _Batch(simulator, player, seeds) if simulator else _Single(env, player, seeds)
+    while True:
+        if stage.needs_reset:
+            if (moment := stage.reset()) is None:
+                return
+            yield moment
+        if stage.starting.any():
+            player.start_episodes(stage.starting)
+        yield stage.step()
+
+
+class _Single:
+    def __init__(self, env: Any, player: Player, seeds: Iterable[int]) -> None:
+        self._env, self._player, self._seeds = env, player, iter(seeds)
+        self._log = EpisodeLog(1)
+        self.needs_reset, self.starting = True, torch.ones(1, dtype=torch.bool)
+
+    def reset(self) -> Moment | None:
+        if (seed := next(self._seeds, None)) is None:
+            return None
+        self._obs, _ = self._env.reset(seed=seed)
+        self.needs_reset, self.starting = False, torch.ones_like(self.starting)
+        return Moment(self._obs, False, seed)
+
+    def step(self) -> Moment:
+        action, is_sound = self._player.act(self._obs)
+        reward, ended = 0.0, False
+        if is_sound:
+            self._obs, reward, _, ended = step_single(self._env, action)
+            is_sound = math.isfinite(reward)
+        self.needs_reset, self.starting = ended or not is_sound, torch.zeros_like(self.starting)
+        outcome = reward if is_sound else 0.0, True, self.needs_reset, False, not is_sound
+        episodes = self._log.add_up(Outcome(*(np.array([value]) for value in outcome)))
+        return Moment(self._obs, False, None, action, reward, ended, episodes)
+
+
+class _Batch:
+    def __init__(self, simulator: Simulator, player: Player, seeds: Iterable[int]) -> None:
+        specs, seed = (player.obs_spec, player.action_spec), next(iter(seeds))
+        self._source = BatchSource(simulator, *specs, player.device, seed, is_training=False)
+        self._player, self._has_fillers = player, simulator.autoreset() is Autoreset.NEXT_STEP
+        self.needs_reset, self.starting = True, torch.ones(simulator.num_envs, dtype=torch.bool)
+
+    def reset(self) -> Moment:
+        self.needs_reset = False
+        return Moment(self._source.observation(), True)
+
+    def step(self) -> Moment:
+        action, is_sound = self._player.act_on_batch(self._source.observation())
+        # One environment cannot be stopped, so it plays its episode out, uncounted.
+        step = self._source.step(action.nan_to_num(0, 0, 0), is_sound)
+        outcome = self._source.outcome
+        self.starting = ~outcome.played if self._has_fillers else outcome.ended
+        first = float(step.reward[0]), bool(step.ended[0])
+        return Moment(step.next_obs, True, None, action, *first, self._source.finished_episodes())
+
+
+def fixed_seeds() -> Iterator[int]:
+    """For playing that the user gives no seed for."""
+    return (seed_for(0, 0, episode) for episode in itertools.count())

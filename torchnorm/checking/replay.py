@@ -1,0 +1,140 @@
+"""Plays a trace again, and tells a difference from rounding."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchnorm.checking.playing import Moment, play
+from torchnorm.checking.probe import NO_RESET, Trace
+from torchnorm.envs import source
+from torchnorm.spaces import Spec
+
+# Errors are shares of a feature's largest value.
+TOLERANCE = 1e-4
+# Another processor leaves errors in this band for some steps, until a contact blows them up.
+# A changed constant passes the band at once, or climbs through it within two steps.
+LEAST_ROUNDING, MOST_ROUNDING = 1e-10, 3e-5
+STEPS_OF_ROUNDING = 3
+JUMP = 100
+
+
+@dataclasses.dataclass(frozen=True)
+class Course:
+    """A trace's rows as plain numbers. They are NaN once an episode has ended too early."""
+
+    observations: np.ndarray  # (rows, features of all entries)
+    rewards: np.ndarray
+    ended: np.ndarray
+    steps: np.ndarray  # since the last reset
+
+    @staticmethod
+    def of(trace: Trace) -> "Course":
+        flat = [entry.double().reshape(len(trace), -1) for entry in trace.observations]
+        rows = np.arange(len(trace))
+        last_reset = np.maximum.accumulate(np.where(trace.seeds.numpy() == NO_RESET, 0, rows))
+        rewards, ended = trace.rewards.double().numpy(), trace.ended.bool().numpy()
+        return Course(torch.cat(flat, 1).numpy(), rewards, ended, rows - last_reset)
+
+    def episodes(self) -> list[np.ndarray]:
+        return np.split(np.arange(len(self.steps)), np.flatnonzero(self.steps == 0)[1:])
+
+
+class _Script:
+    """A `Player` that gives recorded actions."""
+
+    device = torch.device("cpu")
+
+    def __init__(self, actions: np.ndarray, obs_spec: Spec, action_spec: Spec) -> None:
+        self._actions, self.obs_spec, self.action_spec = iter(actions), obs_spec, action_spec
+
+    def start_episodes(self, starting: Tensor) -> None:
+        pass
+
+    def act(self, obs: Any) -> tuple[np.ndarray, bool]:
+        return next(self._actions), True
+
+    def act_on_batch(self, obs: Any) -> tuple[Tensor, Tensor]:
+        raise TypeError("A batch cannot be replayed.")
+
+
+def replay(trace: Trace, env: Any, obs_spec: Spec, action_spec: Spec) -> Course:
+    recorded = Course.of(trace)
+    observations = np.full_like(recorded.observations, np.nan)
+    rewards, ended = np.full(len(trace), np.nan), np.ones(len(trace), bool)
+    actions = source.action_array(trace.actions.clone(), action_spec)
+    for rows in recorded.episodes():
+        script, step = _Script(actions[rows[1:]], obs_spec, action_spec), 0
+        try:
+            for row, moment in zip(
+                rows, play(env, script, [int(trace.seeds[rows[0]])]), strict=False
+            ):
+                observations[row] = _flat(moment, obs_spec)
+                rewards[row], ended[row], step = moment.reward, moment.ended, step + 1
+        except Exception as error:
+            raise RuntimeError(
+                f"The environment failed at step {step} of the probe's replay, where it had "
+                f"worked when the probe was made. {type(error).__name__}: {error}"
+            ) from error
+    return Course(observations, rewards, ended, recorded.steps)
+
+
+def _flat(moment: Moment, spec: Spec) -> np.ndarray:
+    entries = []
+    for entry, (_, leaf) in zip(moment.entries(spec), spec.leaves(), strict=True):
+        values = entry.double().numpy()
+        is_float = np.dtype(leaf.dtype).kind == "f"  # those were rounded when they were recorded
+        entries.append((values.astype(leaf.dtype) if is_float else values).ravel())
+    return np.concatenate(entries, dtype=float)
+
+
+def scale_of(values: np.ndarray) -> np.ndarray:
+    """Each column's size. One that is nearly 0 has the rounding of the others."""
+    largest = np.abs(np.where(np.isfinite(values), values, 0)).max(0)
+    return np.asarray(largest + 0.01 * np.clip(np.max(largest), 1e-30, 1))
+
+
+def errors(expected: np.ndarray, found: np.ndarray) -> np.ndarray:
+    with np.errstate(invalid="ignore"):
+        distance = np.abs(expected - found) / scale_of(expected)
+    is_same = (expected == found) | (np.isnan(expected) & np.isnan(found))
+    return np.where(is_same, 0, np.where(np.isnan(distance), np.inf, distance))
+
+
+@dataclasses.dataclass(frozen=True)
+class Agreement:
+    """How far two plays of one episode go together."""
+
+    rows: np.ndarray  # up to the first that differs
+    difference: int | None  # that row, unless there is none or rounding explains it
+
+
+def agreements(expected: Course, found: Course) -> list[Agreement]:
+    worst = errors(expected.observations, found.observations).max(1)
+    worst[expected.ended != found.ended] = np.inf
+    is_rounded = (worst > LEAST_ROUNDING) & (worst <= MOST_ROUNDING)
+    episodes: list[Agreement] = []
+    for rows in expected.episodes():
+        if not (differing := rows[worst[rows] > TOLERANCE]).size:
+            episodes.append(Agreement(rows, None))
+            continue
+        row = int(differing[0])
+        before = rows[rows < row]
+        has_lingered = is_rounded[before].sum() >= STEPS_OF_ROUNDING
+        has_jumped = len(before) > 1 and is_rounded[row - 1] and worst[row] > JUMP * worst[row - 1]
+        # Rounding in one episode can change the order of Box2D's contacts in the next.
+        is_inherited = (
+            is_rounded[: rows[0]].sum() >= STEPS_OF_ROUNDING
+            and len(before) > 0
+            and worst[row] > JUMP * MOST_ROUNDING
+        )
+        episodes.append(
+            Agreement(before, None if has_lingered or has_jumped or is_inherited else row)
+        )
+    return episodes
+
+
+def agree(expected: Course, found: Course) -> bool:
+    return all(episode.difference is None for episode in agreements(expected, found))

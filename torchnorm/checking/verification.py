@@ -1,0 +1,198 @@
+"""Checks a loaded policy and an environment against the probe in a file."""
+
+import contextlib
+import itertools
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from torchnorm import files
+from torchnorm.checking.actors import Act, Actor, Performance, actor_for, own_randomness
+from torchnorm.checking.columns import already_normalized
+from torchnorm.checking.comparison import check_environment
+from torchnorm.checking.diagnosis import diagnose
+from torchnorm.checking.findings import Finding, Report
+from torchnorm.checking.playing import fixed_seeds, play
+from torchnorm.checking.probe import Probe, has_low_precision
+from torchnorm.envs import making
+from torchnorm.envs.making import MakeEnv, is_env_maker, opened
+from torchnorm.envs.record import difference, record_of
+from torchnorm.envs.simulators import is_batched, require_known, simulator_of, spaces_of
+from torchnorm.envs.source import action_array
+from torchnorm.envs.stack import normalized_by
+from torchnorm.normalizers.obs import ObsNorm
+from torchnorm.saving import Saved, read_saved
+from torchnorm.spaces import Path, assemble, path_text, pick
+
+_NO_PROBE = "the file has no probe. torchnorm.save(agent, path, env=env) makes one"
+TOLERANCE, COARSE_TOLERANCE = 1e-4, 3e-2  # as shares of the largest output
+TIES = 1 / 16  # the share of discrete actions that rounding may flip, while their scores match
+EPISODES, MAX_STEPS, MAX_VALUES = 10, 2000, 1 << 23  # it plays until the first of these is reached
+
+
+def verify(
+    path: files.FilePath,
+    env: Any = None,
+    *,
+    into: nn.Module | None = None,
+    policy: Act | None = None,
+) -> Report:
+    """Check that a saved policy and its environment still behave as they did when it was saved.
+
+    A trainer's file, or one from `save(..., env=)`, holds a few recorded steps. The loaded policy
+    must give the recorded actions for them, and the environment the recorded observations. It
+    returns a report with `ok`, `findings`, `passed` and `unchecked`.
+
+    Args:
+        path: A file from `torchnorm.save` or from a trainer.
+        env: An id, an environment, or a function that makes one. It is reset and stepped. By
+            default the environment that the file names is made.
+        into: A module to load the file into. It is needed for a module of your own, and for a
+            subclassed or modified agent.
+        policy: What acts, if that is not the module's `forward`. It gets a batch of tensors.
+    """
+    return verify_saved(read_saved(path, into, needs_module=policy is None), env, policy)
+
+
+def verify_saved(saved: Saved, env: Any, policy: Act | None) -> Report:
+    with contextlib.ExitStack() as cleanup:
+        made, why_not = None, ""
+        try:
+            made = cleanup.enter_context(opened(env, saved.record))
+        except ValueError as error:
+            if env is not None:
+                raise
+            why_not = str(error).replace("env_fn=", "env=")
+        if made is None and saved.specs is None:
+            return Report(unchecked=(f"The policy: {_NO_PROBE}.", f"The environment. {why_not}"))
+        actor = actor_of(saved, made, policy)
+        if made is None:
+            return verify_policy(saved, actor) + Report(unchecked=(f"The environment. {why_not}",))
+        report = verify_policy(saved, actor)
+        recipe = making.factory_for(saved.record) if env is None else env
+        answer = verify_environment(saved, actor, made, recipe if is_env_maker(recipe) else None)
+        report += answer + _caveat(saved, made, answer)
+        return report + _check_statistics(actor, made) if answer.unchecked else report
+
+
+def actor_of(saved: Saved, env: Any, policy: Act | None) -> Actor:
+    if env is not None:
+        require_known(env)
+    return actor_for(saved.module, policy, lambda: saved.specs or spaces_of(env))
+
+
+def verify_policy(saved: Saved, actor: Actor) -> Report:
+    if saved.probe is None:
+        return Report(unchecked=(f"The policy: {_NO_PROBE}.",))
+    return _check_actions(saved.probe, actor)
+
+
+def verify_environment(
+    saved: Saved, actor: Actor, env: Any, recipe: MakeEnv | str | None
+) -> Report:
+    """Replays the probe in `env`. `recipe`, if any, makes a new one for a second replay."""
+    try:
+        actor.require_fit(*spaces_of(env))
+    except ValueError as error:
+        return Report((Finding("different_spaces", str(error)),))
+    if (saved.specs or actor.obs_norms()) and (wrapper := normalized_by(env, "observations")):
+        return Report((already_normalized(f"it has {wrapper}"),))
+    if saved.probe is None:
+        reason = "the file has no probe"
+    elif is_batched(env) or not saved.probe.trace.can_be_replayed:
+        reason = "a batch cannot be replayed"
+    else:
+        with own_randomness(actor.device):
+            report = check_environment(saved.probe.trace, actor, env, recipe)
+        if report is not None:
+            return report
+        reason = "it does not repeat itself from a seed"
+    return Report(unchecked=(f"The environment, step by step: {reason}.",))
+
+
+def _caveat(saved: Saved, env: Any, answer: Report) -> Report:
+    """Notes a changed argument or wrapper, whose effect may come after the recorded steps."""
+    if answer.ok and (complaint := difference(saved.record, record_of(env))):
+        return Report(unchecked=(f"What the probe does not reach. {complaint}",))
+    return Report()
+
+
+def _check_actions(probe: Probe, actor: Actor) -> Report:
+    if probe.policy_actions is None:
+        return Report(unchecked=("The policy, which did not repeat itself when it was saved.",))
+    with actor.without_learning(), own_randomness(actor.device):
+        decision = actor.decide(probe.trace.batch(actor.obs_spec))
+    tolerance = COARSE_TOLERANCE if probe.is_coarse or has_low_precision(actor) else TOLERANCE
+    recorded = _rows(probe.policy_actions)
+    actions = action_array(decision.actions, actor.action_spec).reshape(recorded.shape)
+    scores_differ, allowed = False, 0.0
+    then, now = probe.policy_scores, decision.scores
+    if then is not None and now is not None and then.shape == now.shape:
+        scores_differ, allowed = any(_differing(_rows(then), _rows(now), tolerance)), TIES
+    if actor.action_spec.kind == "Box":
+        differs, allowed = _differing(recorded, actions, tolerance), 0.0
+    else:
+        differs = (recorded != actions).any(1)
+    if differs.mean() > allowed:
+        found = (
+            f"The policy gives other actions on {differs.sum()} of {len(differs)} recorded "
+            f"observations, by up to {np.abs(recorded - actions).max():.3g}."
+        )
+    elif scores_differ:
+        found = "The policy's outputs differ from the recorded ones, though its best actions agree."
+    else:
+        return Report(passed=(f"The policy gives the {len(differs)} recorded actions.",))
+    advice = "Its weights are the file's, so look for changed code, such as another activation."
+    return Report((Finding("different_actions", f"{found} {advice}"),))
+
+
+def _rows(values: Tensor) -> np.ndarray:
+    return values.double().cpu().reshape(len(values), -1).numpy()
+
+
+def _differing(recorded: np.ndarray, found: np.ndarray, tolerance: float) -> np.ndarray:
+    largest = np.abs(recorded[np.isfinite(recorded)]).max(initial=0)  # a masked logit is -inf
+    return np.asarray(~np.isclose(found, recorded, 0, tolerance * largest + 1e-7).all(1))
+
+
+def _check_statistics(actor: Actor, env: Any) -> Report:
+    if not _normalizers(actor):
+        return Report(unchecked=("Statistics: the policy has no ObsNorm for its observations.",))
+    return diagnose_entries(actor, _played_observations(actor, env))
+
+
+def diagnose_entries(actor: Actor, observations: list[Any]) -> Report:
+    """`diagnose` for the entries that the actor sees, on a list of observations or of batches."""
+    report = Report()
+    for path, norm in _normalizers(actor).items():
+        found = diagnose(norm, [pick(obs, path) for obs in observations])
+        place = f"observation{path_text(path)}: " if path else ""
+        findings = tuple(replace(f, message=place + f.message, key=path) for f in found.findings)
+        passed = f"{place}Statistics show no fault in {found.samples} observations, but miss many."
+        unchecked = tuple(place + text.removeprefix("Not checked: ") for text in found.unchecked)
+        report += Report(findings, () if findings else (passed,), unchecked)
+    return report
+
+
+def _normalizers(actor: Actor) -> dict[Path, ObsNorm]:
+    """The entries of the module's first `ObsNorm` whose shapes match the environment's."""
+    shapes = {path: leaf.shape for path, leaf in actor.obs_spec.leaves()}
+    leaves = (leaf for norm in actor.obs_norms()[:1] for leaf in norm.leaves())
+    return {path: norm for path, norm in leaves if norm.sample().shape == shapes.get(path)}
+
+
+def _played_observations(actor: Actor, env: Any) -> list[Any]:
+    spec, simulator = actor.obs_spec, simulator_of(env)
+    most_rows = max(MAX_VALUES // sum(leaf.size for _, leaf in spec.leaves()), 64)
+    rows = min(simulator.num_envs if simulator else 1, max(most_rows // MAX_STEPS, 1))
+    seen, episodes = [], 0
+    with actor.without_learning(), own_randomness(actor.device):
+        moments = play(env, Performance(actor), fixed_seeds())
+        for moment in itertools.islice(moments, min(MAX_STEPS, most_rows)):
+            seen.append(assemble(spec, iter(moment.entries(spec, rows))))
+            episodes += sum(one.env < rows for one in moment.episodes)
+            if episodes >= max(EPISODES, 2 * rows):
+                break
+    return seen

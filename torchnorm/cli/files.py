@@ -1,0 +1,246 @@
+"""The commands that show what a file holds, and that import another library's."""
+
+import json as json_format
+import os
+import urllib.parse
+from pathlib import Path
+from typing import Any, BinaryIO, Literal
+
+import numpy as np
+import torch
+
+import torchnorm
+from torchnorm import files, importers
+from torchnorm.agents.base import Agent, unpack
+from torchnorm.cli.terminal import File, printable, say
+from torchnorm.envs.record import record_text
+from torchnorm.files import archive
+from torchnorm.files.foreign import ForeignFile, entries_of
+from torchnorm.files.inert import class_name
+from torchnorm.files.kinds import TORCH_ZIPS, Kind, kind_of
+from torchnorm.importers.survey import Importable, model_in, statistics_in
+from torchnorm.kernels import slots
+from torchnorm.normalizers.state import check_entry, decode_setting, padded
+from torchnorm.spaces import Spec
+
+MOST_PANELS = 12
+_STATISTICS = ("running_mean", "running_var", "running_count", "skipped_count")
+_SHOWN_APART = ("env_id", "system_differences", "normalizers", "imports")
+_NO_STATISTICS = (
+    "No running means and variances were recognized. They may have been kept in a wrapper, or be "
+    "here under other names, or never have existed: see docs/troubleshooting.md."
+)
+
+
+def inspect(file: File, /, json: bool = False, plot: Path | None = None) -> None:
+    """Show what a file holds: agent, run, statistics and system.
+
+    Args:
+        file: A torchnorm file, a state_dict, or a model or statistics that can be imported.
+        json: Print everything as JSON, with each feature's mean and spread.
+        plot: Draw each feature's mean and spread into this PNG.
+    """
+    with files.blaming(file):
+        summary = _summarize_file(file)
+        text = json_format.dumps(summary) if json else "\n".join(map(printable, _lines(summary)))
+    if plot is not None:
+        _draw(summary["normalizers"], plot)
+    print(text)
+
+
+def _summarize_file(path: Path) -> dict[str, Any]:
+    with files.open_for_reading(path) as file:
+        if (kind := kind_of(file)) is Kind.SB3_MODEL:
+            model: Any = model_in(path)
+            summary = _summarize(model.result)
+            inherited = model.result.inheritance["hyperparameters"]
+            summary |= {"contents": model.what, "hyperparameters": inherited}
+            return {**summary, "imports": [{"what": model.what, "call": model.call}]}
+        try:
+            content = archive.read(path)
+        except files.CheckpointError as refusal:
+            if kind not in (Kind.PICKLE, *TORCH_ZIPS):
+                raise
+            return _summarize_foreign(path, file, refusal)
+    if isinstance(content, Agent) or archive.is_ours(content):
+        return _summarize(content)
+    return _with_imports(_summarize(content), statistics_in(path, content, torch.as_tensor))
+
+
+def _summarize_foreign(path: Path, file: BinaryIO, refusal: Exception) -> dict[str, Any]:
+    """A file that `torch.load` would not open safely, read without running anything."""
+    foreign = ForeignFile(file)
+    if archive.is_ours(foreign.content):
+        raise refusal
+    tensors, found = foreign.tensors(), statistics_in(path, foreign.content, foreign.tensor)
+    if tensors:
+        return _with_imports(_summarize(tensors), found)
+    if found:
+        return _with_imports({"contents": "statistics", "normalizers": {}}, found)
+    if kind_of(file) is Kind.PICKLE:
+        raise ValueError(f"its {class_name(foreign.content)} holds no tensors and no statistics.")
+    raise refusal
+
+
+def _with_imports(summary: dict[str, Any], found: list[Importable]) -> dict[str, Any]:
+    for item in found:
+        prefix = item.prefix + "." * bool(item.prefix)
+        summary["normalizers"] |= _normalizers(item.result.state_dict(prefix=prefix))
+    return {**summary, "imports": [{"what": item.what, "call": item.call} for item in found]}
+
+
+def _summarize(content: Any) -> dict[str, Any]:
+    try:
+        description, state = unpack(content)
+    except ValueError:  # a script's own dict or tuple, with a state_dict somewhere inside
+        description = None
+        state = {key: value for key, value in entries_of(content).items() if torch.is_tensor(value)}
+        if not state:
+            raise
+    summary: dict[str, Any] = {"contents": "agent" if isinstance(content, Agent) else "state_dict"}
+    sections = content if archive.is_ours(content) else {}
+    if description:
+        summary |= {"algorithm": description["kind"], "options": description["options"]}
+        summary |= _environment(description, description["environment"])
+    elif played := sections.get("environment"):  # all that a file knows about a user's module
+        summary |= _environment(played, played["record"])
+    if sections:
+        summary["contents"] = "agent" if description else "module"
+        summary["format_version"] = content[archive.MARKER]
+        if probe := content.get("probe"):
+            steps = len(probe["trace"]["seeds"])
+            summary["probe"] = {"observations": steps, "recent_return": probe["recent_return"]}
+        if run := content.get("trainer"):
+            summary |= {
+                "contents": "trainer",
+                "steps": run["steps"],
+                "hyperparameters": run["config"],
+                "evaluations": dict(run["evaluations"]) or None,
+            }
+        saved, here = content["system"], archive.system_info()
+        summary["system"] = saved
+        summary["system_differences"] = {
+            name: {"file": value, "here": here.get(name)}
+            for name, value in saved.items()
+            if value != here.get(name)
+        }
+    return {**summary, "normalizers": _normalizers(state)}
+
+
+def _environment(spaces: dict[str, Any], record: Any) -> dict[str, Any]:
+    names = "observation_space", "action_space"
+    return {
+        **{name: str(Spec.from_plain(spaces[name])) for name in names},
+        "env_id": record and record["id"],
+        "environment": record and record_text(record),
+    }
+
+
+def _normalizers(state: Any) -> dict[str, dict[str, Any]]:
+    found, addresses = {}, set()
+    for key, mean in state.items():
+        prefix = key.removesuffix("running_mean")
+        if prefix == key or prefix + "settings" not in state or mean.data_ptr() in addresses:
+            continue
+        addresses.add(mean.data_ptr())  # a shared layer appears under each of its names
+        for name in ("settings", *_STATISTICS):
+            shape = torch.Size([slots.COUNT]) if name == "settings" else mean.shape
+            try:
+                check_entry(name, state.get(prefix + name), shape)
+            except ValueError as error:
+                raise ValueError(f"{prefix + name}: {error}") from None
+        values = padded(state[prefix + "settings"]).tolist()
+        found[urllib.parse.unquote(prefix.rstrip(".")) or "normalizer"] = {
+            "of": "discounted returns" if prefix + "returns" in state else "samples",
+            "shape": list(mean.shape),
+            "count": float(state[prefix + "running_count"].max()),
+            "skipped": float(state[prefix + "skipped_count"].sum()),
+            **{name: decode_setting(values, name) for name in ("eps", "clip", "frozen")},
+            "mean": mean.flatten().tolist(),
+            "std": state[prefix + "running_var"].sqrt().flatten().tolist(),
+        }
+    return found
+
+
+def _lines(summary: dict[str, Any]) -> list[str]:
+    lines = []
+    for name, value in summary.items():
+        if name not in _SHOWN_APART and value is not None:
+            if isinstance(value, dict):
+                value = ", ".join(f"{key}={item}" for key, item in value.items())
+            lines.append(f"{name.replace('_', ' ')}: {value}")
+    if "system" in summary:
+        differences = summary["system_differences"].items()
+        changes = [f"{name} {pair['file']} (here {pair['here']})" for name, pair in differences]
+        lines.append(f"differs from this machine in: {', '.join(changes) or 'nothing'}")
+    for name, norm in summary["normalizers"].items():
+        flags = (", frozen" if norm["frozen"] else "") + (
+            "" if norm["count"] else ", NEVER UPDATED"
+        )
+        lines.append(
+            f"{name}: shape {tuple(norm['shape'])}, {norm['count']:,.0f} {norm['of']}, "
+            f"{norm['skipped']:.0f} skipped, eps {norm['eps']:g}, clip {norm['clip']}{flags}"
+        )
+        for column in ("mean", "std"):
+            shown = " ".join(f"{value:9.3g}" for value in norm[column][:8])
+            lines.append(f"  {column:<4} {shown}{' ...' if len(norm[column]) > 8 else ''}")
+    lines += [f"import ({item['what']}): {item['call']}" for item in summary.get("imports", ())]
+    return lines if summary["normalizers"] or summary.get("imports") else [*lines, _NO_STATISTICS]
+
+
+def _draw(normalizers: dict[str, dict[str, Any]], path: Path) -> None:
+    try:
+        from matplotlib.figure import Figure
+        from matplotlib.ticker import MaxNLocator
+    except ImportError as error:
+        raise ImportError("--plot needs matplotlib: pip install matplotlib") from error
+    if path.suffix.lower() != ".png":
+        raise ValueError(f"--plot writes a PNG. End its name in .png, not {path.name!r}.")
+    if not normalizers:
+        raise ValueError(f"Nothing to plot. {_NO_STATISTICS}")
+    shown = list(normalizers.items())[:MOST_PANELS]
+    figure = Figure(figsize=(10, 2.6 * len(shown)), layout="constrained")
+    for (left, right), (name, norm) in zip(
+        figure.subplots(len(shown), 2, squeeze=False), shown, strict=True
+    ):
+        features, std = np.arange(len(norm["mean"])), np.array(norm["std"])
+        left.errorbar(features, norm["mean"], std, fmt="o", markersize=3, linewidth=1)
+        left.set_title(f"{printable(name)[:50]}: mean ± std", loc="left", parse_math=False)
+        right.set_title(f"std, from {norm['count']:,.0f} {norm['of']}", loc="left")
+        if std.any():
+            right.semilogy(features[std > 0], std[std > 0], "o", markersize=4)
+        if not std.all():
+            constant = features[std == 0]
+            bottom = right.get_xaxis_transform()
+            right.plot(constant, constant * 0 + 0.03, "rx", transform=bottom, label="constant")
+            right.legend()
+        for axes in (left, right):
+            axes.set(xlabel="feature", xlim=(-0.5, len(features) - 0.5))
+            axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+            axes.grid(alpha=0.3)
+    with files.replacing(path) as file:
+        figure.savefig(file, format="png", dpi=100)
+
+
+def import_sb3(
+    model: File,
+    /,
+    out: Path,
+    stats: Path | None = None,
+    overwrite: bool = False,
+    *,
+    channels: Literal["first", "last"] | None = None,
+) -> None:
+    """Turn an SB3 model and its VecNormalize statistics into one file.
+
+    Args:
+        model: The .zip of a PPO, A2C, SAC, TQC, TD3 or DDPG model.
+        out: The file to write.
+        stats: The file from VecNormalize.save.
+        overwrite: Replace an existing file at --out.
+        channels: Where the environment's images have them. By default as in --stats, or else last.
+    """
+    if os.path.exists(out) and not overwrite:
+        raise FileExistsError(f"{out} exists. Choose another file, or pass --overwrite.")
+    torchnorm.save(importers.agent_from_sb3(model, stats, channels=channels), out)
+    say(f"Wrote {out}. Try it with: torchnorm eval {out} --env-id ID")

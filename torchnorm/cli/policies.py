@@ -1,0 +1,227 @@
+"""The commands that evaluate, verify or export a saved policy."""
+
+import copy
+import dataclasses
+import json as json_format
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import tyro
+from torch import nn
+
+import torchnorm
+from torchnorm.checking.actors import Act, Actor
+from torchnorm.checking.evaluation import evaluate_watched
+from torchnorm.checking.playing import Moment
+from torchnorm.checking.verification import (
+    actor_of,
+    diagnose_entries,
+    verify_environment,
+    verify_policy,
+    verify_saved,
+)
+from torchnorm.cli.named_code import named_env, named_policy
+from torchnorm.cli.terminal import File, printable, say
+from torchnorm.envs import making
+from torchnorm.envs.making import MakeEnv, new_or_same_env, opened
+from torchnorm.envs.simulators import is_batched
+from torchnorm.saving import Saved, read_saved
+from torchnorm.spaces import Spec, to_spec
+
+FOUND_A_FAULT, LEFT_UNCHECKED = 3, 4  # exit statuses; 1 is an error, and 2 a wrong command line
+_GUESSES = ("permuted", "changed_units", "already_normalized")  # which a replay settles
+MOST_OBSERVATIONS = 4096
+
+
+class _EvenSample(list[Any]):
+    """Keeps every n-th observation, and doubles n whenever it is full."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity, self._seen, self._keep_every = capacity, 0, 1
+
+    def offer(self, moment: Moment) -> None:
+        if self._seen % self._keep_every == 0:
+            self.append(copy.deepcopy(moment.obs))
+            if len(self) == self._capacity:
+                self[:], self._keep_every = self[::2], 2 * self._keep_every
+        self._seen += 1
+
+
+def evaluate(
+    file: File,
+    /,
+    env_id: str | None = None,
+    env_fn: str | None = None,
+    episodes: int = 10,
+    seed: int = 0,
+    json: bool = False,
+    *,
+    env_kwargs: str | None = None,
+    policy: str | None = None,
+    sample: bool = False,
+) -> None:
+    """Play a saved policy, and say on stderr what has changed since it was saved.
+
+    Args:
+        file: Any file that holds an agent, or a module with --policy.
+        env_id: By default the environment that the file records.
+        env_fn: module:function that makes an environment of your own.
+        episodes: How many to play.
+        seed: Episode i is reset with seed + i.
+        json: Print {"returns": [...], "mean_return": ...}.
+        env_kwargs: A JSON object of arguments for the environment.
+        policy: module:function that returns your module, or it and the part that acts.
+        sample: Sample the actions, as training does.
+    """
+    into, part = named_policy(policy)
+    saved = read_saved(file, into)
+    named = named_env(env_id, env_fn, env_kwargs, saved.record)
+    make = named or making.factory_for(saved.record)
+    with opened(named, saved.record) as env:
+        actor = actor_of(saved, env, part)
+        values = sum(leaf.size for _, leaf in actor.obs_spec.leaves())
+        seen = _EvenSample(max(64, min(MOST_OBSERVATIONS, (1 << 23) // values)))
+        result = evaluate_watched(saved.module, env, episodes, seed, not sample, part, seen.offer)
+        if json:
+            print(json_format.dumps({"returns": result.returns, "mean_return": result.mean_return}))
+        else:
+            print(f"returns: {', '.join(f'{total:.1f}' for total in result.returns)}")
+            print(f"mean return: {result.mean_return:.1f}")
+        sys.stdout.flush()
+        if saved.probe is not None and (recorded := saved.probe.recent_return) is not None:
+            how = (
+                "in training, with sampled actions"
+                if saved.probe.return_is_from_training
+                else "when it was saved"
+            )
+            say(f"recorded return: {recorded:.1f} {how}; now {result.mean_return:.1f}")
+        is_settled = _say_what_the_probe_finds(saved, actor, env, make)
+    for finding in diagnose_entries(actor, seen).findings:
+        if not (is_settled and finding.cause in _GUESSES):
+            say(f"diagnosis: {finding.message}")
+
+
+def _say_what_the_probe_finds(saved: Saved, actor: Actor, env: Any, make: MakeEnv) -> bool:
+    """Returns whether the environment could be compared step by step."""
+    if saved.probe is None:
+        return False
+    try:
+        report = verify_policy(saved, actor)
+        # A batch is costly to make, and is not replayed. A single one may remember its episodes.
+        is_replayed = saved.probe.trace.can_be_replayed and not is_batched(env)
+        with new_or_same_env(make if is_replayed else None, env) as fresh:
+            answer = verify_environment(saved, actor, fresh, make)
+    except Exception as error:  # the evaluation stands, and so does its exit status
+        say(f"verify: not checked: {error}")
+        return False
+    for line in (report + answer).lines():
+        say(f"verify: {line}")
+    return not answer.unchecked
+
+
+def verify(
+    file: File,
+    /,
+    *,
+    env_id: str | None = None,
+    env_fn: str | None = None,
+    env_kwargs: str | None = None,
+    policy: str | None = None,
+    strict: bool = False,
+    json: bool = False,
+) -> None:
+    """Check that the policy and the environment do what the file recorded.
+
+    The exit status is 0 if nothing was found, 3 for a finding, and 1 for an error.
+
+    Args:
+        file: A file from `train` or `torchnorm.save`.
+        env_id: By default the environment that the file records.
+        env_fn: module:function that makes an environment of your own.
+        env_kwargs: A JSON object of arguments for the environment.
+        policy: module:function that returns your module, or it and the part that acts.
+        strict: Exit with 4 if nothing was found, but something could not be checked.
+        json: Print {"ok": ..., "findings": [...], "passed": [...], "unchecked": [...]}.
+    """
+    into, part = named_policy(policy)
+    saved = read_saved(file, into)
+    report = verify_saved(saved, named_env(env_id, env_fn, env_kwargs, saved.record), part)
+    if json:
+        print(json_format.dumps({"ok": report.ok, **dataclasses.asdict(report)}, default=repr))
+    else:
+        print(*map(printable, report.lines()), sep="\n")
+    if not report.ok:
+        sys.exit(FOUND_A_FAULT)
+    if strict and report.unchecked:
+        sys.exit(LEFT_UNCHECKED)
+
+
+def export(
+    file: File,
+    out: Annotated[Path, tyro.conf.arg(metavar="OUT")],
+    /,
+    *,
+    policy: str | None = None,
+    batch_size: int | None = None,
+    flat_inputs: bool = False,
+    opset: int | None = None,
+) -> None:
+    """Write an ONNX, torch.export or TorchScript file that takes raw observations.
+
+    The observations of the file's probe go along, with their actions.
+
+    Args:
+        file: Any file that holds an agent, or a module with --policy.
+        out: Ends in .onnx, .pt2, or .pt for TorchScript.
+        policy: module:function that returns your module, or it and the part that acts.
+        batch_size: A fixed size for the batch, which is otherwise dynamic.
+        flat_inputs: Take one tensor per entry in place of a dict, as ONNX always does.
+        opset: The version of ONNX's operators.
+    """
+    into, part = named_policy(policy)
+    saved = read_saved(file, into)
+    obs_spec = saved.specs[0] if saved.specs else _normalized_shape(saved.module)
+    observations = None
+    if saved.probe is not None:
+        for finding in verify_policy(saved, actor_of(saved, None, part)).findings:
+            raise ValueError(f"{finding.message} Nothing was exported.")
+        observations = saved.probe.trace.batch(obs_spec)
+    torchnorm.export(
+        _acting_module(saved.module, part),
+        out,
+        obs_spec,
+        observations=observations,
+        batch_size=batch_size,
+        flat_inputs=flat_inputs,
+        opset=opset,
+    )
+    say(f"Wrote {out}, after checking it against the agent.")
+
+
+def _normalized_shape(module: nn.Module) -> Spec:
+    norms = [layer for layer in module.modules() if isinstance(layer, torchnorm.ObsNorm)]
+    if len(norms) != 1:
+        raise ValueError(
+            "The file does not say what the module's observations are. Save it with "
+            "torchnorm.save(module, path, env=env)."
+        )
+    return to_spec(norms[0].sample().shape)
+
+
+class _Method(nn.Module):
+    def __init__(self, module: nn.Module, name: str) -> None:
+        super().__init__()
+        self.module, self.name = module, name
+
+    def forward(self, obs: Any) -> Any:
+        return getattr(self.module, self.name)(obs)
+
+
+def _acting_module(module: nn.Module, part: Act | None) -> nn.Module:
+    """The acting part as a module. A closure would miss the copy that `export` works on."""
+    if part is None or isinstance(part, nn.Module):
+        return module if part is None else part
+    if getattr(part, "__self__", None) is module:
+        return _Method(module, part.__name__)
+    raise TypeError("To export, the part that acts must be a submodule or a method of the module.")

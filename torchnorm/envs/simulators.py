@@ -1,0 +1,309 @@
+"""One class for each kind of batched environment: how to recognize, reset and step it."""
+
+import contextlib
+import enum
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchnorm.envs.stack import attribute, core_of, has_attribute, is_a, is_from
+from torchnorm.spaces import Spec, to_spec
+
+FINAL_OBS_KEYS = ("final_obs", "final_observation")
+
+
+class Autoreset(enum.Enum):
+    """With the values of gymnasium's `AutoresetMode`."""
+
+    NEXT_STEP = "NextStep"  # the step after an episode's last one only resets: a filler step
+    SAME_STEP = "SameStep"  # the last step gives the next episode's first observation
+    DISABLED = "Disabled"
+
+
+class RawStep(NamedTuple):
+    """As the simulator gave it. Where an episode is both, `terminated` wins."""
+
+    obs: Any
+    reward: Any
+    terminated: Any
+    truncated: Any
+    info: Any
+
+
+class Simulator:
+    """A batch with gymnasium's `reset` and `step`, such as Isaac Lab. Other kinds say what differs.
+
+    `env` is the outermost wrapper, and `core` is what lies inside all wrappers.
+    """
+
+    takes_wrappers = True  # whether a gymnasium wrapper can go around it
+    can_reset = True
+    has_workers = False
+
+    def __init__(self, env: Any) -> None:
+        self.env, self.core = env, core_of(env)
+
+    def is_of_this_kind(self) -> bool:
+        env, core = self.env, self.core
+        if is_a(env, "VectorEnv") or is_a(core, "VectorEnv"):
+            return True
+        if not (hasattr(core, "num_envs") and hasattr(core, "single_observation_space")):
+            return False
+        shown = getattr(env, "observation_space", None)
+        single, batched = core.single_observation_space, getattr(core, "observation_space", None)
+        is_unbatched = env is not core and batched is not None and shown == single != batched
+        return not is_unbatched  # by a wrapper, as ManiSkill has one
+
+    def require_usable(self) -> None:
+        if attribute(self.env, "single_action_space") is None:
+            name = type(self.env).__name__
+            raise TypeError(f"{name} is a batch, so it needs a single_action_space.")
+
+    @property
+    def num_envs(self) -> int:
+        return int(attribute(self.env, "num_envs"))
+
+    def spaces(self) -> tuple[Spec, Spec]:
+        """The observations and actions of one of its environments."""
+        observations = attribute(self.env, "single_observation_space")
+        return to_spec(observations), to_spec(attribute(self.env, "single_action_space"))
+
+    @contextlib.contextmanager
+    def member(self) -> Iterator[Any]:
+        """One of its environments, to look at, or None if it is not made of single ones."""
+        yield None
+
+    def autoreset(self) -> Autoreset:
+        if attribute(self.env, "auto_reset") is False:  # a switch, which the metadata ignores
+            return Autoreset.DISABLED
+        # The attribute comes first: gymnasium writes the metadata into a dict that instances share.
+        stated = getattr(self.core, "autoreset_mode", None)
+        stated = stated or (getattr(self.env, "metadata", None) or {}).get("autoreset_mode")
+        if stated is None:
+            return self._usual_autoreset()
+        return Autoreset(getattr(stated, "value", stated))
+
+    def _usual_autoreset(self) -> Autoreset:
+        return Autoreset.SAME_STEP
+
+    def reset(self, seed: int) -> Any:
+        """Gives the observations."""
+        return self.env.reset(seed=seed)[0]
+
+    def reset_some(self, mask: Any) -> Any:
+        """For a batch that does not reset its environments itself."""
+        return self.env.reset(options={"reset_mask": mask})[0]
+
+    def in_mid_episode(self) -> np.ndarray | bool:
+        """The environments whose episodes `reset` has left running."""
+        return False
+
+    def step(self, action: Any) -> RawStep:
+        if len(result := self.env.step(action)) != 5:
+            raise TypeError("env.step must return (obs, reward, terminated, truncated, info).")
+        return RawStep(*result)
+
+    def final_obs(self, info: Any) -> Any:
+        """The last observations of the episodes that a step has ended, or None."""
+        return next((info[key] for key in FINAL_OBS_KEYS if key in info), None)
+
+
+class GymnasiumVector(Simulator):
+    def is_of_this_kind(self) -> bool:
+        return is_a(self.core, "VectorEnv")
+
+    def _usual_autoreset(self) -> Autoreset:
+        import gymnasium
+
+        is_old = gymnasium.__version__.startswith("0.")
+        return Autoreset.SAME_STEP if is_old else Autoreset.NEXT_STEP
+
+
+class SyncVector(GymnasiumVector):
+    def is_of_this_kind(self) -> bool:
+        return is_a(self.core, "SyncVectorEnv")
+
+    @contextlib.contextmanager
+    def member(self) -> Iterator[Any]:
+        yield self.core.envs[0]
+
+
+class AsyncVector(GymnasiumVector):
+    has_workers = True
+
+    def is_of_this_kind(self) -> bool:
+        return is_a(self.core, "AsyncVectorEnv")
+
+    @contextlib.contextmanager
+    def member(self) -> Iterator[Any]:
+        with contextlib.closing(self.core.env_fns[0]()) as env:
+            yield env
+
+
+class EnvPool(Simulator):
+    def is_of_this_kind(self) -> bool:
+        is_pool = is_from(self.core, "envpool") or self._is_asynchronous()
+        return is_pool and super().is_of_this_kind()
+
+    def _is_asynchronous(self) -> bool:
+        return getattr(self.core, "is_async", False) is True
+
+    def require_usable(self) -> None:
+        if self._is_asynchronous():
+            raise TypeError(
+                "This envpool is asynchronous. Make it with batch_size equal to num_envs."
+            )
+        super().require_usable()
+
+    def _usual_autoreset(self) -> Autoreset:
+        return Autoreset.NEXT_STEP
+
+    def reset(self, seed: int) -> Any:
+        return self.env.reset()[0]  # it is seeded when it is made, and warns about a seed here
+
+
+class Mjlab(Simulator):
+    def is_of_this_kind(self) -> bool:
+        return hasattr(getattr(self.core, "cfg", None), "auto_reset") and super().is_of_this_kind()
+
+    def autoreset(self) -> Autoreset:
+        return super().autoreset() if self.core.cfg.auto_reset else Autoreset.DISABLED
+
+    def reset_some(self, mask: Any) -> Any:
+        return self.env.reset(env_ids=mask.nonzero().flatten())[0]
+
+
+class ManiSkill(Simulator):
+    """Only its vector wrapper resets environments."""
+
+    def is_of_this_kind(self) -> bool:
+        is_maniskill = is_from(self.core, "mani_skill") or hasattr(
+            self.core, "reconfiguration_freq"
+        )
+        return is_maniskill and super().is_of_this_kind()
+
+    def require_usable(self) -> None:
+        if not is_a(self.env, "VectorEnv"):
+            raise TypeError(
+                "A ManiSkill environment never resets itself. Pass ManiSkillVectorEnv(env) instead."
+            )
+        super().require_usable()
+
+    def autoreset(self) -> Autoreset:
+        return super().autoreset() if is_a(self.env, "VectorEnv") else Autoreset.DISABLED
+
+    def reset_some(self, mask: Any) -> Any:
+        return self.env.reset(options={"env_idx": mask.nonzero().flatten()})[0]
+
+
+class RslRl(Simulator):
+    """rsl_rl's `VecEnv`, as the simulators' wrappers for that library give one."""
+
+    takes_wrappers = False
+
+    def __init__(self, env: Any) -> None:
+        super().__init__(env)
+        self.can_reset = has_attribute(env, "reset")  # the simulators' wrappers add one
+
+    def is_of_this_kind(self) -> bool:
+        names = "get_observations", "num_actions", "num_envs"
+        return all(has_attribute(self.env, name) for name in names)
+
+    def require_usable(self) -> None:
+        pass
+
+    def spaces(self) -> tuple[Spec, Spec]:
+        return _spec_of_batch(self.env.get_observations()), to_spec(int(self.env.num_actions))
+
+    def autoreset(self) -> Autoreset:
+        return Autoreset.SAME_STEP
+
+    def reset(self, seed: int) -> Any:
+        if self.can_reset:
+            self.env.reset()
+        return self.env.get_observations()
+
+    def in_mid_episode(self) -> np.ndarray | bool:
+        elapsed = None if self.can_reset else getattr(self.env, "episode_length_buf", None)
+        return False if elapsed is None else elapsed.cpu().numpy() > 0
+
+    def step(self, action: Any) -> RawStep:
+        if len(result := self.env.step(action)) != 4:
+            raise TypeError("env.step must return (obs, reward, dones, info).")
+        obs, reward, dones, info = result
+        terminated = dones = torch.as_tensor(dones)
+        if "time_outs" in info:
+            time_outs = torch.as_tensor(info["time_outs"], device=dones.device)
+            terminated = dones.flatten().logical_and(time_outs.flatten() == 0)
+        return RawStep(obs, reward, terminated, dones, info)
+
+
+def _spec_of_batch(batch: Any) -> Spec:
+    if isinstance(batch, Tensor):
+        return Spec("Box", tuple(batch.shape[1:]), str(batch.dtype).removeprefix("torch."))
+    if not hasattr(batch, "items"):
+        raise TypeError(f"get_observations() must give a TensorDict, not {type(batch).__name__}.")
+    return to_spec({key: _spec_of_batch(entry) for key, entry in batch.items()})
+
+
+# The first that fits is taken.
+KINDS = [RslRl, ManiSkill, Mjlab, EnvPool, SyncVector, AsyncVector, GymnasiumVector, Simulator]
+
+
+def simulator_of(env: Any) -> Simulator | None:
+    """None for a single environment."""
+    candidates = (kind(env) for kind in KINDS)
+    return next((simulator for simulator in candidates if simulator.is_of_this_kind()), None)
+
+
+def is_batched(env: Any) -> bool:
+    return simulator_of(env) is not None
+
+
+def require_known(env: Any) -> None:
+    """Refuse what is neither one gymnasium environment nor a batch that can be stepped."""
+    name = type(env).__name__
+    if has_attribute(env, "step_async") and has_attribute(env, "env_method"):
+        raise TypeError(
+            f"{name} is SB3's kind of batch. Pass a gymnasium environment or gym.make_vec(...), "
+            "or stay in SB3 with torchnorm.adapters.sb3."
+        )
+    if simulator := simulator_of(env):
+        simulator.require_usable()
+    elif not is_a(env, "Env") or _looks_batched(env):
+        raise TypeError(
+            f"{name} is not a kind of environment that torchnorm knows. Pass a gymnasium.Env, "
+            "a gymnasium VectorEnv, rsl_rl's VecEnv, or a simulator with num_envs, "
+            "single_observation_space and single_action_space."
+        )
+
+
+def _looks_batched(env: Any) -> bool:
+    count = getattr(core_of(env), "num_envs", 1)
+    sizes = {leaf.shape[:1] for spec in spaces_of(env) for _, leaf in spec.leaves()}
+    return bool(count != 1 and sizes == {(count,)})
+
+
+def spaces_of(env: Any) -> tuple[Spec, Spec]:
+    """The observations and actions of one environment, also in a batch."""
+    if simulator := simulator_of(env):
+        return simulator.spaces()
+    return to_spec(env.observation_space), to_spec(env.action_space)
+
+
+def device_of(env: Any) -> torch.device | None:
+    device = attribute(env, "device")
+    return torch.device(device) if isinstance(device, str | torch.device) else None
+
+
+def reset_mask(envs: int, options: dict[str, Any] | None, env_ids: Any) -> Any:
+    """Which environments a reset touches, or None for all. Read it first: `reset` removes it."""
+    options = options or {}
+    indices = options.get("env_idx") if env_ids is None else env_ids
+    if indices is None:
+        return options.get("reset_mask")
+    indices = torch.as_tensor(indices).long()
+    return torch.zeros(envs, dtype=torch.bool, device=indices.device).index_fill(0, indices, 1)

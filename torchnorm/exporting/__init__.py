@@ -1,0 +1,117 @@
+"""Writes files that take raw observations and need no torchnorm to run."""
+
+import copy
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from torchnorm import files, options
+from torchnorm._compat.torch_internals import uncompiled
+from torchnorm.agents.base import Agent
+from torchnorm.exporting import examples
+from torchnorm.exporting.baking import bake, drop_unused
+from torchnorm.exporting.description import describe, json_metadata
+from torchnorm.exporting.onnx_format import to_onnx
+from torchnorm.exporting.signature import Names, Order, Signature
+from torchnorm.exporting.torch_formats import require_no_checkpoint, to_pt2, to_torchscript
+from torchnorm.normalizers.base import frozen
+from torchnorm.normalizers.obs import ObsNorm
+from torchnorm.spaces import Spec, to_spec
+
+_WRITERS = {".onnx": to_onnx, ".pt2": to_pt2, ".pt": to_torchscript, ".jit": to_torchscript}
+
+
+def export(
+    module: nn.Module,
+    path: files.FilePath,
+    observation_space: Any = None,
+    *,
+    observations: Any = None,
+    metadata: Mapping[str, Any] | None = None,
+    input_names: Names = None,
+    output_names: str | Sequence[str] | None = None,
+    batch_size: int | None = None,
+    flat_inputs: bool = False,
+    opset: int | None = None,
+) -> None:
+    """Write a policy as an ONNX, `torch.export` or TorchScript file that takes raw observations.
+
+    The file computes in float32 and runs without torchnorm. Before it is written, it is run and its
+    outputs are compared with the module's.
+
+    Args:
+        module: An agent, an `ObsNorm`, or a module of yours that returns one or more tensors.
+        path: The suffix chooses the format: `.onnx`, `.pt2` for `torch.export`, or `.pt` or `.jit`
+            for TorchScript.
+        observation_space: The space or shape of the input. It is needed for a module of your own,
+            and for an `ObsNorm` of a dict. The file takes Box inputs as float32, and discrete ones
+            as int64.
+        observations: A batch of real, raw observations. The file is checked on them too, and stores
+            them with the module's outputs, so that you can check a runtime later.
+        metadata: Data that JSON can hold, to store in the file, such as joint names and gains.
+        input_names: The name of the only input, or a dict from the default names to yours; the
+            inputs then come in that dict's order. The default is `obs`, or the observation's keys,
+            with nested keys joined by `/`.
+        output_names: A name for each output. By default `action`, `output_1` and so on.
+        batch_size: A fixed size for the batch. By default the file takes any size.
+        flat_inputs: Take one tensor per entry in place of a dict, as ONNX always does.
+        opset: The version of ONNX's operators. By default torch chooses.
+    """
+    if (suffix := Path(path).suffix.lower()) not in _WRITERS:
+        raise ValueError(
+            f"Cannot export to {Path(path).name!r}. Use the suffix .onnx or .pt2, "
+            "or .pt for TorchScript."
+        )
+    if opset is not None and suffix != ".onnx":
+        raise ValueError(f"opset= is for .onnx files, not for {suffix}.")
+    batch_size = None if batch_size is None else options.count("batch_size", batch_size)
+    opset = None if opset is None else options.count("opset", opset)
+    if _WRITERS[suffix] is to_torchscript:
+        require_no_checkpoint(path)
+    metadata = json_metadata(metadata)
+    module = uncompiled(module)
+    signature = Signature(_input_spec(module, observation_space), input_names, batch_size)
+    real = None if observations is None else examples.read_observations(observations, signature)
+
+    reference = _in_float32(module)
+    made_up = examples.around_the_statistics(reference, signature)
+    example = signature.example(made_up)
+    baked = bake(copy.deepcopy(reference))
+    with frozen(reference), torch.no_grad():
+        signature.name_outputs(reference(signature.observation(example)), output_names)
+        drop_unused(baked, signature.observation(example))
+        run_module = examples.module_runner(reference, signature)
+        description = describe(signature, run_module, example, real, metadata)
+    order = Order(baked, signature, example, description, metadata, flat_inputs, opset)
+    written = _WRITERS[suffix](order)
+    with frozen(reference), torch.no_grad():
+        for inputs in filter(None, (made_up, real)):
+            examples.check(written.run, run_module, inputs, signature)
+    with files.replacing(path) as file:
+        file.write(written.content)
+
+
+def _input_spec(module: nn.Module, observation_space: Any) -> Spec:
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"export takes an nn.Module, got {type(module).__name__}.")
+    if observation_space is not None:
+        return to_spec(observation_space)
+    if isinstance(module, Agent):
+        return module.actor_spec
+    if isinstance(module, ObsNorm) and not module.entry_keys():
+        return to_spec(module.sample().shape)
+    raise TypeError(f"To export a {type(module).__name__}, give its observation_space.")
+
+
+def _in_float32(module: nn.Module) -> nn.Module:
+    if halves := {p.dtype for p in module.parameters()} & {torch.float16, torch.bfloat16}:
+        warnings.warn(
+            f"The module is in {halves.pop()}, but is exported as float32. The file takes "
+            "float32 inputs, and its outputs differ from the module's by the rounding it avoids.",
+            stacklevel=3,
+        )
+    return copy.deepcopy(module).cpu().float().eval().requires_grad_(False)

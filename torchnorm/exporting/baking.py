@@ -1,0 +1,133 @@
+"""Turns a copy of a module into what is deployed: float32 constants, and nothing of training."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from torchnorm._compat.torch_internals import uncompiled
+from torchnorm.kernels import torch_backend
+from torchnorm.normalizers.base import Normalizer
+from torchnorm.normalizers.obs import ObsNorm
+from torchnorm.normalizers.state import decode_setting
+from torchnorm.normalizers.stats import RunningMeanStd
+from torchnorm.normalizers.value import ValueNorm
+from torchnorm.spaces import pick, with_entries
+
+
+class _Baked(RunningMeanStd):
+    """A normalizer as float32 constants. The mean is the sum of two, to keep its precision."""
+
+    table: Tensor
+    is_blank = False
+
+    def take_constants(self) -> None:
+        spread = torch_backend.divisor(self.running_var, self.settings)
+        table = torch_backend.coefficients(self.running_mean, spread, torch.float32)
+        self.register_buffer("table", table)
+        self._settings = self.settings.tolist()
+        self.is_blank = bool(self.running_count.max() < 1 and not self.running_mean.any())
+
+    def read_setting(self, name: str) -> Any:
+        leaf: Any = next(norm for norm in self.modules() if hasattr(norm, "_settings"))
+        return decode_setting(leaf._settings, name)
+
+    def normalize(self, x: Tensor) -> Tensor:
+        limits = self.clip, self.read_setting("zero_nan")
+        return torch_backend.apply_constants(x, self.table, self.sample().inner, *limits)
+
+    def update(self, x: Any, mask: Any = None) -> None:
+        pass
+
+    _save_to_state_dict = nn.Module._save_to_state_dict  # there are no statistics left to check
+
+
+class _BakedObsNorm(_Baked, ObsNorm):
+    def normalize(self, x: Any) -> Any:
+        if not (keys := self.entry_keys()):
+            return super().normalize(x)
+        entries = {key: cast(_Baked, self[key]).normalize(pick(x, (key,))) for key in keys}
+        return with_entries(x, entries, self.key_order())
+
+    def forward(self, x: Any, *, out: Any = None) -> Any:
+        if out is not None:
+            raise TypeError(
+                "An exported file keeps no tensor between calls. Call the ObsNorm without out=."
+            )
+        return self.normalize(x)
+
+    def observe(self, x: Any, mask: Any = None, *, out: Any = None) -> Any:
+        return _BakedObsNorm.forward(self, x, out=out)
+
+
+class _BakedValueNorm(_Baked, ValueNorm):
+    def forward(self, x: Any) -> Tensor:
+        return self.normalize(x)
+
+    def observe(self, x: Any, mask: Any = None) -> Tensor:
+        return self.normalize(x)
+
+    def inverse(self, y: Any) -> Tensor:
+        return (y / self.table[2] + self.table[1]) + self.table[0]
+
+
+def bake(module: nn.Module) -> nn.Module:
+    """Turns the normalizers in `module` into constants, in place.
+
+    A user's subclass keeps its own methods, and its `super().forward` reaches the baked one.
+    """
+    for name, child in module._modules.items():
+        if child is not None:
+            module._modules[name] = bake(uncompiled(child))
+    for stock, baked in ((ObsNorm, _BakedObsNorm), (ValueNorm, _BakedValueNorm)):
+        if isinstance(module, stock) and not isinstance(module, _Baked):
+            own = type(module)
+            module.__class__ = baked if own is stock else type(own.__name__, (own, baked), {})
+            if isinstance(module, _Baked) and hasattr(module, "settings"):
+                module.take_constants()
+    return module
+
+
+class _TensorsInUse(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.ids: set[int] = set()
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        self._note((args, kwargs))
+        return func(*args, **(kwargs or {}))
+
+    def _note(self, value: object) -> None:
+        if isinstance(value, Tensor):
+            self.ids.add(id(value))
+        elif isinstance(value, dict | list | tuple):
+            for item in value.values() if isinstance(value, dict) else value:
+                self._note(item)
+
+    def has_any_of(self, module: nn.Module) -> bool:
+        return any(id(tensor) in self.ids for tensor in (*module.parameters(), *module.buffers()))
+
+
+def drop_unused(module: nn.Module, observation: Any) -> None:
+    """Removes the tensors that acting never uses, such as critics'. Warns of blank statistics."""
+    with _TensorsInUse() as in_use:
+        module(observation)
+    for part in list(module.modules()):
+        for name, child in part._modules.items():
+            if isinstance(child, Normalizer) and not in_use.has_any_of(child):
+                part._modules[name] = nn.Module()  # torch 2.4 cannot export a child of None
+    for part in module.modules():
+        if isinstance(part, _Baked) or not isinstance(part, Normalizer):
+            for tensors_by_name in (part._parameters, part._buffers):
+                for name, tensor in tensors_by_name.items():
+                    if id(tensor) not in in_use.ids:
+                        tensors_by_name[name] = None
+    if any(isinstance(part, _BakedObsNorm) and part.is_blank for part in module.modules()):
+        warnings.warn(
+            "The ObsNorm has seen no data, so the export will not normalize.", stacklevel=3
+        )

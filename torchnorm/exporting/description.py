@@ -1,0 +1,72 @@
+"""The JSON that travels in every exported file. docs/deployment.md has its fields."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from torchnorm.exporting.examples import TOLERANCE, outputs_on
+from torchnorm.exporting.signature import Runner, Signature
+
+DESCRIPTION_NAME = "torchnorm.json"
+VERSION = 1
+
+
+def json_metadata(metadata: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Arrays and tensors become lists."""
+    if metadata is None:
+        return {}
+    if not isinstance(metadata, Mapping) or not all(isinstance(key, str) for key in metadata):
+        raise TypeError("metadata must be a dict whose keys are strings.")
+    if DESCRIPTION_NAME in metadata:
+        raise ValueError(f"The key {DESCRIPTION_NAME!r} of metadata is taken. Choose another.")
+    try:
+        return json.loads(json.dumps(dict(metadata), default=_as_list, allow_nan=False))
+    except ValueError as error:
+        raise ValueError(f"metadata must be plain, finite data: {error}.") from None
+
+
+def _as_list(value: Any) -> Any:
+    if isinstance(value, Tensor | np.ndarray | np.generic):
+        return value.tolist()
+    raise ValueError(f"it holds a {type(value).__name__}")
+
+
+def describe(
+    signature: Signature,
+    run: Runner,
+    example: list[Tensor],
+    real: list[Tensor] | None,
+    metadata: dict[str, Any],
+) -> str:
+    """`example` is one batch that the file takes."""
+    description: dict[str, Any] = {
+        "version": VERSION,
+        "batch_size": signature.batch_size,
+        "inputs": _tensor_types(signature.input_names, example),
+        "outputs": _tensor_types(signature.output_names, run(example)),
+        "metadata": metadata,
+    }
+    if real is not None:
+        rows, outputs = len(real[0]), outputs_on(real, run, signature)
+        description["check"] = {
+            "inputs": [_json_numbers(x) for x in real],
+            # A fixed batch was filled up.
+            "outputs": [_json_numbers(y[:rows] if signature.batch_size else y) for y in outputs],
+            "tolerance": TOLERANCE,
+        }
+    return json.dumps(description, allow_nan=False)
+
+
+def _json_numbers(tensor: Tensor) -> Any:
+    """JSON has no number for an infinity, such as a masked logit, or NaN. They become strings."""
+    return json.loads(json.dumps(tensor.tolist()), parse_constant=str)
+
+
+def _tensor_types(names: list[str], tensors: list[Tensor]) -> list[dict[str, Any]]:
+    return [
+        {"name": name, "shape": list(x.shape[1:]), "dtype": str(x.dtype).removeprefix("torch.")}
+        for name, x in zip(names, tensors, strict=True)
+    ]

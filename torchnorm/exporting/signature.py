@@ -1,0 +1,140 @@
+"""What an exported file takes and gives, and what the writers of all formats share."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from torchnorm.spaces import Path, Spec, assemble
+
+Names = str | Sequence[str] | Mapping[str, str] | None
+
+
+class Input(NamedTuple):
+    name: str
+    path: Path
+    spec: Spec
+
+
+class Signature:
+    """Lists of input tensors are in the order of `inputs`."""
+
+    def __init__(self, spec: Spec, names: Names, batch_size: int | None) -> None:
+        self.spec, self.batch_size = spec, batch_size
+        entries = [Input("/".join(map(str, p)) or "obs", p, leaf) for p, leaf in spec.leaves()]
+        self.inputs = _renamed(entries, names, is_ordered=_has_no_dict(spec))
+        self.output_names: list[str] = []
+
+    @property
+    def input_names(self) -> list[str]:
+        return [entry.name for entry in self.inputs]
+
+    def observation(self, inputs: Sequence[Any]) -> Any:
+        """The tensor, dict or tuple that the module takes."""
+        by_path = {entry.path: x for entry, x in zip(self.inputs, inputs, strict=True)}
+        return assemble(self.spec, (by_path[path] for path, _ in self.spec.leaves()))
+
+    def example(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """A batch to trace with. A size of 1 would be taken for a constant."""
+        return [x[torch.arange(self.batch_size or 2) % len(x)] for x in inputs]
+
+    def name_outputs(self, output: Any, names: str | Sequence[str] | None) -> None:
+        keys = [key for key, _ in _tensors_in(output)]
+        if names is None:
+            names = [key or (f"output_{i}" if i else "action") for i, key in enumerate(keys)]
+            while set(names) & set(self.input_names):
+                names = [f"{name}_out" if name in self.input_names else name for name in names]
+        self.output_names = [names] if isinstance(names, str) else list(names)
+        if len(self.output_names) != len(keys):
+            raise ValueError(f"The module has {len(keys)} output(s), but output_names is {names}.")
+        names = self.input_names + self.output_names
+        if not all(isinstance(name, str) and name for name in names):
+            raise ValueError(f"The inputs' and outputs' names must be text, got {names}.")
+
+    def require_distinct_names(self) -> None:
+        names = self.input_names + self.output_names
+        if len(set(names)) < len(names):
+            raise ValueError(f"Two inputs or outputs would get the same name: {names}.")
+
+
+def _has_no_dict(spec: Spec) -> bool:
+    return spec.kind != "Dict" and all(_has_no_dict(entry) for _, entry in spec.entries)
+
+
+def _renamed(entries: list[Input], names: Names, is_ordered: bool) -> list[Input]:
+    defaults = [entry.name for entry in entries]
+    if names is None:
+        return entries
+    if not isinstance(names, Mapping):
+        given = [names] if isinstance(names, str) else list(names)
+        # A dict's keys are sorted, so a list in the user's own order would swap inputs.
+        if len(given) != len(entries) or not (is_ordered or len(entries) == 1):
+            raise ValueError(f"Give input_names as a dict from {defaults} to yours, got {names}.")
+        names = dict(zip(defaults, given, strict=True))
+    if unknown := [name for name in names if name not in defaults]:
+        raise ValueError(f"input_names renames {unknown}, but the inputs are {defaults}.")
+    first = [entries[defaults.index(old)]._replace(name=new) for old, new in names.items()]
+    return first + [entry for entry in entries if entry.name not in names]
+
+
+def _tensors_in(output: Any, key: str = "") -> Iterator[tuple[str, Tensor]]:
+    """With the keys that lead to them, where dicts do."""
+    if isinstance(output, Tensor):
+        yield key, output
+    elif isinstance(output, Mapping):
+        for name, entry in output.items():
+            yield from _tensors_in(entry, f"{key}/{name}" if key else str(name))
+    elif isinstance(output, tuple | list) and output:
+        for index, entry in enumerate(output):
+            yield from _tensors_in(entry, f"{key}/{index}" if key else "")
+    else:
+        raise TypeError(
+            f"An exported module must return tensors, alone or in tuples or dicts, but it gave a "
+            f"{type(output).__name__}. Wrap it in a module that returns the action."
+        )
+
+
+def flat_outputs(output: Any) -> list[Tensor]:
+    return [tensor for _, tensor in _tensors_in(output)]
+
+
+class Deployed(nn.Module):
+    """The module as it is exported: it gives one tensor, or a flat tuple of them."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module, self.training = module, False
+
+    def forward(self, obs: Any) -> Any:
+        outputs = flat_outputs(self.module(obs))
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+
+class FlatDeployed(Deployed):
+    """The same, with one argument per entry of the observation."""
+
+    def __init__(self, module: nn.Module, signature: Signature) -> None:
+        super().__init__(module)
+        self.signature = signature
+
+    def forward(self, *inputs: Tensor) -> Any:
+        return super().forward(self.signature.observation(inputs))
+
+
+class Order(NamedTuple):
+    module: nn.Module
+    signature: Signature
+    example: list[Tensor]
+    description: str
+    metadata: dict[str, Any]
+    flat_inputs: bool
+    opset: int | None
+
+
+Runner = Callable[[list[Tensor]], list[Tensor]]
+
+
+class Written(NamedTuple):
+    content: bytes
+    run: Runner  # from the bytes, as a runtime would

@@ -1,0 +1,210 @@
+"""Turns an SB3 model into an agent."""
+
+import functools
+import warnings
+from typing import Any
+
+import torch
+
+from torchnorm import files, options
+from torchnorm.agents.base import STOCK, Agent
+from torchnorm.agents.networks import ACTIVATIONS
+from torchnorm.importers.sb3.hyperparameters import hyperparameters_of, log_temperature
+from torchnorm.importers.sb3.inputs import (
+    Entries,
+    PolicyInputs,
+    Preprocessing,
+    copy_statistics,
+    entries_of_space,
+    spec_of,
+)
+from torchnorm.importers.sb3.saved_model import SavedModel, class_path
+from torchnorm.importers.sb3.vec_normalize import read_vec_normalize
+from torchnorm.importers.sb3.weights import (
+    Converted,
+    Weights,
+    convert_actor_critic,
+    convert_off_policy,
+)
+from torchnorm.importers.statistics import Imported
+from torchnorm.normalizers.obs import ObsNorm
+from torchnorm.normalizers.reward import RewardNorm
+from torchnorm.spaces import Spec
+
+_KINDS = {  # by the module of the policy's class
+    "stable_baselines3.common.policies": "ppo",
+    "stable_baselines3.sac.policies": "sac",
+    "stable_baselines3.td3.policies": "td3",
+    "sb3_contrib.tqc.policies": "tqc",
+}
+_EXTRACTORS = [
+    f"stable_baselines3.common.torch_layers.{name}"
+    for name in ("FlattenExtractor", "NatureCNN", "CombinedExtractor")
+]
+_ADAPTER = "torchnorm.adapters.sb3_extractor.NormalizingExtractor"
+
+
+def agent_from_sb3(
+    model: files.FilePath, stats: Any = None, *, channels: str | None = None
+) -> Agent:
+    """Import an SB3 model as a torchnorm agent that gives the same deterministic actions.
+
+    SB3 need not be installed, and no code in the files is run. A trainer that is given the agent
+    goes on with the model's hyperparameters, temperature and target networks.
+
+    Args:
+        model: The `.zip` of a PPO, A2C, SAC, TQC, TD3 or DDPG model.
+        stats: The `VecNormalize` that it was trained with, or its file.
+        channels: Whether the environment's images have their channels "first" or "last", which a
+            model does not record. By default as `stats` saw them, or else last.
+    """
+    if channels is not None:
+        options.one_of("first", "last")("channels", channels)
+    imported, vec_normalize = (None, None) if stats is None else read_vec_normalize(stats)
+    with files.blaming(model), files.open_for_reading(model) as file:
+        saved = SavedModel(file)
+        agent = _build(saved, imported, vec_normalize, channels)
+    if stats is None and agent.obs_norm is None and agent.reward_norm is None:
+        warnings.warn(
+            "No statistics were given (stats= or --stats). If this model was trained with "
+            "VecNormalize, it will act badly without them.",
+            stacklevel=2,
+        )
+    if saved.json_value("use_sde"):
+        warnings.warn(
+            "The model explores with gSDE. Deterministic actions are the same here, "
+            "but sampled ones use plain Gaussian noise.",
+            stacklevel=2,
+        )
+    return agent
+
+
+def _build(
+    model: SavedModel, imported: Imported | None, vec_normalize: Any, channels: str | None
+) -> Agent:
+    kind, kwargs = _kind(model), model.attribute("policy_kwargs")
+    is_adapted = _is_adapted(kwargs)
+    entries = entries_of_space(model.attribute("observation_space"))
+    actions = spec_of(model.attribute("action_space"))
+    if actions.kind == "MultiBinary":
+        raise ValueError("its MultiBinary actions are not supported.")
+    if (policy := model.member("policy.pth")) is None:
+        raise ValueError("it lacks 'policy.pth', which holds an SB3 model's weights.")
+    weights = Weights(policy.state_dict())
+    if is_adapted:
+        if imported is not None:
+            raise ValueError("it has statistics of its own. Leave out stats= or --stats.")
+        imported = _own_statistics(weights, entries, kwargs["features_extractor_kwargs"])
+    imported = imported or Imported(None, None)
+    inputs = Preprocessing(
+        imported.obs_norm,
+        vec_normalize,
+        bool(kwargs.get("normalize_images", True)),
+        channels,
+        weights.cnn_features,
+    ).inputs(entries, actions)
+
+    uses_sde = bool(model.json_value("use_sde"))
+    if kind == "ppo":
+        converted = convert_actor_critic(weights, inputs.layout, actions.kind == "Box")
+    else:
+        converted = convert_off_policy(weights, inputs.layout, kind, uses_sde)
+    weights.require_all_used()
+    converted.options |= _policy_options(kind, kwargs, uses_sde)
+    agent = _materialize(kind, inputs, actions, converted, imported)
+    agent.inheritance = _inheritance(model, kind, converted)
+    return agent
+
+
+def _kind(model: SavedModel) -> str:
+    if "policy_class" not in model:
+        raise ValueError("it names no policy_class. Models of Stable Baselines 2 are unsupported.")
+    policy = class_path(model.attribute("policy_class"))
+    if (kind := _KINDS.get(policy.rpartition(".")[0])) is not None:
+        return kind
+    raise ValueError(
+        f"its policy, {policy}{' of SBX' * policy.startswith('sbx.')}, is not supported: only the "
+        "stock policies of SB3's PPO, A2C, SAC, TQC, TD3 and DDPG are. Its statistics can still be "
+        "imported, from the VecNormalize file with importers.from_sb3."
+    )
+
+
+def _is_adapted(kwargs: dict[str, Any]) -> bool:
+    """Whether `adapters.sb3.normalized` made it. Refuses a features extractor of the user's."""
+    if (extractor := kwargs.get("features_extractor_class")) is None:
+        return False
+    if is_adapted := class_path(extractor) == _ADAPTER:
+        extractor = kwargs["features_extractor_kwargs"]["extractor_class"]
+    if class_path(extractor) not in _EXTRACTORS:
+        raise ValueError(f"its features extractor, {class_path(extractor)}, is not supported.")
+    return is_adapted
+
+
+def _own_statistics(weights: Weights, entries: Entries, arguments: dict[str, Any]) -> Imported:
+    states, obs_norm, reward_norm = weights.take_normalizers(), None, None
+    if arguments["norm_obs"]:
+        keys = arguments["norm_obs_keys"]
+        obs_norm = ObsNorm(entries.get(None, entries), keys=keys)
+        obs_norm.load_state_dict(states["obs_norm"])
+    if arguments["norm_reward"]:
+        reward_norm = RewardNorm()
+        reward_norm.load_state_dict(states["reward_norm"])
+    return Imported(obs_norm, reward_norm)
+
+
+def _policy_options(kind: str, kwargs: dict[str, Any], uses_sde: bool) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    if "activation_fn" in kwargs:
+        module, _, name = class_path(kwargs["activation_fn"]).rpartition(".")
+        known = {layer.__name__: key for key, layer in ACTIVATIONS.items()}
+        if name not in known or not module.startswith("torch.nn"):
+            raise ValueError(f"its activation, {name}, is not torch's {', '.join(known)}.")
+        found["activation"] = known[name]
+    if kind == "ppo":
+        squashing = "tanh" if uses_sde else "scale"  # only gSDE's distribution has the tanh
+        found["action_mapping"] = squashing if kwargs.get("squash_output") else "clip"
+    elif kind != "td3" and uses_sde:
+        found["clip_mean"] = kwargs.get("clip_mean", 2.0) or None
+    return found
+
+
+def _materialize(
+    kind: str, inputs: PolicyInputs, actions: Spec, converted: Converted, imported: Imported
+) -> Agent:
+    """Shapes are compared on the meta device first, so that a damaged space allocates nothing."""
+    agent_type: Any = STOCK[kind]
+    build = functools.partial(
+        agent_type,
+        inputs.spec,
+        actions,
+        normalize_obs=imported.obs_norm is not None,
+        normalize_reward=imported.norm_reward,
+        layout=None if inputs.is_stock else [vars(reading) for reading in inputs.layout],
+        **converted.options,
+    )
+    with torch.device("meta"):
+        wanted = {name: weight.shape for name, weight in build().named_parameters()}
+    targets = converted.targets
+    roles = tuple({name.partition(".")[0] for name in targets})
+    wanted_targets = {name: shape for name, shape in wanted.items() if name.startswith(roles)}
+    for state, shapes in (converted.state, wanted), (targets, wanted_targets):
+        if {name: weight.shape for name, weight in state.items()} != shapes:
+            raise ValueError(f"its weights do not form networks for {inputs.spec} and {actions}.")
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        agent: Agent = build()
+        for name, weight in agent.named_parameters():
+            weight.copy_(converted.state[name])
+    if agent.obs_norm is not None and imported.obs_norm is not None:
+        copy_statistics(imported.obs_norm, agent.obs_norm, inputs.layout)
+    if agent.reward_norm is not None and imported.reward_norm is not None:
+        agent.reward_norm.load_state_dict(imported.reward_norm.state_dict())
+    return agent
+
+
+def _inheritance(model: SavedModel, kind: str, converted: Converted) -> dict[str, Any]:
+    found: dict[str, Any] = {"hyperparameters": hyperparameters_of(model, kind)}
+    if targets := converted.targets:
+        found["targets"] = {name: weight.float().clone() for name, weight in targets.items()}
+    if kind in ("sac", "tqc") and (log_alpha := log_temperature(model)) is not None:
+        found["log_alpha"] = log_alpha
+    return found

@@ -1,0 +1,109 @@
+"""Stable-Baselines3's `VecNormalize`."""
+
+import os
+from typing import Any
+
+from torchnorm import files
+from torchnorm.envs.stack import is_a, layers
+from torchnorm.files.foreign import read_pickle
+from torchnorm.files.inert import attributes, class_name, field
+from torchnorm.importers.statistics import (
+    Imported,
+    fill,
+    finite_or_none,
+    numbers,
+    numpy_statistics,
+    obs_norm_from,
+)
+from torchnorm.normalizers.obs import ObsNorm
+from torchnorm.normalizers.reward import RewardNorm
+
+
+def from_sb3(path_or_vecnormalize: Any) -> Imported:
+    """Import the statistics of SB3's `VecNormalize`.
+
+    The result has `obs_norm` and `reward_norm`. They are frozen if `training` was False.
+
+    Args:
+        path_or_vecnormalize: A `VecNormalize`, or its file from any version of SB3. Reading a file
+            needs neither SB3 nor gym, and runs no code in it.
+    """
+    return read_vec_normalize(path_or_vecnormalize)[0]
+
+
+def read_vec_normalize(given: Any) -> tuple[Imported, Any]:
+    """The statistics, and the live or described object that they come from."""
+    if not isinstance(given, str | os.PathLike):
+        source = _vec_normalize_in(given)
+        return _convert(source), source
+    with files.blaming(given):
+        source = read_pickle(given)
+        if "ret_rms" not in attributes(source):
+            raise ValueError(f"it holds a {class_name(source)}, not a VecNormalize.")
+        return _convert(source), source
+
+
+def _convert(source: Any) -> Imported:
+    eps, gamma = (float(numbers(field(source, name))) for name in ("epsilon", "gamma"))
+    reward_norm = RewardNorm(gamma, eps=eps, clip=finite_or_none(field(source, "clip_reward")))
+    fill(reward_norm, field(source, "ret_rms"))
+    obs_norm = None
+    if field(source, "norm_obs"):
+        obs_norm = obs_norm_from(field(source, "obs_rms"), eps, field(source, "clip_obs"))
+    for norm in (obs_norm, reward_norm):
+        if norm is not None and not field(source, "training"):
+            norm.freeze()
+    return Imported(obs_norm, reward_norm, bool(field(source, "norm_reward")))
+
+
+def _vec_normalize_in(env: Any) -> Any:
+    found = [x for x in layers(env) if is_a(x, "VecNormalize")] if attributes(env) else []
+    if len(found) != 1:
+        raise ValueError(f"Expected one VecNormalize, found {len(found)} in {type(env).__name__}.")
+    return found[0]
+
+
+def to_sb3(
+    vecnormalize: Any, obs_norm: ObsNorm | None = None, reward_norm: RewardNorm | None = None
+) -> None:
+    """Write statistics, with their `eps`, `clip` and `gamma`, into SB3's `VecNormalize`.
+
+    Args:
+        vecnormalize: A `VecNormalize`, or an environment that holds exactly one.
+        obs_norm: Replaces its observation statistics.
+        reward_norm: Replaces its return statistics. If both are given, their `eps` must be equal.
+    """
+    target = _vec_normalize_in(vecnormalize)
+    given = {norm.eps for norm in (obs_norm, reward_norm) if norm is not None}
+    if len(given) != 1:
+        raise ValueError("Give obs_norm, reward_norm or both, with one eps: VecNormalize has one.")
+    left_out = target.norm_obs if obs_norm is None else reward_norm is None and target.norm_reward
+    if left_out and target.epsilon not in given:
+        raise ValueError(
+            f"eps={given.pop()} would replace VecNormalize's {target.epsilon} for observations and "
+            "rewards alike. Give both normalizers, or set its epsilon first."
+        )
+    edits: list[tuple[Any, dict[str, Any]]] = [(target, {"epsilon": given.pop()})]
+    if obs_norm is not None:
+        if not target.norm_obs:
+            raise ValueError("This VecNormalize has norm_obs=False, so it would ignore obs_norm.")
+        pairs = [(target.obs_rms, obs_norm)]
+        if isinstance(target.obs_rms, dict):
+            if set(target.obs_rms) != set(obs_norm.entry_keys()):
+                raise ValueError(
+                    f"VecNormalize has the keys {[*target.obs_rms]}, "
+                    f"but obs_norm has {obs_norm.entry_keys()}."
+                )
+            pairs = [(rms, obs_norm[key]) for key, rms in target.obs_rms.items()]
+        edits += [
+            (rms, numpy_statistics(norm, rms.mean.shape, "VecNormalize")) for rms, norm in pairs
+        ]
+        edits.append((target, {"clip_obs": obs_norm.clip or float("inf")}))
+    if reward_norm is not None:
+        settings = {"clip_reward": reward_norm.clip or float("inf"), "gamma": reward_norm.gamma}
+        edits += [
+            (target.ret_rms, numpy_statistics(reward_norm, (), "VecNormalize")),
+            (target, settings),
+        ]
+    for holder, values in edits:
+        vars(holder).update(values)

@@ -1,0 +1,221 @@
+"""Normalizers inside checkpoints of rsl_rl, rl_games, skrl and TorchRL."""
+
+import dataclasses
+import enum
+import math
+import os
+import re
+import warnings
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchnorm import files, options
+from torchnorm.files.foreign import ForeignFile, entries_of
+from torchnorm.importers.formulas import FORMULAS
+from torchnorm.normalizers.obs import ObsNorm
+from torchnorm.normalizers.stats import assign_statistics
+
+ASSUMED_COUNT = 1e8  # rsl_rl's runners stop learning after this many samples
+HUGE_VARIANCE = 1e60  # its root still fits a float32
+_TORCHRL_SEPARATOR = ".-|-."
+_OTHER_NETWORKS = {"amp", "rnd", "disc", "discriminator"}
+_NO_OBSERVATIONS = {"value", "val", "reward", "return", "returns", "advantage", "action"}
+_CRITICS = {"critic", "value", "vf", "privileged", "teacher", "assymetric", "asymmetric", "central"}
+
+
+def from_state_dict(
+    state_or_path: Any,
+    prefix: str | None = None,
+    *,
+    eps: float | None = None,
+    clip: float | None = None,
+    decay: float | None = None,
+    count: float | None = None,
+) -> ObsNorm:
+    """Import a normalizer from a checkpoint of rsl_rl, rl_games, skrl or TorchRL, as an `ObsNorm`.
+
+    These libraries do not save their settings, so their defaults are assumed. Pass any that you
+    changed.
+
+    Args:
+        state_or_path: The checkpoint or its file. No code in a file is run.
+        prefix: The normalizer's name in the checkpoint; `torchnorm inspect` lists them. By default
+            the one for the actor's observations is taken.
+        eps: The library's epsilon.
+        clip: The library's limit on the output. `math.inf` is no limit.
+        decay: TorchRL's decay, whose default is 0.9999.
+        count: Replaces the saved number of samples. The higher it is, the less new samples change
+            the statistics.
+    """
+    count = None if count is None else options.at_least_zero("count", count)
+    settings = Unsaved(eps, clip, decay, count)
+    if isinstance(state_or_path, Mapping | tuple | list):
+        checkpoint = Checkpoint(state_or_path, torch.as_tensor)
+        return checkpoint.obs_norm(checkpoint.choose(prefix), settings)
+    if not isinstance(state_or_path, str | os.PathLike):
+        raise TypeError(f"Expected a state_dict or a path, got {type(state_or_path).__name__}.")
+    with files.blaming(state_or_path), files.open_for_reading(state_or_path) as file:
+        foreign = ForeignFile(file)
+        checkpoint = Checkpoint(foreign.content, foreign.tensor)
+        return checkpoint.obs_norm(checkpoint.choose(prefix), settings)
+
+
+class Role(enum.IntEnum):
+    """Whose normalizer it is, judged by its name. The lower, the likelier a user wants it."""
+
+    ACTOR = 0
+    CRITIC = 1
+    OTHER = 2
+
+    def __str__(self) -> str:
+        return (
+            "the actor's observations",
+            "a critic's or teacher's observations",
+            "values, rewards or another network's inputs",
+        )[self]
+
+
+@dataclasses.dataclass(frozen=True)
+class Unsaved:
+    """What a checkpoint does not say. None stands for the library's default."""
+
+    eps: float | None = None
+    clip: float | None = None
+    decay: float | None = None
+    count: float | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class StatisticsKeys:
+    """One normalizer: its library, and the keys of its statistics."""
+
+    peer: str
+    mean: str
+    spread: str
+    count: str
+
+
+class Checkpoint:
+    """`found` has the normalizers in it, by prefix."""
+
+    def __init__(self, content: Any, as_tensor: Callable[[Any], Tensor]) -> None:
+        self._entries, self._as_tensor = entries_of(content), as_tensor
+        self.found = _normalizers_in(self._entries)
+
+    def role(self, name: str) -> Role:
+        return role_of(name, self.found)
+
+    def choose(self, prefix: str | None) -> str:
+        if not self.found:
+            raise ValueError(f"There are no statistics of {', '.join(FORMULAS)} in this state.")
+        if prefix is None:
+            best = min(map(self.role, self.found))
+            matches = [name for name in self.found if self.role(name) == best]
+        elif (wanted := prefix.strip(".")) in self.found:
+            matches = [wanted]
+        else:
+            matches = [name for name in self.found if f".{wanted}." in f".{name}."]
+        if len(matches) != 1:
+            listing = ", ".join(f"{name!r} ({found.peer})" for name, found in self.found.items())
+            raise ValueError(f"Choose one normalizer with prefix=. There are: {listing}.")
+        if prefix is None and (role := self.role(matches[0])) != Role.ACTOR:
+            warnings.warn(
+                f"There is no normalizer of the actor's observations here. By its name, "
+                f"{matches[0]!r} is for {role!s}. If you want that one, say so with prefix=.",
+                stacklevel=3,
+            )
+        return matches[0]
+
+    def obs_norm(self, name: str, settings: Unsaved) -> ObsNorm:
+        found = self.found[name]
+        mean, var = self._tensor(found.mean), self._tensor(found.spread)
+        count = self._tensor(found.count) if found.count in self._entries else torch.tensor(0)
+        if mean.shape != var.shape:
+            raise ValueError(f"{found.mean} and {found.spread} differ in shape.")
+        if found.peer == "rsl_rl":
+            mean, var = mean[0], var[0].double() * var[0].abs()
+        elif found.peer == "TorchRL":
+            mean, var = _debiased(mean, var, count, settings.decay)
+        else:
+            # They subtract the rounded mean, which shows in near-constant features.
+            mean, var = _without_infinite_variance(mean.float(), var)
+        if settings.count is not None:
+            count = torch.tensor(settings.count, dtype=torch.float64)
+        elif not count.any() and mean.any():
+            warnings.warn(
+                f"{name!r} does not say how many samples it has seen; assuming {ASSUMED_COUNT:g}, "
+                "so that new ones do not replace its statistics. Pass count=.",
+                stacklevel=3,
+            )
+            count = torch.tensor(ASSUMED_COUNT)
+        norm = FORMULAS[found.peer].obs_norm(tuple(mean.shape), settings.eps, settings.clip)
+        assign_statistics(norm, mean=mean, var=var, count=count)
+        return norm
+
+    def _tensor(self, key: str) -> Tensor:
+        return self._as_tensor(self._entries[key]).detach().cpu()
+
+
+def _normalizers_in(entries: Mapping[str, Any]) -> dict[str, StatisticsKeys]:
+    normalizers = {}
+    for key in entries:
+        start, _, entry = key.partition(_TORCHRL_SEPARATOR)
+        owner, dot, name = start.rpartition(".")
+        ending = _TORCHRL_SEPARATOR + entry if entry else ""
+        for peer, formula in FORMULAS.items():
+            if name != formula.mean or bool(entry) != (peer == "TorchRL"):
+                continue
+            found = StatisticsKeys(
+                peer, *(owner + dot + other + ending for other in formula.state_names)
+            )
+            # Older rsl_rl saves no count. Elsewhere, the count tells a normalizer from a BatchNorm.
+            if found.spread in entries and (found.count in entries or peer == "rsl_rl"):
+                normalizers[".".join([owner, *entry.split(_TORCHRL_SEPARATOR)]).strip(".")] = found
+    return normalizers
+
+
+def _without_infinite_variance(mean: Tensor, var: Tensor) -> tuple[Tensor, Tensor]:
+    """The source divides in float32, and so gives 0 for such a feature, whatever its mean."""
+    is_infinite = var.float().isposinf() & mean.isfinite()
+    if is_infinite.any():
+        features = is_infinite.flatten().nonzero().flatten().tolist()
+        warnings.warn(
+            f"The variance is infinite in {len(features)} features, such as {features[:5]}, so "
+            f"the policy sees 0 for them. It is imported as {HUGE_VARIANCE:g}, with that effect.",
+            stacklevel=4,
+        )
+    return mean.masked_fill(is_infinite, 0), var.double().masked_fill(is_infinite, HUGE_VARIANCE)
+
+
+def _debiased(
+    loc: Tensor, squares: Tensor, count: Tensor, decay: float | None
+) -> tuple[Tensor, Tensor]:
+    """TorchRL's mean and variance, in its own precision, since its rounding affects the result."""
+    if decay is None:
+        warnings.warn(
+            "TorchRL does not save its decay; assuming 0.9999. Pass decay=.", stacklevel=4
+        )
+        decay = 0.9999
+    decay = options.positive("decay", decay, high=1)
+    weight = 1.0 if decay == 1 else (1 - (count * math.log(decay)).exp()).to(loc.dtype)
+    return loc / weight, ((squares - loc.pow(2)) / weight).clamp(min=0)
+
+
+def role_of(name: str, all_names: Collection[str]) -> Role:
+    owner, _, own_name = name.rpartition(".")
+    words = _words(name.lower().replace("actor_critic", ""))
+    if _words(own_name) & _NO_OBSERVATIONS or words & _OTHER_NETWORKS:
+        return Role.OTHER
+    # In skrl 1 the policy took "states". Since skrl 2 they are what only the critic sees.
+    has_sibling = f"{owner}.observation_preprocessor".lstrip(".") in all_names
+    is_state = own_name == "state_preprocessor" and has_sibling
+    if words & _CRITICS or is_state or own_name == "shared_state_preprocessor":
+        return Role.CRITIC
+    return Role.ACTOR
+
+
+def _words(name: str) -> set[str]:
+    return set(re.split("[._]", name))

@@ -1,0 +1,1 @@
+"""The normalizers: modules whose buffers hold running statistics."""

@@ -1,0 +1,135 @@
+"""The warnings of one normalizer. Each is given once, and none makes a GPU wait."""
+
+import warnings
+import weakref
+
+import numpy as np
+from torch import Tensor
+
+from torchnorm.kernels.interface import Buffers
+from torchnorm.kernels.memory import check_buffers, check_memory
+from torchnorm.kernels.torch_internals import is_readable, is_unwritten
+from torchnorm.normalizers.state import decode_setting
+
+MANY_USES = 20_000  # well past a first rollout, which an on-policy agent collects without data
+
+
+class WarnedOnce(set[str]):
+    """The topics that have had their warning."""
+
+    def warn(
+        self,
+        topic: str,
+        message: str,
+        category: type[Warning] = RuntimeWarning,
+        stacklevel: int = 1,
+    ) -> None:
+        if topic not in self:
+            self.add(topic)
+            warnings.warn(message, category, stacklevel=stacklevel + 1)
+
+
+class Alerts:
+    def __init__(self, owner: str) -> None:
+        self.owner = owner  # the normalizer's class name
+        self.given = WarnedOnce()
+        self.skips_loaded = 0.0  # those came with a file, and were reported where they happened
+        self.wrappers: tuple[weakref.ref[object], ...] = ()  # those that hand out the output
+        self.uses = 0  # calls that normalized without learning
+
+    def start_over(self, skipped: Tensor) -> None:
+        self.given.clear()
+        self.uses = 0
+        self.skips_loaded = float(skipped.sum()) if is_readable(skipped) else 0.0
+
+    def set_applied_by(self, wrapper: object, applying: bool) -> None:
+        others = tuple(ref for ref in self.wrappers if ref() not in (None, wrapper))
+        self.wrappers = (*others, weakref.ref(wrapper)) if applying else others
+
+    def check_at_save(self, buffers: Buffers) -> None:
+        """The checks that read a GPU's values. Saving waits for the GPU anyway."""
+        check_buffers(buffers)
+        self.warn_about_skips(buffers["skipped_count"])
+        if "running_var" in buffers:
+            self.warn_if_impossible(buffers)
+            self._warn_if_never_updated(buffers)
+
+    def warn_about_skips(self, skipped: Tensor) -> None:
+        if not is_readable(skipped) or "skips" in self.given:
+            return
+        if (skips := float(skipped.sum()) - self.skips_loaded) > 0:
+            self.given.warn(
+                "skips",
+                f"{self.owner} kept {skips:.0f} NaN, infinite or too large value(s) out "
+                "of its statistics. Check the environment; `skipped` counts further ones.",
+                stacklevel=4,
+            )
+
+    def warn_if_impossible(self, buffers: Buffers) -> None:
+        """For statistics that no data can give. `numba_moments.is_impossible` has the same rule."""
+        if is_readable(buffers["running_var"]) and "impossible" not in self.given:
+            mean, var, count = _moments(buffers)
+            is_finite = np.isfinite(mean) & np.isfinite(var) & np.isfinite(count)
+            if not (is_finite & (var >= 0) & (count >= 0) & ((var > 0) | (count > 0))).all():
+                self.warn_about_impossible_state()
+
+    def warn_about_impossible_state(self) -> None:
+        self.given.warn(
+            "impossible",
+            f"This {self.owner} holds statistics that no data gives, such as a count and a "
+            "variance of 0, so its output is wrong. Something has overwritten its buffers. A "
+            "target network's update does so to a normalizer that both networks share: blend "
+            "only parameters.",
+            stacklevel=5,
+        )
+
+    def count_use(self, buffers: Buffers) -> None:
+        self.uses += 1
+        if self.uses == MANY_USES:
+            count = buffers["running_count"]
+            if count.is_cpu or is_unwritten(count):  # as in `warn_if_blank`
+                self._warn_if_never_updated(buffers)
+
+    def _warn_if_never_updated(self, buffers: Buffers) -> None:
+        if self.uses < MANY_USES or "unfed" in self.given or not is_readable(buffers["settings"]):
+            return
+        mean, var, count = _moments(buffers)
+        is_frozen = decode_setting(buffers["settings"].tolist(), "frozen")
+        if not (count.any() or mean.any() or (var != 1).any() or is_frozen):
+            self.given.warn(
+                "unfed",
+                f"This {self.owner} has been called {self.uses} times and has never had data, so "
+                "it does not normalize. Call update() or load its state. In a target network, "
+                "use torchnorm.tie(online, target).",
+                stacklevel=5,
+            )
+
+    def warn_if_blank(self, count: Tensor) -> None:
+        # Reading a GPU's count is a host sync, so it is done only if nothing ever wrote to it.
+        if is_readable(count) and "blank" not in self.given:
+            check_memory(count, "The normalizer's running_count")
+            if (count.is_cpu or is_unwritten(count)) and not count.any():
+                self.given.warn(
+                    "blank",
+                    f"{self.owner}.observe() is in eval mode and has seen no data, so it "
+                    "does not normalize. Load its state, or call train().",
+                    UserWarning,
+                    stacklevel=3,
+                )
+            self.given.add("blank")  # one look is enough
+
+    def warn_if_applied_by_wrapper(self) -> None:
+        if any(wrapper() for wrapper in self.wrappers):
+            self.given.warn(
+                "twice",
+                f"This {self.owner} is applied by an environment wrapper and is called "
+                "here too, so values may be normalized twice. Call it in one place, or give the "
+                "wrapper collect_only=True.",
+                UserWarning,
+                stacklevel=3,
+            )
+
+
+def _moments(buffers: Buffers) -> list[np.ndarray]:
+    names = "running_mean", "running_var", "running_count"
+    return [buffers[name].detach().cpu().double().numpy() for name in names]

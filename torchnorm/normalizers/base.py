@@ -1,0 +1,291 @@
+"""What every normalizer shares: float64 state that survives casts, copies and loads; freezing."""
+
+import contextlib
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from torchnorm._compat.torch_internals import COMPILED_CALL, write_count
+from torchnorm.kernels.torch_backend import store
+from torchnorm.kernels.torch_internals import bump_versions, is_readable
+from torchnorm.normalizers.alerts import Alerts
+from torchnorm.normalizers.distributed.history import SharedHistory
+from torchnorm.normalizers.state import (
+    check_state,
+    decode_setting,
+    encode_settings,
+    initial_settings,
+    padded,
+)
+
+Self = TypeVar("Self", bound="Normalizer")
+
+
+class Normalizer(nn.Module):
+    """The base of all normalizers. A normalizer for a dict has one child per entry, and no buffers.
+
+    Members whose docstring starts with "Internal", and the attributes `alerts`, `sync_history` and
+    `home_pid`, are for the rest of torchnorm. They may change in any release.
+    """
+
+    __jit_unused_properties__: ClassVar[list[str]] = [
+        "eps",
+        "clip",
+        "gamma",
+        "skipped",
+        "is_frozen",
+    ]
+    LEARNED: ClassVar[dict[str, float]]  # buffer names, with their values before any data
+
+    running_count: Tensor
+    skipped_count: Tensor
+    settings: Tensor
+    pause_depth: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.alerts = Alerts(type(self).__name__)
+        self.sync_history = SharedHistory(self)
+        self.home_pid = os.getpid()
+        self._constants: dict[str, list[float]] = {}  # to refill the buffers after `to_empty`
+
+    def _create_state(self, shape: tuple[int, ...], **settings: object) -> None:
+        values = initial_settings(**settings)
+        with torch.inference_mode(False):
+            for name, value in self.LEARNED.items():
+                self.register_buffer(name, torch.full(shape, value, dtype=torch.float64))
+            self._register_constant("settings", values)
+            # How many `frozen` contexts are open. It is never saved.
+            self.register_buffer("pause_depth", torch.zeros((), dtype=torch.float64), False)
+        self.sync_history.stamp()
+
+    def _register_constant(self, name: str, values: list[float]) -> None:
+        """A buffer that data does not change."""
+        self._constants[name] = values
+        with torch.inference_mode(False):
+            self.register_buffer(name, torch.tensor(values, dtype=torch.float64))
+
+    @property
+    def skipped(self) -> Tensor:
+        """How many NaN, infinite or too large values were kept out of the statistics."""
+        return torch.stack([norm.skipped_count.sum() for norm in normalizers_in(self)]).sum()
+
+    @property
+    def is_frozen(self) -> bool:
+        """Whether `freeze()` is in force."""
+        return all(norm.read_setting("frozen") for norm in normalizers_in(self))
+
+    def freeze(self: Self) -> Self:
+        """Stop learning until `unfreeze()`, and return this module. `state_dict` keeps the flag."""
+        self.write_settings(frozen=True)
+        return self
+
+    def unfreeze(self: Self) -> Self:
+        """Learn again after `freeze()`, and return this module."""
+        self.write_settings(frozen=False)
+        return self
+
+    def reset(self) -> None:
+        """Forget all data. The settings stay, and a frozen normalizer stays frozen."""
+        for norm in normalizers_in(self):
+            norm.overwrite_learned(blank_buffers(norm))
+            norm.alerts.start_over(norm.skipped_count)
+            norm.sync_history.restore(None)
+
+    def reset_parameters(self) -> None:
+        """Forget all data, and go back to the settings of the constructor."""
+        for norm in normalizers_in(self):
+            norm._fill_as_constructed()
+
+    def _fill_as_constructed(self) -> None:
+        for name, value in self.LEARNED.items():
+            self.get_buffer(name).fill_(value)
+        for name, values in (self._constants or _default_constants(self)).items():
+            constant = torch.tensor(values, dtype=torch.float64, device="cpu")
+            self.get_buffer(name).copy_(padded(constant) if name == "settings" else constant)
+        self.reset()
+
+    def read_setting(self, name: str) -> Any:
+        """Internal. The names are those of `state.py`."""
+        found = {decode_setting(n.settings.tolist(), name) for n in normalizers_in(self)}
+        if len(found) > 1:
+            raise ValueError(f"The entries differ in {name}. Read it from norm[key].")
+        return found.pop()
+
+    def write_settings(self, **settings: object) -> None:
+        """Internal. Changes these settings here and in every entry's normalizer."""
+        values = encode_settings(**settings)
+        for norm in normalizers_in(self):
+            with norm.sync_history.own_write():
+                for slot, value in values.items():
+                    norm.settings[slot].fill_(value)
+
+    def overwrite_learned(self, values: dict[str, Tensor]) -> None:
+        """Internal. In place and unchecked."""
+        for name, value in values.items():
+            store(self.get_buffer(name), value)
+
+    def _apply(self: Self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Follow `.to(device)`, but stay float64 under casts. `to_empty` gives a blank state."""
+        before = {id(buffer): buffer for buffer in self._buffers.values()}
+
+        def keep_float64(tensor: Tensor) -> Tensor:
+            if id(tensor) not in before:
+                return fn(tensor)
+            with torch.inference_mode(False):
+                moved = fn(tensor)
+                if moved.dtype != tensor.dtype:
+                    moved = tensor.to(moved.device)
+                moved = moved.contiguous()  # whatever memory format was asked for
+                if moved is not tensor and write_count(tensor):
+                    bump_versions((moved,))
+            return moved
+
+        if not before:
+            return super()._apply(fn, recurse)
+        with self.sync_history.own_write():
+            super()._apply(keep_float64, recurse)
+        self.sync_history.follow_device()
+        if id(self.settings) not in before and discards_values(fn):
+            for buffer in self.buffers(recurse=False):
+                buffer.zero_()
+            self._fill_as_constructed()
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Plain data, under the attribute names of release 1.
+
+        It must create no tensor: one that is sent to a spawned process has to outlive the pickling.
+        """
+        state = dict(self.__dict__)
+        if self._buffers:
+            self.alerts.check_at_save(self._buffers)
+            state["_buffers"] = {**self._buffers, "pause_depth": None}
+        for name in ("alerts", "sync_history", COMPILED_CALL):
+            state.pop(name, None)
+        state["_home_pid"] = state.pop("home_pid")
+        return {
+            **state,
+            "_warned": set(self.alerts.given),
+            "_skips_loaded": self.alerts.skips_loaded,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = {k: v for k, v in state.items() if k not in ("_history", "_stamps", "_wrappers")}
+        alerts = Alerts(type(self).__name__)
+        alerts.given.update(state.pop("_warned"))
+        alerts.skips_loaded = state.pop("_skips_loaded")
+        state["home_pid"] = state.pop("_home_pid")
+        super().__setstate__({**state, "alerts": alerts, "sync_history": SharedHistory(self)})
+        if "_constants" not in state:
+            self._constants = _constants_from_buffers(self)
+        if self._buffers:
+            self.settings, self.pause_depth = padded(self.settings), self.settings.new_zeros(())
+            self._make_buffers_writable()
+            self.sync_history.mark()
+
+    def _make_buffers_writable(self) -> None:
+        """Copy any loaded buffer that the kernels could not update in place."""
+        with torch.inference_mode(False):
+            for name, buffer in self._buffers.items():
+                assert buffer is not None
+                if (
+                    buffer.is_inference()
+                    or buffer.requires_grad
+                    or buffer.dtype != torch.float64
+                    or not buffer.is_contiguous()
+                ):
+                    owned = torch.empty(buffer.shape, dtype=torch.float64, device=buffer.device)
+                    self._buffers[name] = owned.copy_(buffer.detach())
+            if self.pause_depth.is_meta:
+                self.pause_depth = self.settings.new_zeros(())
+            self.pause_depth = self.pause_depth.to(self.settings.device)
+
+    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        if self._buffers:
+            self.alerts.check_at_save(self._buffers)
+        super()._save_to_state_dict(*args, **kwargs)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        present = check_state(self, state_dict, prefix)
+        if present and self._buffers:
+            # torch hands in a copy of the user's dict.
+            state_dict[prefix + "settings"] = padded(state_dict[prefix + "settings"])
+            self._resize_for_load(state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+        if present and self._buffers:
+            self._make_buffers_writable()
+            self.sync_history.mark()
+            self.alerts.start_over(self.skipped_count)
+
+    def _resize_for_load(self, state_dict: dict[str, Any], prefix: str) -> None:
+        """Before a load, resize the buffers whose size may differ from the saved one."""
+
+
+def discards_values(conversion: Callable[[Tensor], Tensor]) -> bool:
+    """Whether `conversion` is `to_empty`, the only one that takes a tensor off the meta device."""
+    try:
+        return not conversion(torch.empty(1, device="meta")).is_meta
+    except (RuntimeError, TypeError):
+        return False
+
+
+def _constants_from_buffers(norm: Normalizer) -> dict[str, list[float]]:
+    """Release 1's pickles lack the constructor's arguments, so use their present settings."""
+    buffers = dict(norm.named_buffers(recurse=False))
+    if not buffers or not is_readable(norm.settings):
+        return {}
+    constants = {n: b.tolist() for n, b in buffers.items() if n in ("settings", "quantiles")}
+    for slot, value in encode_settings(frozen=False).items():
+        constants["settings"][slot] = value
+    return constants
+
+
+def _default_constants(norm: Normalizer) -> dict[str, list[float]]:
+    warnings.warn(
+        f"This {type(norm).__name__} comes from a pickle without values, so its settings are "
+        "lost, and defaults stand in. Load its state_dict, or build it again.",
+        RuntimeWarning,
+        stacklevel=4,
+    )
+    constants = {"settings": initial_settings(eps=1e-8, clip=10, max_abs=1e20, gamma=0.99)}
+    return {**constants, "quantiles": [0.05, 0.95]} if hasattr(norm, "quantiles") else constants
+
+
+def learned_buffers(norm: Normalizer) -> dict[str, Tensor]:
+    """The buffers that data changes."""
+    return {name: norm.get_buffer(name) for name in norm.LEARNED}
+
+
+def blank_buffers(norm: Normalizer) -> dict[str, Tensor]:
+    """What `learned_buffers` hold before any data."""
+    return {name: torch.full_like(norm.get_buffer(name), v) for name, v in norm.LEARNED.items()}
+
+
+def normalizers_in(module: nn.Module) -> list[Normalizer]:
+    """Each normalizer that has state of its own, once."""
+    return [m for m in module.modules() if isinstance(m, Normalizer) and m._buffers]
+
+
+@contextlib.contextmanager
+def frozen(module: nn.Module) -> Iterator[None]:
+    """A context in which no normalizer inside `module` learns, as for an evaluation.
+
+    Unlike `freeze()`, it is not saved: a file written inside the context loads as it would have
+    outside.
+    """
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"frozen() takes an nn.Module, got {type(module).__name__}.")
+    norms = normalizers_in(module)
+    for norm in norms:
+        store(norm.pause_depth, norm.pause_depth + 1)
+    try:
+        yield
+    finally:
+        for norm in norms:
+            # tensordict may have overwritten it with 0 meanwhile.
+            store(norm.pause_depth, (norm.pause_depth - 1).clamp(min=0))

@@ -1,0 +1,1 @@
+"""Normalizers on several processes."""

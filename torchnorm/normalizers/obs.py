@@ -1,0 +1,303 @@
+"""Observation normalization."""
+
+import warnings
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any, ClassVar, cast
+
+from torch import Tensor
+
+from torchnorm.kernels import torch_backend
+from torchnorm.kernels.interface import EMIT, KEEP_ARRAYS, LEARN
+from torchnorm.kernels.torch_internals import is_readable
+from torchnorm.normalizers.base import Normalizer
+from torchnorm.normalizers.calls import check_entries_apart, leading_shape
+from torchnorm.normalizers.inputs import is_compiling
+from torchnorm.normalizers.stats import RunningMeanStd
+from torchnorm.spaces import (
+    Path,
+    Spec,
+    entry_name,
+    path_text,
+    paths_under,
+    pick,
+    to_spec,
+    with_entries,
+)
+
+_OBSERVE = LEARN | EMIT
+_USUAL_FORMULA = {"eps": 1e-8, "std_offset": 0.0, "std_floor": 0.0, "clip": 10.0}
+
+
+class ObsNorm(RunningMeanStd):
+    """Normalizes observations by their running mean and variance, which `state_dict` holds.
+
+    The output is `(x - mean) / sqrt(var + eps)`, clipped. `norm(x)` only normalizes, `update(x)`
+    only learns, and `observe(x)` does both in one pass. For a dict or tuple, each entry has its own
+    normalizer, `norm[key]`.
+
+    Args:
+        shape_or_space: Describes one observation: an int, a shape, a space, or a dict or tuple of
+            these.
+        eps: Added to the variance, so that a constant feature is not divided by 0.
+        std_offset: Added to the standard deviation, as some libraries do instead. The full divisor
+            is `max(sqrt(var + eps) + std_offset, std_floor)`.
+        std_floor: The smallest divisor.
+        clip: The output is clipped to between `-clip` and `clip`. None does not clip.
+        keys: The entries of a dict to normalize; by default every Box. The others pass through
+            unchanged. A tuple is a nested key.
+        channel_dim: For images: keep one mean and variance per channel, not per pixel. It counts
+            the dimensions of one observation, without the batch. For a dict it applies to all
+            entries of three or more dimensions, or is itself a dict by key.
+        until: Stop learning once this many samples have been seen. None never stops.
+        momentum: How fast old samples are forgotten: the share of their weight that they lose at
+            each update. None weighs all samples alike.
+        max_abs: Values of a larger magnitude are left out of the statistics, as NaN and infinities
+            are.
+        zero_nan: Output 0 where the input is NaN. By default NaN stays NaN.
+
+    Attributes:
+        running_mean (Tensor): The mean of each feature, in float64. It starts at 0.
+        running_var (Tensor): The biased variance of each feature, in float64. It starts at 1.
+        running_count (Tensor): How many samples each feature has seen, in float64.
+    """
+
+    __constants__ = ("_is_nested",)
+    __jit_unused_properties__: ClassVar[list[str]] = [
+        *RunningMeanStd.__jit_unused_properties__,
+        "std_offset",
+        "std_floor",
+    ]
+    _script_shape: list[int]
+
+    def __init__(
+        self,
+        shape_or_space: Any,
+        *,
+        eps: float = 1e-8,
+        std_offset: float = 0.0,
+        std_floor: float = 0.0,
+        clip: float | None = 10.0,
+        keys: Iterable[Hashable] | None = None,
+        channel_dim: int | Mapping[Any, Any] | None = None,
+        until: float | None = None,
+        momentum: float | None = None,
+        max_abs: float = 1e20,
+        zero_nan: bool = False,
+    ) -> None:
+        Normalizer.__init__(self)
+        spec = to_spec(shape_or_space)
+        settings: dict[str, Any] = {"eps": eps, "clip": clip, "until": until}
+        settings |= {"std_offset": std_offset, "std_floor": std_floor}
+        settings |= {"momentum": momentum, "max_abs": max_abs, "zero_nan": zero_nan}
+        self._is_nested = spec.is_nested
+        self._names: dict[Hashable, str] = {}
+        if spec.is_nested:
+            self._create_entries(spec, _chosen_paths(spec, keys), channel_dim, settings)
+            if keys is None:
+                _warn_about_flags(spec)
+        elif spec.kind != "Box":
+            raise TypeError(f"ObsNorm needs a Box space, or a Dict or Tuple with one; got {spec}.")
+        elif keys is not None or isinstance(channel_dim, Mapping):
+            raise ValueError(f"Keys need a dict observation, but this one has shape {spec.shape}.")
+        else:
+            self._create_moments(spec.shape, channel_dim, **settings)
+            self._spec = spec
+            self._script_shape = list(spec.shape)
+
+    def _create_entries(
+        self, spec: Spec, paths: list[Path], channel_dim: Any, settings: dict[str, Any]
+    ) -> None:
+        self._order = tuple(key for key, _ in spec.entries)
+        for key, entry in spec.entries:
+            below = [path[1:] for path in paths if path[0] == key]
+            if not below:
+                continue
+            if isinstance(channel_dim, Mapping):
+                entry_channel_dim = channel_dim.get(key)
+            else:
+                has_image = any(len(leaf.shape) >= 3 for _, leaf in entry.leaves())
+                entry_channel_dim = channel_dim if has_image else None
+            keys = below if entry.is_nested else None
+            self._names[key] = entry_name(key)
+            norm = ObsNorm(entry, keys=keys, channel_dim=entry_channel_dim, **settings)
+            self.add_module(self._names[key], norm)
+        if isinstance(channel_dim, Mapping) and (unknown := set(channel_dim) - set(self._names)):
+            raise KeyError(f"channel_dim names {unknown}; normalized are {list(self._names)}.")
+
+    def forward(self, x: Any, *, out: Any = None) -> Any:
+        """Normalize `x` without learning from it. Gradients reach `x`. `out` is as in `observe`."""
+        if not is_compiling() and self.alerts.wrappers:
+            self.alerts.warn_if_applied_by_wrapper()
+        if self._is_nested:
+            return self._rebuild(x, self._run_entries(EMIT, x, None, out))
+        return self._plan(EMIT, x, None, out)(x, None, out)
+
+    def _scripted_forward(self, x: Tensor) -> Tensor:
+        if self._is_nested:
+            raise TypeError("Script each entry's normalizer, norm[key], or use jit.trace.")
+        else:
+            mean, var, shape = self.running_mean, self.running_var, self._script_shape
+            return torch_backend.scripted(x, mean, var, self.settings, None, shape, self._inner)
+
+    # TorchScript and the legacy ONNX exporter fail on `out=`. Both read `__wrapped__` instead.
+    forward.__wrapped__ = _scripted_forward  # type: ignore[attr-defined]
+
+    def update(self, x: Any, mask: Any = None) -> None:
+        """Add `x` to the statistics. It learns in eval mode too, but not when frozen.
+
+        Args:
+            x: One sample or a batch, shaped (..., *shape).
+            mask: One flag per sample. Those whose flag is false are not learned from.
+        """
+        if self._is_nested:
+            self._run_entries(LEARN, x, mask, None)
+        else:
+            self._plan(LEARN, x, mask, None)(x, mask, None)
+
+    def observe(self, x: Any, mask: Any = None, *, out: Any = None) -> Any:
+        """Learn from `x` unless in eval mode, then normalize it with the new statistics.
+
+        Args:
+            x: One sample or a batch, shaped (..., *shape).
+            mask: One flag per sample. Those whose flag is false are not learned from.
+            out: A tensor to write the result into, which may be `x` itself. For a dict or tuple it
+                holds a tensor for each normalized entry; its other entries are left alone.
+        """
+        work = _OBSERVE
+        if not self.training:
+            work = EMIT
+            for _, leaf in self.leaves():
+                leaf.alerts.warn_if_blank(leaf.running_count)
+        if not is_compiling() and self.alerts.wrappers:
+            self.alerts.warn_if_applied_by_wrapper()
+        if self._is_nested:
+            return self._rebuild(x, self._run_entries(work, x, mask, out))
+        return self._plan(work, x, mask, out)(x, mask, out)
+
+    def inverse(self, y: Any) -> Any:
+        """Turn normalized values `y` back into raw ones. Clipping cannot be undone."""
+        return self._rebuild(y, {p: leaf._denormalize(pick(y, p)) for p, leaf in self.leaves()})
+
+    @property
+    def std_offset(self) -> float:
+        """What is added to the standard deviation. It can be set."""
+        return cast(float, self.read_setting("std_offset"))
+
+    @std_offset.setter
+    def std_offset(self, value: float) -> None:
+        self.write_settings(std_offset=value)
+
+    @property
+    def std_floor(self) -> float:
+        """The smallest divisor. It can be set."""
+        return cast(float, self.read_setting("std_floor"))
+
+    @std_floor.setter
+    def std_floor(self, value: float) -> None:
+        self.write_settings(std_floor=value)
+
+    def __repr__(self) -> str:
+        """Adds unusual settings. They stay out of `extra_repr`, by which agents compare layers."""
+        text = super().__repr__()
+        if self._is_nested or not is_readable(self.settings):
+            return text
+        formula = {name: self.read_setting(name) for name in _USUAL_FORMULA}
+        unusual = [f"{name}={v}" for name, v in formula.items() if v != _USUAL_FORMULA[name]]
+        return text.replace(self.extra_repr(), ", ".join([self.extra_repr(), *unusual]), 1)
+
+    def __getitem__(self, key: Hashable) -> "ObsNorm":
+        """The normalizer of the entry `key` of a dict or tuple. A tuple is a nested key."""
+        if key in self._names:
+            return cast(ObsNorm, self._modules[self._names[key]])
+        if isinstance(key, tuple) and key and key[0] in self._names:
+            return self[key[0]][key[1:]] if key[1:] else self[key[0]]
+        raise KeyError(f"No normalizer for {key!r}; there are {list(self._names)}.")
+
+    def entry_keys(self) -> list[Hashable]:
+        """Internal. The keys that are normalized; none unless the observation is structured."""
+        return list(self._names)
+
+    def key_order(self) -> tuple[Hashable, ...]:
+        """Internal. All keys of a structured observation, as the output has them."""
+        return self._order
+
+    def leaf_spec(self) -> Spec:
+        """Internal. The space of a normalizer without entries."""
+        return self._spec
+
+    def process(self, x: Any, mask: Any, learn: bool, convert: Callable[[Any, Any], Any]) -> Any:
+        """Internal. `observe` without its warnings, giving `convert(result, raw)` per entry.
+
+        A result is an array where the back end made one.
+        """
+        work = (_OBSERVE if learn else EMIT) | KEEP_ARRAYS
+        if not self._is_nested:
+            return convert(self._plan(work, x, mask, None)(x, mask, None), x)
+        results = self._run_entries(work, x, mask, None)
+        return self._rebuild(x, {path: convert(y, pick(x, path)) for path, y in results.items()})
+
+    def leaves(self, path: Path = ()) -> list[tuple[Path, "ObsNorm"]]:
+        """Internal. The normalizers that have statistics, with their keys."""
+        if not self._is_nested:
+            return [(path, self)]
+        entries: dict[str, Any] = self._modules
+        return [
+            leaf for key, name in self._names.items() for leaf in entries[name].leaves((*path, key))
+        ]
+
+    def _run_entries(self, work: int, x: Any, mask: Any, out: Any) -> dict[Path, Any]:
+        """Checks all entries before any learns, so that an error leaves every one unchanged."""
+        plans, inputs = {}, {}
+        outs: dict[Path, Any] = {}
+        for path, leaf in self.leaves():
+            inputs[path] = pick(x, path)
+            outs[path] = None if out is None else pick(out, path, "out")
+            if is_compiling() and isinstance(inputs[path], Tensor):  # where no `except` can rename
+                owner = f"observation{path_text(path)}: ObsNorm"
+                leading_shape(inputs[path], leaf.sample(), owner)
+            try:
+                plans[path] = leaf._plan(work, inputs[path], mask, outs[path])
+            except (TypeError, ValueError) as error:
+                raise type(error)(f"observation{path_text(path)}: {error}") from None
+        if out is not None and not is_compiling():
+            check_entries_apart(outs, inputs)
+        return {path: plan(inputs[path], mask, outs[path]) for path, plan in plans.items()}
+
+    def _rebuild(self, x: Any, results: dict[Path, Any], path: Path = ()) -> Any:
+        if not self._is_nested:
+            return results[path]
+        modules: dict[str, Any] = self._modules
+        entries = {
+            key: modules[name]._rebuild(x[key], results, (*path, key))
+            for key, name in self._names.items()
+        }
+        return with_entries(x, entries, self._order)
+
+
+def _warn_about_flags(spec: Spec) -> None:
+    flags = [
+        path_text(path)
+        for path, leaf in spec.leaves()
+        if leaf.kind == "Box"
+        and leaf.dtype.startswith(("int", "uint", "bool"))
+        and (leaf.low, leaf.high) == ((0,), (1,))
+    ]
+    if flags:
+        warnings.warn(
+            f"ObsNorm will normalize observation{', '.join(flags)}, which holds only 0 and 1, as "
+            "an action mask does. Name the entries to normalize with keys=.",
+            stacklevel=3,
+        )
+
+
+def _chosen_paths(spec: Spec, keys: Iterable[Hashable] | None) -> list[Path]:
+    boxes = [path for path, leaf in spec.leaves() if leaf.kind == "Box"]
+    chosen = boxes if keys is None else []
+    for key in [keys] if isinstance(keys, str) else keys or ():
+        if not (matches := paths_under(key, boxes)):
+            known = ", ".join(map(path_text, boxes))
+            raise KeyError(f"keys= names {key!r}, which is not a Box entry. These are: {known}.")
+        chosen += matches
+    if not chosen:
+        raise ValueError(f"Nothing to normalize: no Box entry of {spec} is chosen.")
+    return chosen

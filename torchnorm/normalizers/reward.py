@@ -1,0 +1,304 @@
+"""Reward scaling."""
+
+import math
+from typing import Any, ClassVar, cast
+
+import torch
+from torch import Tensor
+
+from torchnorm import options
+from torchnorm.kernels import torch_backend
+from torchnorm.kernels.dispatch import Binder, describe
+from torchnorm.kernels.interface import EMIT, KEEP_ARRAYS, LEARN, WIDE
+from torchnorm.kernels.torch_internals import is_readable
+from torchnorm.normalizers.calls import RewardStep, plan_reward_step, read_step
+from torchnorm.normalizers.inputs import ScriptableInput, is_compiling, read_flags, wrong_shape
+from torchnorm.normalizers.returns import Returns, Subset
+from torchnorm.normalizers.stats import Moments
+
+_Arguments = tuple[Any, Any, Any, Any]  # a `RewardStep` as a bare tuple, which is quicker to make
+
+
+class RewardNorm(Moments):
+    """Divides rewards by the standard deviation of the discounted return.
+
+    Each environment has a running return, `G = gamma * G + reward`. At every step `G` is added to
+    the statistics, and it is cleared when the episode ends. The mean is not subtracted.
+    `norm(reward)` only scales, `update` only learns from a step, and `observe` does both.
+
+    Args:
+        gamma: The discount of the return.
+        num_envs: The number of environments; `(envs, agents)` for rewards of that shape. None takes
+            it from the first step. Give it for compiled code, CUDA graphs and copies that share
+            this module's buffers, which all need `returns` to stay in place.
+        eps: Added to the variance.
+        clip: The output is clipped to between `-clip` and `clip`. None does not clip.
+        return_bound: Keeps scaled returns within this bound, by dividing by at least `max|G| /
+            return_bound`. SimbaV2 uses 5.
+        until: Stop learning once this many returns have been seen. None never stops.
+        momentum: How fast old samples are forgotten: the share of their weight that they lose at
+            each update. None weighs all samples alike.
+        max_abs: A reward of a larger magnitude, like a NaN or an infinity, adds 0 to `G` and is not
+            learned from.
+        zero_nan: Output 0 where the input is NaN. By default NaN stays NaN.
+
+    Attributes:
+        returns (Tensor): `G` of each environment.
+        running_var (Tensor): The biased variance of all values of `G` so far. `running_mean` and
+            `running_count` go with it.
+    """
+
+    LEARNED: ClassVar[dict[str, float]] = {**Moments.LEARNED, "running_peak": 0.0}
+
+    running_peak: Tensor
+    returns: Tensor
+
+    def __init__(
+        self,
+        gamma: float = 0.99,
+        *,
+        num_envs: int | tuple[int, int] | None = None,
+        eps: float = 1e-8,
+        clip: float | None = 10.0,
+        return_bound: float | None = None,
+        until: float | None = None,
+        momentum: float | None = None,
+        max_abs: float = 1e20,
+        zero_nan: bool = False,
+    ) -> None:
+        super().__init__()
+        self._num_envs = _read_num_envs(num_envs)
+        self._may_resize = num_envs is None
+        self._binder = Binder(1, 1)
+        self._create_state(
+            (),
+            gamma=gamma,
+            eps=eps,
+            clip=clip,
+            return_bound=return_bound,
+            until=until,
+            momentum=momentum,
+            max_abs=max_abs,
+            zero_nan=zero_nan,
+        )
+        self._size_returns(self._fixed_size())
+
+    def forward(self, reward: ScriptableInput) -> Tensor:
+        """Scale `reward`, of any shape, without learning from it. Gradients reach `reward`."""
+        if torch.jit.is_scripting():
+            statistics = self.running_mean, self.running_var, self.settings, self.running_peak
+            return torch_backend.scripted(reward, *statistics, torch.jit.annotate(list[int], []), 1)
+        else:
+            if not is_compiling() and self.alerts.wrappers:
+                self.alerts.warn_if_applied_by_wrapper()
+            return self.scale_quietly(reward)
+
+    def scale_quietly(self, reward: Any) -> Tensor:
+        """Internal. `forward` for the wrapper that applies this normalizer."""
+        scaled: Tensor = self._plan(EMIT, reward, None, None)(reward, None, None)
+        return scaled
+
+    def update(
+        self,
+        reward: Any,
+        terminated: Any,
+        truncated: Any = None,
+        mask: Any = None,
+        *,
+        env_ids: Any = None,
+    ) -> None:
+        """Advance the returns by one step of the environments, and add them to the statistics.
+
+        Args:
+            reward: One reward per environment.
+            terminated: Whether each environment's episode has terminated in this step.
+            truncated: Whether it was cut off, as by a time limit. That ends an episode too.
+            mask: One flag per environment. Those whose flag is false skip this step.
+            env_ids: The indices of the environments that the other arguments are for, if not all of
+                them stepped. The others' returns stay as they are.
+        """
+        self._own_step(LEARN, (reward, terminated, truncated, mask), env_ids)
+
+    def observe(
+        self,
+        reward: Any,
+        terminated: Any,
+        truncated: Any = None,
+        mask: Any = None,
+        *,
+        env_ids: Any = None,
+    ) -> Tensor:
+        """Do `update` unless in eval mode, then scale `reward` with the new statistics.
+
+        Args:
+            reward: One reward per environment.
+            terminated: Whether each environment's episode has terminated in this step.
+            truncated: Whether it was cut off, as by a time limit. That ends an episode too.
+            mask: One flag per environment. Those whose flag is false skip this step.
+            env_ids: The indices of the environments that the other arguments are for, if not all of
+                them stepped. The others' returns stay as they are.
+        """
+        if not is_compiling() and self.alerts.wrappers:
+            self.alerts.warn_if_applied_by_wrapper()
+        if self.training:
+            return self._own_step(LEARN | EMIT, (reward, terminated, truncated, mask), env_ids)
+        self.alerts.warn_if_blank(self.running_count)
+        return self._step(EMIT, None, (reward, terminated, truncated, mask))
+
+    def advance(
+        self,
+        returns: Returns,
+        reward: Any,
+        terminated: Any,
+        truncated: Any,
+        mask: Any,
+        learn: bool = True,
+        wide: bool = False,
+    ) -> Any:
+        """Internal. `observe` on the caller's returns. `wide` asks for float64 output.
+
+        The result is an array where the back end made one.
+        """
+        work = EMIT | KEEP_ARRAYS | (LEARN if learn else 0) | (WIDE if wide else 0)
+        return self._step(work, returns, (reward, terminated, truncated, mask))
+
+    def inverse(self, scaled: Any) -> Tensor:
+        """Turn `scaled` rewards back into raw ones. Clipping cannot be undone."""
+        return self._denormalize(scaled)
+
+    def reset_returns(self, mask: Any = None) -> None:
+        """Clear the returns after a reset by hand: all of them, or those where `mask` is true."""
+        if mask is None:
+            self._may_resize = self._num_envs is None
+        elif self.returns.numel():
+            has_agents = self._agents() is not None
+            shape: Any = self._num_envs if has_agents else self.returns.shape
+            mask = read_flags(mask, shape, self.returns.device, "mask", per_env=has_agents)
+        else:
+            return
+        Returns(self.returns).clear(mask)
+
+    def reset(self) -> None:
+        """Forget all data, and clear the returns. The settings stay, and so does `freeze()`."""
+        super().reset()
+        self.reset_returns()
+
+    def reset_parameters(self) -> None:
+        """Forget all data, clear the returns, and go back to the settings of the constructor."""
+        super().reset_parameters()
+        if self._num_envs is None:
+            self._size_returns(0)
+
+    @property
+    def gamma(self) -> float:
+        """The discount of the return. It can be set."""
+        return cast(float, self.read_setting("gamma"))
+
+    @gamma.setter
+    def gamma(self, value: float) -> None:
+        self.write_settings(gamma=value)
+
+    def _step(
+        self, work: int, returns: Returns | None, step: _Arguments, is_own: bool = False
+    ) -> Tensor:
+        """Without `returns` it only scales. With `is_own` they are this module's, and may be
+        resized.
+        """
+        values, full_work = (
+            (None, work) if returns is None else (returns.values, work | returns.rule)
+        )
+        binding = self._binder.bind(self._buffers, self.alerts)
+        reward, terminated, truncated, mask = step
+        key = kept = None
+        if binding.is_pinned:
+            key = (
+                full_work,
+                describe(values),
+                describe(reward),
+                describe(terminated),
+                describe(truncated),
+                describe(mask),
+            )
+            kept = binding.plans.get(key)
+        if is_own and (kept is None or self._may_resize):
+            return self._step(work, self._returns_for(RewardStep(*step)), step)
+        if kept:
+            plan = kept.plan
+        else:
+            plan = plan_reward_step(binding, self._agents(), full_work, values, RewardStep(*step))
+            if key:
+                binding.keep(key, plan)
+        scaled: Tensor = plan(values, reward, terminated, truncated, mask)
+        return scaled
+
+    def _own_step(self, work: int, step: _Arguments, env_ids: Any) -> Tensor:
+        if env_ids is not None:
+            return self._step_some(work, RewardStep(*step), env_ids)
+        return self._step(work, Returns(self._buffers["returns"]), step, is_own=True)
+
+    def _step_some(self, work: int, step: RewardStep, env_ids: Any) -> Tensor:
+        if not self.returns.numel():
+            raise ValueError("env_ids= needs the number of environments. Give num_envs=.")
+        subset = Subset(Returns(self.returns), env_ids, self._agents() or 1)
+        step = RewardStep(
+            subset.nan_for_bad_ids(step.reward), step.terminated, step.truncated, step.mask
+        )
+        scaled = self._step(work, subset.returns, step)
+        subset.write_back()
+        return scaled
+
+    def _returns_for(self, step: RewardStep) -> Returns | None:
+        """The returns, sized for `step`. None for an empty step, or another size while frozen."""
+        size = self.returns.numel()
+        keep_arrays = is_readable(self.returns)
+        step = read_step(step, self._agents(), self.returns.device, keep_arrays)
+        if (rewards := math.prod(step.reward.shape)) == 0:
+            return None
+        if rewards != size:
+            if size and self._has_stopped_learning():
+                return None
+            if not self._may_resize:
+                fix = "call reset_returns() first" if self._num_envs is None else "change num_envs="
+                raise wrong_shape(
+                    "RewardNorm keeps returns for {} environment(s), got {} reward(s). "
+                    f"If their number has changed, {fix}.",
+                    size,
+                    rewards,
+                )
+            self._size_returns(rewards)
+        if self._may_resize:
+            self._may_resize = False
+        return Returns(self.returns)
+
+    def _agents(self) -> int | None:
+        return self._num_envs[1] if isinstance(self._num_envs, tuple) else None
+
+    def _fixed_size(self) -> int:
+        sizes = self._num_envs
+        return math.prod(sizes) if isinstance(sizes, tuple) else sizes or 0
+
+    def _has_stopped_learning(self) -> bool:
+        learning = torch_backend.is_learning(self.running_count, self.settings, self.pause_depth)
+        return is_readable(learning) and not learning
+
+    def _size_returns(self, size: int) -> None:
+        with torch.inference_mode(False):
+            self.register_buffer("returns", self.settings.new_zeros(size))
+
+    def _resize_for_load(self, state_dict: dict[str, Any], prefix: str) -> None:
+        saved = state_dict[prefix + "returns"]
+        if saved.shape != self.returns.shape:
+            if self._num_envs is None:
+                self._size_returns(len(saved))
+            else:  # torch hands in a copy of the user's dict
+                state_dict[prefix + "returns"] = saved.new_zeros(self._fixed_size())
+        self._may_resize = self._num_envs is None
+
+    def extra_repr(self) -> str:
+        return f"num_envs={self._num_envs}"
+
+
+def _read_num_envs(given: object) -> int | tuple[int, int] | None:
+    if isinstance(given, tuple | list) and len(given) == 2:
+        return options.count("num_envs", given[0]), options.count("num_envs", given[1])
+    return None if given is None else options.count("num_envs", given)

@@ -1,0 +1,221 @@
+"""Running mean and variance."""
+
+import math
+from typing import Any, ClassVar, cast
+
+from torch import Tensor
+
+from torchnorm.kernels import torch_backend
+from torchnorm.kernels.dispatch import Binder, Binding, describe
+from torchnorm.kernels.interface import EMIT, LEARN, ObservePlan
+from torchnorm.kernels.memory import check_buffers
+from torchnorm.normalizers.base import Normalizer, blank_buffers, learned_buffers, normalizers_in
+from torchnorm.normalizers.calls import Sample, check_out_memory, leading_shape, plan_observation
+from torchnorm.normalizers.inputs import as_tensor, output_dtype, read_values
+from torchnorm.normalizers.state import check_entry, scaled_until
+from torchnorm.spaces import to_shape
+
+
+class Moments(Normalizer):
+    """A running mean and variance. Subclasses decide what is added to them."""
+
+    LEARNED: ClassVar[dict[str, float]] = {
+        "running_mean": 0.0,
+        "running_var": 1.0,
+        "running_count": 0.0,
+        "skipped_count": 0.0,
+    }
+
+    running_mean: Tensor
+    running_var: Tensor
+    _binder: Binder
+
+    @property
+    def eps(self) -> float:
+        """What is added to the variance before dividing. It can be set."""
+        return cast(float, self.read_setting("eps"))
+
+    @eps.setter
+    def eps(self, value: float) -> None:
+        self.write_settings(eps=value)
+
+    @property
+    def clip(self) -> float | None:
+        """The output's limit on both sides, or None. It can be set."""
+        return cast(float | None, self.read_setting("clip"))
+
+    @clip.setter
+    def clip(self, value: float | None) -> None:
+        self.write_settings(clip=value)
+
+    def sample(self) -> Sample:
+        """Internal."""
+        return Sample(())
+
+    def merge(self, other: "Moments") -> None:
+        """Add all samples that the normalizer `other` has seen. A frozen normalizer adds none."""
+        if not isinstance(other, Moments) or _statistics_text(other) != _statistics_text(self):
+            found = _statistics_text(other) if isinstance(other, Moments) else type(other).__name__
+            raise ValueError(f"Cannot merge {found} into a normalizer of {_statistics_text(self)}.")
+        for mine, theirs in zip(normalizers_in(self), normalizers_in(other), strict=True):
+            assert isinstance(mine, Moments)
+            absorb_moments(
+                mine, {name: b.to(mine.settings.device) for name, b in theirs.named_buffers()}
+            )
+
+    def _plan(self, work: int, x: Any, mask: Any, out: Any) -> ObservePlan:
+        """The function that runs this call. All checks are here, so an error changes nothing."""
+        buffers, alerts = self._buffers, self.alerts  # a module's attributes are slow to reach
+        binding = self._binder.bind(buffers, alerts)
+        if not binding.is_pinned:
+            return self._new_plan(binding, work, x, mask, out)
+        if not work & LEARN:
+            alerts.count_use(buffers)
+        is_alone = mask is None and out is None
+        if is_alone and (kept := binding.latest.get(work)) and kept.suits(x):
+            return kept.plan
+        key = work, describe(x), describe(mask), describe(out)
+        kept = binding.plans.get(key) or binding.keep(
+            key, self._new_plan(binding, work, x, mask, out), x if is_alone else None
+        )
+        if kept.suits:
+            binding.latest[work] = kept
+        if out is not None:
+            check_out_memory(out, x)
+        return kept.plan
+
+    def _new_plan(self, binding: Binding, work: int, x: Any, mask: Any, out: Any) -> ObservePlan:
+        sample, owner = self.sample(), type(self).__name__
+        return plan_observation(binding, sample, owner, work, x, mask, out)
+
+    def _denormalize(self, y: Any) -> Tensor:
+        state = self._binder.bind(self._buffers, self.alerts).state
+        values = read_values(y, state.device)
+        leading_shape(values, self.sample(), type(self).__name__)
+        return torch_backend.denormalize(state, values).to(output_dtype(y))
+
+
+def _statistics_text(norm: Moments) -> str:
+    """Names and shapes of the statistics, which two normalizers must share to be merged."""
+    shapes = (
+        f"{name} {tuple(buffer.shape)}"
+        for name, buffer in norm.named_buffers()
+        if name.endswith(("running_mean", "running_peak"))
+    )
+    return ", ".join(shapes)
+
+
+def absorb_moments(norm: Moments, other: dict[str, Tensor]) -> None:
+    """`norm.merge`, from buffers by name."""
+    check_buffers(dict(norm.named_buffers(recurse=False)))
+    check_buffers(other)
+    learning = torch_backend.is_learning(norm.running_count, norm.settings, norm.pause_depth)
+    merged = {name: buffer.clone() for name, buffer in learned_buffers(norm).items()}
+    own = merged["running_count"], merged["running_mean"], merged["running_var"]
+    weight = other["running_count"] * learning
+    torch_backend.merge_into(*own, weight, other["running_mean"], other["running_var"])
+    merged["skipped_count"] = norm.skipped_count + other["skipped_count"] * learning
+    if "running_peak" in other:
+        merged["running_peak"] = merged["running_peak"].maximum(other["running_peak"] * learning)
+    norm.overwrite_learned(merged)
+
+
+def assign_statistics(norm: Moments, **statistics: object) -> None:
+    """Set any of `mean`, `var` and `count`, or refuse. A number fills all features."""
+    norm.overwrite_learned(_checked_statistics(norm, statistics, "set"))
+    norm.sync_history.mark()
+
+
+def _checked_statistics(norm: Moments, given: dict[str, object], verb: str) -> dict[str, Tensor]:
+    checked, shape = {}, norm.running_mean.shape
+    for short_name, numbers in given.items():
+        name, value = f"running_{short_name}", as_tensor(numbers, norm.settings.device).detach()
+        checked[name] = (value.reshape(()).expand(shape) if value.numel() == 1 else value).double()
+        try:
+            check_entry(name, checked[name], shape)
+        except ValueError as error:
+            raise ValueError(f"Cannot {verb} {short_name}: {error}") from None
+    return checked
+
+
+class RunningMeanStd(Moments):
+    """The mean and biased variance of every feature, over all samples so far.
+
+    It only keeps statistics. `ObsNorm` also normalizes with them.
+
+    Args:
+        shape: The shape of one sample.
+        until: Stop learning once this many samples have been seen. None never stops.
+        momentum: How fast old samples are forgotten: the share of their weight that they lose at
+            each update. None weighs all samples alike.
+        max_abs: Values of a larger magnitude are left out of the statistics, as NaN and infinities
+            are.
+
+    Attributes:
+        running_mean (Tensor): The mean of each feature, in float64. It starts at 0.
+        running_var (Tensor): The biased variance of each feature, in float64. It starts at 1.
+        running_count (Tensor): How many samples each feature has seen, in float64.
+    """
+
+    def __init__(
+        self,
+        shape: int | tuple[int, ...] = (),
+        *,
+        until: float | None = None,
+        momentum: float | None = None,
+        max_abs: float = 1e20,
+    ) -> None:
+        super().__init__()
+        self._create_moments(to_shape(shape), None, until=until, momentum=momentum, max_abs=max_abs)
+
+    def _create_moments(
+        self, shape: tuple[int, ...], channel_dim: int | None, **settings: float | None
+    ) -> None:
+        self._shape = shape
+        statistics_shape, self._inner, self._rows_per_sample = shape, 1, 1
+        if channel_dim is not None:
+            if not -len(shape) <= channel_dim < len(shape):
+                raise ValueError(
+                    f"channel_dim={channel_dim} is outside the shape {shape}. "
+                    "It counts the dimensions of one observation, without the batch."
+                )
+            channel_dim %= len(shape)
+            statistics_shape = (shape[channel_dim],)
+            self._inner = math.prod(shape[channel_dim + 1 :])
+            self._rows_per_sample = math.prod(shape[:channel_dim])
+        self._channel_dim = channel_dim
+        self._binder = Binder(math.prod(statistics_shape), self._inner)
+        if channel_dim is not None:  # the count is of pixels, not images
+            settings["until"] = scaled_until(settings["until"], self._inner * self._rows_per_sample)
+        self._create_state(statistics_shape, **settings)
+
+    def update(self, x: Any, mask: Any = None) -> None:
+        """Add `x` to the statistics. It learns in eval mode too, but not when frozen.
+
+        Args:
+            x: One sample or a batch, shaped (..., *shape).
+            mask: One flag per sample. Those whose flag is false are not learned from.
+        """
+        self._plan(LEARN, x, mask, None)(x, mask, None)
+
+    def update_from_moments(self, mean: Any, var: Any, count: Any) -> None:
+        """Add `count` samples of which only the `mean` and the biased variance `var` are known."""
+        if not self._buffers:
+            raise TypeError("Each entry has its own statistics. Call this on norm[key].")
+        moments = _checked_statistics(self, {"mean": mean, "var": var, "count": count}, "use")
+        absorb_moments(self, {**blank_buffers(self), **moments})
+
+    def sample(self) -> Sample:
+        """Internal."""
+        return Sample(self._shape, self._rows_per_sample, self._inner)
+
+    def _normalize(self, x: Any, mask: Any, learn: bool, out: Any = None) -> Tensor:
+        work = LEARN | EMIT if learn else EMIT
+        result: Tensor = self._plan(work, x, mask, out)(x, mask, out)
+        return result
+
+    def extra_repr(self) -> str:
+        if not self._buffers:
+            return ""
+        channels = "" if self._channel_dim is None else f", channel_dim={self._channel_dim}"
+        return f"shape={self._shape}{channels}"

@@ -1,0 +1,170 @@
+"""What the loop asks of an algorithm."""
+
+import abc
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, ClassVar, Generic, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+
+from torchnorm._compat.torch_internals import tracing_gradients
+from torchnorm.agents.base import Agent
+from torchnorm.agents.networks import in_eval_mode
+from torchnorm.envs.source import Transition
+from torchnorm.normalizers.base import learned_buffers
+from torchnorm.normalizers.returns import Returns
+from torchnorm.normalizers.reward import RewardNorm
+from torchnorm.training.config import Config
+from torchnorm.training.optim import Adam, compiled, learning_rate_on
+from torchnorm.training.ranks import Ranks
+from torchnorm.training.storage import Columns, Storage
+
+AgentT = TypeVar("AgentT", bound=Agent)
+ConfigT = TypeVar("ConfigT", bound=Config)
+P = ParamSpec("P")
+T = TypeVar("T")
+LEAST_ENVS_TO_COMPILE = 256  # on a CPU; with fewer, entering compiled code costs more than acting
+
+
+class RewardScaler:
+    """Feeds a run's rewards to the agent's normalizer."""
+
+    def __init__(self, norm: RewardNorm | None, num_envs: int, device: torch.device) -> None:
+        self._norm = norm
+        self._returns = Returns(torch.zeros(num_envs, dtype=torch.float64, device=device))
+
+    def observe(self, step: Transition) -> Tensor:
+        """Learn from one step's rewards, and return them scaled."""
+        if self._norm is None:
+            return step.reward
+        flags = step.terminated, step.ended, step.valid
+        scaled: Tensor = self._norm.advance(self._returns, step.reward, *flags)
+        self._returns.values.mul_(step.valid)  # a row that is left out ends its episode too
+        return scaled
+
+    def end_episodes(self, envs: list[int]) -> None:
+        self._returns.values[envs] = 0
+
+    def state_dict(self) -> dict[str, Any]:
+        """With the statistics, since each rank's differ between two syncs."""
+        norm = self._norm
+        return {
+            "returns": self._returns.values.cpu(),
+            "statistics": norm and {name: b.cpu() for name, b in learned_buffers(norm).items()},
+            "history": norm and norm.sync_history.statistics(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._returns.assign(state["returns"])
+        if self._norm is not None:
+            self._norm.overwrite_learned(state["statistics"])
+            self._norm.sync_history.restore(state["history"])
+
+
+class Algorithm(abc.ABC, Generic[AgentT, ConfigT]):
+    """Acts, stores steps and learns. It knows no environment, file, signal or progress bar."""
+
+    NAME: ClassVar[str]
+    CONFIG: type[ConfigT]
+    AGENT: type[AgentT]
+    HAS_REPLAY: ClassVar[bool] = False  # whether it learns from transitions of earlier policies
+    NEEDS_FINAL_OBS: ClassVar[bool] = False
+
+    storage: Storage
+
+    def __init__(
+        self, agent: AgentT, config: ConfigT, ranks: Ranks, generator: torch.Generator
+    ) -> None:
+        self.agent, self.config, self.ranks, self.generator = agent, config, ranks, generator
+        self.device = next(agent.parameters()).device
+        self.rewards = RewardScaler(agent.reward_norm, config.num_envs, self.device)
+        self.learning_rate = learning_rate_on(self.device, config.learning_rate)
+        self._has_modes = False
+        is_small = self.device.type == "cpu" and config.num_envs < LEAST_ENVS_TO_COMPILE
+        self._compiles_acting = config.compile and not is_small
+
+    @abc.abstractmethod
+    def act(self, obs: Any) -> Tensor:
+        """Exploring actions, as the environments take them."""
+
+    @abc.abstractmethod
+    def record(self, step: Transition) -> None:
+        """The outcome of the last `act`."""
+
+    @abc.abstractmethod
+    def is_due(self, steps: int) -> bool: ...
+
+    @abc.abstractmethod
+    def update(self, progress: float) -> dict[str, Tensor]:
+        """`progress` runs from 0 to 1. If it returns any metrics, the loop reports them."""
+
+    @abc.abstractmethod
+    def steps_before_learning(self) -> int: ...
+
+    @abc.abstractmethod
+    def unlearned_steps(self) -> int:
+        """The steps of all ranks since the last update."""
+
+    @abc.abstractmethod
+    def state_dict(self) -> dict[str, Any]:
+        """What all ranks share. `storage` and `rewards` are each rank's own."""
+
+    @abc.abstractmethod
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+    def end_episodes(self, envs: list[int]) -> None:
+        """These environments start anew, although their last step did not say so."""
+        self.rewards.end_episodes(envs)
+
+    def saved_transitions(self) -> tuple[Columns, int | None]:
+        """What a file keeps of `storage`, and the position of its next row."""
+        return self.storage.saved()
+
+    def replace_lost_transitions(self, steps: int) -> int:
+        """The file of a run of `steps` had none. Returns how many new ones learning waits for."""
+        return 0
+
+    def anneals(self) -> bool:
+        return self.config.anneal_lr
+
+    @contextlib.contextmanager
+    def collecting(self) -> Iterator[None]:
+        """Eval mode, except in updates. Built-in layers have no modes, so they skip the switch."""
+        self._has_modes = not self.agent.is_stock()
+        with contextlib.ExitStack() as stack:
+            if self._has_modes:
+                stack.enter_context(in_eval_mode(self.agent))
+            if self.config.compile:
+                stack.enter_context(tracing_gradients())
+            yield
+
+    @contextlib.contextmanager
+    def _training_mode(self) -> Iterator[None]:
+        if self._has_modes:
+            self.agent.train()
+        yield
+        if self._has_modes:
+            self.agent.eval()
+
+    def _adam(self, parameters: Iterable[Tensor], eps: float) -> Adam:
+        uses_backward = not (self.config.compile or self.agent.is_stock())
+        return Adam(parameters, self.learning_rate, eps, uses_backward)
+
+    def _schedule(self, progress: float) -> None:
+        share = max(1 - progress, 0.0) if self.anneals() else 1.0
+        self.learning_rate.fill_(self.config.learning_rate * share)
+
+    def _acting(self) -> contextlib.AbstractContextManager[object]:
+        # Inference mode is faster, but CUDA graphs cannot share its tensors with training's.
+        return torch.no_grad() if self._compiles_acting else torch.inference_mode()
+
+    def _for_acting(self, function: Callable[P, T]) -> Callable[P, T]:
+        return compiled(function, self.device) if self._compiles_acting else function
+
+    def _compiled(self, function: Callable[P, T]) -> Callable[P, T]:
+        return compiled(function, self.device) if self.config.compile else function
+
+    def _kept(self, result: Tensor) -> Tensor:
+        """Copies a compiled function's result if the next replay of its graph would spoil it."""
+        return result.clone() if self.config.compile and result.is_cuda else result

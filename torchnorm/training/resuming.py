@@ -1,0 +1,162 @@
+"""Continues a run from its file."""
+
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from torchnorm import files
+from torchnorm._compat.torch_internals import uncompiled
+from torchnorm.agents.base import Agent, agent_in, fix_weights, restore_agent, unpack
+from torchnorm.checking.probe import read_probe
+from torchnorm.envs import making
+from torchnorm.envs.making import MakeEnv
+from torchnorm.envs.record import difference, is_same, record_of
+from torchnorm.envs.simulators import is_batched
+from torchnorm.files import archive
+from torchnorm.training.algorithms import TRAINERS
+from torchnorm.training.callbacks import Callback
+from torchnorm.training.checkpoint import restore_run
+from torchnorm.training.trainer import Trainer
+
+
+def resume(
+    path: files.FilePath,
+    env_id: str | None = None,
+    *,
+    env_fn: MakeEnv | None = None,
+    allow_other_env: bool = False,
+    total_timesteps: int | None = None,
+    learning_rate: float | None = None,
+    eval_every: int | None = None,
+    checkpoint_every: int | None = None,
+    num_envs: int | None = None,
+    compile: bool | None = None,
+    eval_env_fn: MakeEnv | None = None,
+    agent: nn.Module | None = None,
+    callbacks: Iterable[Callback] = (),
+    device: str | torch.device | None = None,
+    out: files.FilePath | None = None,
+    overwrite: bool = False,
+    log_dir: files.FilePath | None = None,
+    progress: bool = True,
+    distributed: bool = False,
+) -> Trainer:
+    """The trainer in `path`, at the very step where it was saved. Call `learn()` to go on.
+
+    It warns about anything that keeps the run from being exact. A hyperparameter that is None
+    stays as the file has it.
+
+    Args:
+        path: A file that a trainer wrote to `out`, or that `torchnorm.save(trainer, path)` wrote.
+        env_id: By default the file's environment is made again. One that has wrappers or is not
+            registered must be given, by id or as `env_fn`.
+        env_fn: A function that makes the environment, in place of `env_id`.
+        allow_other_env: Go on in an environment that differs from the file's.
+        total_timesteps: A new length for the run, which also stretches its schedules.
+        learning_rate: A new rate. With annealing it is the rate at step 0, as before.
+        eval_every: A new number of steps between evaluations.
+        checkpoint_every: A new number of steps between saves to `out`.
+        num_envs: With a new number all episodes start anew. A batched simulator sets it itself.
+        compile: Whether to use `torch.compile` from here on.
+        eval_env_fn: A function that makes the environment for evaluations.
+        agent: A subclassed or modified agent to load into.
+        callbacks: They are not stored in the file, so give them again.
+        device: Where to train. It may differ from the device that saved the file.
+        out: Where `learn` saves, which may be `path` itself. By default it saves nothing.
+        overwrite: Let `out` replace a file other than `path`.
+        log_dir: A folder for TensorBoard's logs. By default nothing is logged.
+        progress: Show a progress bar.
+        distributed: Train together with all ranks of the default process group (PPO only).
+    """
+    content = archive.read(path)
+    with files.blaming(path):
+        if not archive.is_ours(content) or "trainer" not in content:
+            raise ValueError("it holds no trainer. Only torchnorm.save(trainer, path) can resume.")
+        saved, loaded = content["trainer"], _loaded_agent(content, agent)
+        kind = TRAINERS[saved["algorithm"]]
+        # Through the dataclass, so that a file can name hyperparameters and no other argument.
+        config = dict(vars(kind.ALGORITHM.CONFIG(**saved["config"])))
+        specs = loaded.actor_spec, loaded.action_spec
+        trace = read_probe(content["probe"], *specs).trace if "probe" in content else None
+    if total_timesteps is not None and total_timesteps < saved["steps"]:
+        raise ValueError(
+            f"total_timesteps is the length of the whole run, which is at step "
+            f"{saved['steps']} already; got {total_timesteps}."
+        )
+    if env_id is None and env_fn is None:
+        env_fn = making.factory_for(loaded.env_record)
+    else:
+        env_fn = making.env_factory(env_id, env_fn)
+    made = [first := env_fn()]  # the trainer's first, since `env_fn` may have only one to give
+    if not _is_the_same_environment(first, loaded, saved, allow_other_env):
+        trace = None
+    if is_batched(first):
+        config |= {"num_envs": 1, "vectorize": "serial"}
+    changes = {
+        "total_timesteps": total_timesteps,
+        "learning_rate": learning_rate,
+        "eval_every": eval_every,
+        "checkpoint_every": checkpoint_every,
+        "num_envs": num_envs,
+        "compile": compile,
+    }
+    config |= {name: value for name, value in changes.items() if value is not None}
+    same_file = out is not None and files.resolved(out) == files.resolved(path)
+    trainer = kind(
+        env_fn=lambda: made.pop() if made else env_fn(),
+        eval_env_fn=eval_env_fn,
+        agent=loaded,
+        callbacks=callbacks,
+        device=device,
+        out=out,
+        overwrite=overwrite or same_file,
+        log_dir=log_dir,
+        progress=progress,
+        distributed=distributed,
+        **config,
+    )
+    with files.blaming(path):
+        reasons = restore_run(trainer, content, trace)
+    if same_file and trainer.parts.out is not None:
+        trainer.parts.out.claim(content["fingerprint"], trainer.steps)
+        trainer.parts.out.overwrite = overwrite
+    if learning_rate is not None:
+        trainer.parts.algorithm.learning_rate.fill_(trainer.config.learning_rate)
+    for reason in reasons:
+        warnings.warn(f"The resumed run is not exact. {reason}", stacklevel=2)
+    if saved["log_dir"] and log_dir is None:
+        warnings.warn(
+            f"The run logged to {saved['log_dir']!r}, and now logs nowhere. To go on logging, "
+            "give log_dir= or --log-dir.",
+            stacklevel=2,
+        )
+    return trainer
+
+
+def _loaded_agent(content: dict[str, Any], given: nn.Module | None) -> Agent:
+    if given is None:
+        return agent_in(content)
+    agent: Agent = uncompiled(given)
+    restore_agent(agent, *unpack(content))
+    fix_weights(agent, content["agent"]["description"]["fixed"])
+    return agent
+
+
+def _is_the_same_environment(
+    env: Any, agent: Agent, saved: dict[str, Any], allow_other: bool
+) -> bool:
+    making.require_raw(env)
+    found = record_of(env)
+    if saved["environment"] is not None and is_same(saved["environment"], found):
+        agent.env_record = found
+    if (complaint := difference(agent.env_record, found)) and not allow_other:
+        if not is_batched(env):  # the user may still need a simulator
+            env.close()
+        raise ValueError(
+            f"{complaint} Give the original with env_fn= or --env-fn, or accept the change with "
+            "allow_other_env=True or --allow-other-env."
+        )
+    return complaint is None

@@ -1,0 +1,404 @@
+"""A trainer: its environments, agent and counters, and the loop that steps, learns and saves."""
+
+import contextlib
+import dataclasses
+import math
+import signal
+import statistics
+import threading
+import time
+import warnings
+from collections import deque
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from torchnorm import files, options
+from torchnorm.checking.probe import Recorder
+from torchnorm.envs import making
+from torchnorm.envs.batch import BatchSource
+from torchnorm.envs.making import MakeEnv
+from torchnorm.envs.serial import SerialSource
+from torchnorm.envs.source import DIVERGED, Episode, Source, seed_for, take_over
+from torchnorm.training import checkpoint, setup
+from torchnorm.training.algorithm import AgentT, Algorithm, ConfigT
+from torchnorm.training.callbacks import Callback, ProgressBar, TensorBoard
+from torchnorm.training.config import Config
+from torchnorm.training.out_file import OutFile
+from torchnorm.training.randomness import Randomness
+from torchnorm.training.ranks import Ranks
+from torchnorm.training.setup import Environments, Evaluator
+
+Self = TypeVar("Self", bound="Trainer")
+RECENT_EPISODES = 100
+_STOP_REQUEST = 1 << 10  # above every signal's number
+
+
+class Counters:
+    def __init__(self) -> None:
+        self.goal = 0  # the step at which the last `learn` was to end
+        self.recent_returns: deque[float] = deque(maxlen=RECENT_EPISODES)
+        self.recent_lengths: deque[int] = deque(maxlen=RECENT_EPISODES)
+
+
+@dataclasses.dataclass(frozen=True)
+class Parts(Generic[AgentT, ConfigT]):
+    """For the rest of torchnorm, such as `resume`. They may change in any release."""
+
+    envs: Environments
+    source: Source
+    algorithm: Algorithm[AgentT, ConfigT]
+    ranks: Ranks
+    randomness: Randomness
+    out: OutFile | None
+    log_dir: Path | None
+    recorder: Recorder
+    counters: Counters
+
+
+class Trainer(Generic[AgentT, ConfigT]):
+    """Connects a source, which hides the environments, with an algorithm, which acts and learns."""
+
+    ALGORITHM: type[Algorithm[AgentT, ConfigT]]
+
+    def __init__(
+        self,
+        env_id: str | None = None,
+        *,
+        env_fn: MakeEnv | None = None,
+        env_kwargs: dict[str, Any] | None = None,
+        eval_env_fn: MakeEnv | None = None,
+        agent: nn.Module | None = None,
+        callbacks: Iterable[Callback] = (),
+        device: str | torch.device | None = None,
+        out: files.FilePath | None = None,
+        overwrite: bool = False,
+        log_dir: files.FilePath | None = None,
+        progress: bool = True,
+        distributed: bool = False,
+        **hyperparameters: object,
+    ) -> None:
+        """Make the environments and the agent. `learn()` starts the training.
+
+        Args:
+            env_id: The id of a registered gymnasium environment. Give this or `env_fn`.
+            env_fn: A function that makes a new environment each time it is called. It may also make
+                a whole batch, such as a vector environment, and is then called once.
+            env_kwargs: Arguments for `gym.make`, with `env_id`.
+            eval_env_fn: A function that makes the environment for `eval_every`. By default it is
+                made like those of training; a batch from `env_fn` needs this.
+            agent: An agent to train, in place of a new one. Its layers and normalizers stay, and so
+                does its discount unless you give `gamma=`.
+            callbacks: Instances of `Callback`, which are called in this order.
+            device: Where the networks and the stored transitions live. By default the simulator's
+                device, else CUDA if there is a GPU, else the CPU.
+            out: The file that `learn` saves to: at the start, every `checkpoint_every` steps, and
+                when it stops. By default nothing is saved.
+            overwrite: Replace a file at `out` that belongs to another run.
+            log_dir: A folder for TensorBoard logs.
+            progress: Show a progress bar.
+            distributed: Train one agent together with all processes of the default process group.
+                Only PPO can.
+            **hyperparameters: Such as `total_timesteps` and `learning_rate`. `torchnorm train ppo
+                --help` lists PPO's, and likewise for the others.
+
+        Attributes:
+            agent (Agent): The agent that is being trained.
+            steps (int): The steps taken so far, summed over all environments and processes.
+            evaluations (list): The step and the mean return of each evaluation.
+        """
+        kind = self.ALGORITHM
+        config = kind.CONFIG.from_options(hyperparameters)
+        self._callbacks = setup.checked_callbacks(callbacks)
+        log_folder = None if log_dir is None else files.resolved(log_dir)
+        self._progress = options.flag("progress", progress)
+        out_file = None if out is None else OutFile(out, options.flag("overwrite", overwrite))
+        ranks = Ranks(options.flag("distributed", distributed))
+        if out_file is not None:
+            ranks.on_first(out_file.require_ours)
+        env_fn = making.env_factory(env_id, env_fn, env_kwargs)
+        envs = setup.make_envs(env_fn, config, bool(config.eval_every) and not eval_env_fn)
+        device = setup.chosen_device(device, envs)
+        if agent is None:
+            self.agent = setup.new_agent(kind.AGENT, envs, config)
+        else:
+            self.agent = setup.checked_agent(agent, kind.AGENT, envs)
+        config = setup.config_for(self.agent, kind.AGENT, config, hyperparameters)
+        config = dataclasses.replace(config, num_envs=envs.num_envs)
+        config.check_sizes()
+        ranks.share_weights(self.agent.to(device))
+
+        key = config.seed, ranks.rank
+        randomness = Randomness(key, device, envs.simulator is not None)
+        algorithm = kind(self.agent, config, ranks, randomness.generator)
+        source = self._make_source(envs, config, device, key)
+        for env in envs.members:
+            take_over(env, source)
+        recorder = Recorder(self.agent.actor_spec, self.agent.action_spec)
+        self.parts = Parts(
+            envs, source, algorithm, ranks, randomness, out_file, log_folder, recorder, Counters()
+        )
+        if self.agent.reward_norm is not None:
+            self.agent.reward_norm.gamma = config.gamma
+        self.agent.env_record, self.agent.inheritance = envs.record, None
+        self._evaluator = Evaluator(eval_env_fn or env_fn, envs.members)
+        self._total_envs = envs.num_envs * ranks.size
+        self._unreported: list[Episode] = []
+        self._mid_step = False
+        self._in_unshared_callback = False  # the other ranks cannot join a save then
+        self.steps = 0
+        self.evaluations: list[tuple[int, float]] = []
+
+    def _make_source(
+        self, envs: Environments, config: Config, device: torch.device, key: tuple[int, int]
+    ) -> Source:
+        specs, history = (self.agent.obs_spec, self.agent.action_spec), config.whole_history
+        if envs.simulator is None:
+            return SerialSource(envs.members, *specs, device, key, history)
+        needs_final_obs = self.ALGORITHM.NEEDS_FINAL_OBS
+        return BatchSource(envs.simulator, *specs, device, seed_for(*key), history, needs_final_obs)
+
+    @property
+    def config(self) -> ConfigT:
+        """The hyperparameters, as attributes: `trainer.config.gamma`."""
+        return self.parts.algorithm.config
+
+    @config.setter
+    def config(self, config: ConfigT) -> None:
+        self.parts.algorithm.config = config
+
+    @property
+    def mean_return(self) -> float:
+        """The mean raw return of this process's last 100 episodes; NaN before the first ends."""
+        return statistics.fmean(self.parts.counters.recent_returns or [math.nan])
+
+    @property
+    def skipped_steps(self) -> int:
+        """How many steps were left out because of a NaN, an infinity or a huge value."""
+        return self.parts.source.skipped_steps
+
+    @property
+    def rank(self) -> int:
+        """This process's number among those that train together; 0 if it is alone."""
+        return self.parts.ranks.rank
+
+    def has_just_passed(self, period: int) -> bool:
+        """Whether the last step reached or passed a multiple of `period`. Always False for 0.
+
+        Use it in a callback: with several environments, `steps` skips most numbers.
+        """
+        return period > 0 and self.steps % period < self._total_envs
+
+    def learn(self: Self, steps: int | None = None) -> Self:
+        """Train, and return the trainer. Several short calls give the same run as one long call.
+
+        Ctrl-C, SIGTERM and SIGHUP finish the step, save to `out`, and then take their usual effect.
+
+        Args:
+            steps: How many more steps to take, summed over all environments. By default all that
+                remain until `total_timesteps`.
+        """
+        goal, counters, self._wants_to_stop = self._next_goal(steps), self.parts.counters, False
+        with contextlib.ExitStack() as stack:
+            signals = stack.enter_context(_deferred_signals())
+            if (out := self.parts.out) is not None:
+                self.parts.ranks.on_first(lambda: stack.enter_context(out.locked()))
+            stack.enter_context(self.parts.randomness.forked())
+            stack.enter_context(torch.inference_mode(False))  # which also enables gradients
+            if self._mid_step:
+                self._restart_episodes("The last step failed")
+            self._start_callbacks(stack, goal)
+            self._save_to_out()  # an unwritable file fails before any training
+            counters.goal = goal
+            try:
+                with self.parts.algorithm.collecting():
+                    reason = self._run(goal, signals)
+            finally:
+                counters.goal = min(goal, self.steps)
+            self._report_episodes()
+            self._save_to_out()
+        if signal := reason % _STOP_REQUEST or max(signals, default=0):
+            raise _exit_for(signal)
+        return self
+
+    def stop(self) -> None:
+        """Make `learn` save and return after this step. Call it from a callback."""
+        self._wants_to_stop = True
+
+    def close(self) -> None:
+        """Close the environments."""
+        self.parts.source.close()
+        self._evaluator.close()
+
+    def _run(self, goal: int, signals: list[int]) -> int:
+        """Returns 0, or why it stopped early: a signal's number, `_STOP_REQUEST`, or their sum."""
+        source, algorithm, ranks = self.parts.source, self.parts.algorithm, self.parts.ranks
+        config, reason, metrics = self.config, 0, None
+        randomness, is_stock = self.parts.randomness, self.agent.is_stock()
+        self._cycle_start = self.steps, time.perf_counter()
+        while self.steps < goal:
+            # Ranks get a signal at different steps, and can agree only where they meet anyway.
+            if ranks.size == 1 or metrics:
+                wish = max(signals, default=0) + _STOP_REQUEST * self._wants_to_stop
+                if reason := ranks.largest(wish):
+                    break
+            self._restart_if_disturbed()
+            self._mid_step, metrics = True, None
+            randomness.seed(self.steps)
+            obs = source.observation()
+            with randomness.for_networks(is_stock):
+                action = algorithm.act(obs)
+            step = source.step(action)
+            algorithm.record(step)
+            self.parts.recorder.record(step, source)
+            self.steps += self._total_envs
+            if algorithm.is_due(self.steps):
+                learned_steps = self.steps - algorithm.unlearned_steps()
+                with randomness.for_networks(is_stock):
+                    metrics = algorithm.update(learned_steps / config.total_timesteps)
+            self._mid_step = False
+            if self.has_just_passed(config.eval_every) and ranks.rank == 0:
+                self._evaluate()
+            if metrics or source.is_on_host():
+                self._report_episodes()
+            if metrics:
+                self._notify("on_update", self._read_metrics(metrics))
+            self._notify("on_step", step)
+            if self.has_just_passed(config.checkpoint_every):
+                self._save_to_out()
+        return reason
+
+    def _next_goal(self, steps: int | None) -> int:
+        total, algorithm = self.config.total_timesteps, self.parts.algorithm
+        reached = self.parts.counters.goal
+        steps = None if steps is None else options.count_or_zero("steps", steps)
+        if steps is not None and algorithm.anneals() and reached + steps > total:
+            raise ValueError(
+                f"The learning rate reaches 0 at total_timesteps={total}, and {steps} more steps "
+                f"would end at {reached + steps}. Raise total_timesteps."
+            )
+        goal = max(total, reached) if steps is None else reached + steps
+        if (needed := algorithm.steps_before_learning()) > max(goal, total):
+            warnings.warn(
+                f"This run is too short to learn anything: the first gradient step comes after "
+                f"{needed} steps, and total_timesteps is {total}.",
+                stacklevel=3,
+            )
+        return goal
+
+    def _start_callbacks(self, stack: contextlib.ExitStack, goal: int) -> None:
+        self._listeners = list(self._callbacks)
+        if self.parts.log_dir is not None and self.rank == 0:
+            self._listeners.append(TensorBoard(self.parts.log_dir, self._total_envs))
+        if self._progress and self.rank == 0:
+            self._listeners.append(ProgressBar(goal))
+        for listener in self._listeners:
+            listener.on_start(self)
+            stack.callback(listener.on_end, self)
+
+    def _notify(self, event: str, news: object) -> None:
+        self._in_unshared_callback = (
+            event in ("on_episodes", "on_evaluation") and self.parts.ranks.size > 1
+        )
+        try:
+            for listener in self._listeners:
+                getattr(listener, event)(self, news)
+        finally:
+            self._in_unshared_callback = False
+
+    def _report_episodes(self) -> None:
+        self._collect_episodes()
+        if self._unreported:
+            episodes, self._unreported = self._unreported, []
+            self._notify("on_episodes", episodes)
+
+    def _read_metrics(self, metrics: dict[str, Tensor]) -> dict[str, float]:
+        """Reads them in one transfer, with a check for NaN weights, which discrete actions hide."""
+        tensors = [checkpoint.weights_are_finite(self.agent), *metrics.values()]
+        is_finite, *values = torch.stack([tensor.double() for tensor in tensors]).tolist()
+        if not is_finite:
+            raise RuntimeError(f"The weights hold NaN or infinity. {DIVERGED}")
+        (steps, start), now = self._cycle_start, time.perf_counter()
+        self._cycle_start = self.steps, now
+        return {
+            **dict(zip(metrics, values, strict=True)),
+            "charts/mean_return": self.mean_return,
+            "charts/mean_length": statistics.fmean(
+                self.parts.counters.recent_lengths or [math.nan]
+            ),
+            "charts/skipped_steps": self.skipped_steps,
+            "charts/steps_per_second": (self.steps - steps) / (now - start),
+        }
+
+    def _evaluate(self) -> None:
+        mean_return = self._evaluator.mean_return(self.agent, self.config.eval_episodes)
+        self.evaluations.append((self.steps, mean_return))
+        self._notify("on_evaluation", mean_return)
+
+    def _save_to_out(self) -> None:
+        if self.parts.out is not None:
+            self.write_run(self.parts.out.path, to_out=True)
+
+    def _collect_episodes(self) -> None:
+        for episode in self.parts.source.finished_episodes():
+            self.parts.counters.recent_returns.append(episode.total_reward)
+            self.parts.counters.recent_lengths.append(episode.length)
+            self._unreported.append(episode)
+
+    def _restart_if_disturbed(self) -> None:
+        if self.parts.source.is_disturbed:
+            self.parts.source.is_disturbed = False
+            if self.steps:
+                self._restart_episodes("Something else has played in the training environment")
+
+    def _restart_episodes(self, reason: str) -> None:
+        self._collect_episodes()
+        self.parts.source.restart(self.steps)
+        self.parts.recorder.interrupt()
+        self.parts.algorithm.end_episodes(list(range(self.config.num_envs)))
+        self._mid_step = False
+        warnings.warn(f"{reason}, so all episodes start anew.", stacklevel=3)
+
+    def write_run(self, path: files.FilePath, to_out: bool = False) -> None:
+        """Internal. Saves the run. All ranks must call it, and rank 0 writes the file."""
+        if self._mid_step:
+            raise RuntimeError(
+                "The trainer was stopped inside a step, so a file would not resume exactly. "
+                "Resume the last checkpoint, or save trainer.agent alone."
+            )
+        if self._in_unshared_callback:
+            raise RuntimeError("All ranks must save a run together: in on_step or on_update.")
+        self._restart_if_disturbed()
+        self._collect_episodes()
+        checkpoint.save_run(self, path, to_out)
+
+
+@contextlib.contextmanager
+def _deferred_signals() -> Iterator[list[int]]:
+    """Yields the signals received so far. A second Ctrl-C is not held back."""
+    received: list[int] = []
+
+    def note(number: int, frame: object) -> None:
+        if number == signal.SIGINT and number in received:
+            raise KeyboardInterrupt
+        received.append(number)
+
+    with contextlib.ExitStack() as restore:
+        if threading.current_thread() is threading.main_thread():
+            for number in _signal_numbers():
+                previous = signal.signal(number, note)
+                restore.callback(signal.signal, number, previous or signal.SIG_DFL)
+        yield received
+
+
+def _signal_numbers() -> list[int]:
+    hangup = getattr(signal, "SIGHUP", None)  # Windows has none, and nohup ignores it
+    is_heeded = hangup is not None and signal.getsignal(hangup) != signal.SIG_IGN
+    return [signal.SIGINT, signal.SIGTERM, *([signal.SIGHUP] if is_heeded else [])]
+
+
+def _exit_for(number: int) -> BaseException:
+    return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)

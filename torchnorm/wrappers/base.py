@@ -1,0 +1,168 @@
+"""What all wrappers have in common: a module that they own or borrow, and that can be found."""
+
+import multiprocessing
+import os
+import warnings
+from typing import Any
+
+import gymnasium as gym
+import torch
+from torch import nn
+
+from torchnorm.envs.simulators import simulator_of
+from torchnorm.envs.stack import core_of, layers, normalized_by, workers_have
+from torchnorm.normalizers.base import normalizers_in
+from torchnorm.normalizers.stats import Moments
+from torchnorm.wrappers.rms import RmsSlot
+
+GYMNASIUM_PRIOR = 1e-4
+
+
+class Default(float):
+    """Marks an argument that was left at its default, so that `norm=` may differ from it."""
+
+
+EPSILON = Default(1e-8)
+GAMMA = Default(0.99)
+
+
+class Borrowed:
+    """Carries `norm=` through the deep copies that `env.spec` makes of a wrapper's arguments."""
+
+    def __init__(self, norm: Moments) -> None:
+        self.norm = norm
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Borrowed":
+        # The module is in the memo only if the whole environment is being copied.
+        return Borrowed(memo[id(self.norm)]) if id(self.norm) in memo else self
+
+
+def check_epsilon(epsilon: float) -> None:
+    if epsilon <= 0:
+        raise gym.error.InvalidBound(f"`epsilon` should be strictly positive. Received {epsilon}")
+
+
+class Normalizing(gym.utils.RecordConstructorArgs):
+    """Users pickle wrappers, so their attributes keep the names of release 1."""
+
+    env: Any
+
+    def _wrap(self, base: Any, env: Any) -> None:
+        """gymnasium's constructors insist on its own classes, which a simulator need not be."""
+        simulator = simulator_of(env)
+        if simulator and not isinstance(env, gym.Env | gym.vector.VectorEnv):
+            if not simulator.takes_wrappers:
+                raise TypeError(
+                    "Wrap the simulator first, and give the result to rsl_rl's wrapper."
+                )
+            base.__init__(self, gym.Env() if base is gym.Wrapper else gym.vector.VectorEnv())
+            self.env = env
+        else:
+            base.__init__(self, env)
+
+    def _take_module(
+        self, kind: Any, norm: Any, what: str, collect_only: bool, arguments: dict[str, Any]
+    ) -> Any:
+        """Check a borrowed module, or return None if the wrapper must make its own."""
+        self._update_running_mean = True
+        self._collect_only = collect_only
+        self._is_borrowed = norm is not None
+        if not collect_only and (other := normalized_by(self.env, what)):
+            warnings.warn(
+                f"The {what} are normalized twice: {other} already does it. Remove one wrapper.",
+                stacklevel=4,
+            )
+        if norm is None:
+            return None
+        norm = norm.norm if isinstance(norm, Borrowed) else norm
+        if not isinstance(norm, kind):
+            raise TypeError(f"norm= must be a {kind.__name__}, got {type(norm).__name__}.")
+        for name, value in arguments.items():
+            if (
+                value is not None
+                and not isinstance(value, Default)
+                and value != getattr(norm, name)
+            ):
+                raise ValueError(
+                    f"The wrapper got {name}={value}, but norm= has {getattr(norm, name)}. "
+                    "Set it on the module alone."
+                )
+        return norm
+
+    def _install(self, norm: Moments, arguments: dict[str, Any]) -> None:
+        self._module = norm
+        self._statistics = RmsSlot(norm, self._is_borrowed)
+        if self._is_borrowed:
+            recorded: dict[str, Any] = {"norm": Borrowed(norm)}
+        else:
+            recorded = {k: float(v) for k, v in arguments.items() if v is not None}
+            for leaf in normalizers_in(norm):
+                leaf.running_count.fill_(GYMNASIUM_PRIOR)
+                leaf.sync_history.mark()
+            if isinstance(device := getattr(core_of(self.env), "device", None), str | torch.device):
+                norm.to(device)
+        if self._collect_only:
+            recorded["collect_only"] = True
+        gym.utils.RecordConstructorArgs.__init__(self, **recorded)
+
+    def _reset_env(self, seed: Any, options: Any, env_ids: Any) -> Any:
+        chosen = {} if env_ids is None else {"env_ids": env_ids}  # as in mjlab and Isaac Lab
+        return self.env.reset(seed=seed, options=options, **chosen)
+
+    def _start_using(self) -> None:
+        """Called from `reset`: an error in a worker's constructor would not reach the user."""
+        norm, process = self._module, multiprocessing.current_process()
+        in_worker = process.daemon or process.name.startswith("Worker<")
+        if in_worker and self._is_borrowed and norm.home_pid != os.getpid() and not norm.is_frozen:
+            raise RuntimeError(
+                "norm= was copied into a worker process, where it would drift away from the "
+                "agent's. Wrap the vector environment with torchnorm.wrappers.vector instead."
+            )
+        self._set_applying(not self._collect_only)
+
+    def _set_applying(self, applying: bool) -> None:
+        """Tell the module, so that it can warn if a network calls it too."""
+        for norm in {self._module, *normalizers_in(self._module)}:
+            norm.alerts.set_applied_by(self, applying)
+
+    def close(self, **kwargs: Any) -> Any:
+        """Close the environment, passing `kwargs` on to it."""
+        self._set_applying(False)
+        return self.env.close(**kwargs)
+
+    @property
+    def update_running_mean(self) -> bool:
+        """Set it to False to stop learning. `freeze()` on the module has the same effect."""
+        return self._update_running_mean
+
+    @update_running_mean.setter
+    def update_running_mean(self, setting: bool) -> None:
+        self._update_running_mean = bool(setting)
+
+
+def find_normalizers(env: Any) -> nn.ModuleDict:
+    """The normalizers of all torchnorm wrappers in `env`, as one module to save, load or freeze.
+
+    Its keys are `obs_norm` and `reward_norm`. If there are several of a kind, as when each
+    sub-environment has its own, the others are `obs_norm_1` and so on.
+    """
+    for layer in layers(env):
+        if {"obs_rms", "return_rms", "ret_rms"} & vars(layer).keys():
+            warnings.warn(
+                f"This {type(layer).__name__} is not torchnorm's, so its statistics are left out. "
+                "Change its import, or see torchnorm.importers.",
+                stacklevel=2,
+            )
+    found = nn.ModuleDict()
+    for name in ("obs_norm", "reward_norm"):
+        modules: list[nn.Module] = []
+        for layer in layers(env):
+            if workers_have(layer, name):
+                raise ValueError(
+                    f"The {name} modules live in AsyncVectorEnv's workers, out of reach. "
+                    "Wrap the vector environment with torchnorm.wrappers.vector instead."
+                )
+            if f"_{name}" in vars(layer) and (module := getattr(layer, name)) not in modules:
+                modules.append(module)
+        found.update({f"{name}_{i}" if i else name: module for i, module in enumerate(modules)})
+    return found
