@@ -265,7 +265,7 @@ def test_a_half_precision_agent_says_that_it_is_exported_as_float32(dtype, tmp_p
     "name,options,complaint",
     [
         ("a.pt2", {"opset": 18}, "for .onnx files"),
-        ("a.onnx", {"batch_size": 0}, "int of 1 or more"),
+        ("a.onnx", {"batch_size": 0}, "integer, 1 or more"),
         ("a.onnx", {"input_names": ["obs", "hidden"]}, r"dict from \['hidden', 'obs'\]"),
         ("a.onnx", {"input_names": {"h": "h_in"}}, r"renames \['h'\]"),
         ("a.onnx", {"output_names": "actions"}, "has 2 output"),

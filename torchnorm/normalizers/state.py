@@ -91,7 +91,11 @@ def _check_settings(values: Sequence[float]) -> None:
 def _checked(name: str, argument: object) -> float:
     if isinstance(argument, bool) or not isinstance(argument, SupportsFloat):
         raise TypeError(f"{name} must be a number, got {argument!r}")
-    return _SETTINGS[name].rule(name, float(argument))
+    try:
+        return _SETTINGS[name].rule(name, float(argument))
+    except ValueError as error:
+        hint = ". Pass such a number, or None to switch it off" * _SETTINGS[name].none_is_zero
+        raise ValueError(f"{error}{hint}") from None
 
 
 def padded(settings: Tensor) -> Tensor:
