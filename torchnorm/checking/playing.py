@@ -5,15 +5,13 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from torchnorm.envs.batch import BatchSource
-from torchnorm.envs.episode_log import EpisodeLog, Outcome
 from torchnorm.envs.serial import step_single
 from torchnorm.envs.simulators import Autoreset, Simulator, simulator_of
-from torchnorm.envs.source import Episode, entry_text, require_shape, seed_for
+from torchnorm.envs.source import CutEpisode, Episode, entry_text, require_shape, seed_for
 from torchnorm.normalizers.inputs import as_tensor
 from torchnorm.spaces import Spec, pick
 
@@ -72,22 +70,24 @@ def play(env: Any, player: Player, seeds: Iterable[int]) -> Iterator[Moment]:
             if (moment := stage.reset()) is None:
                 return
             yield moment
-        if stage.starting.any():
+        if stage.starting is not None:
             player.start_episodes(stage.starting)
         yield stage.step()
 
 
 class _Single:
+    starting: Tensor | None  # where the next action is an episode's first; None for nowhere
+
     def __init__(self, env: Any, player: Player, seeds: Iterable[int]) -> None:
         self._env, self._player, self._seeds = env, player, iter(seeds)
-        self._log = EpisodeLog(1)
-        self.needs_reset, self.starting = True, torch.ones(1, dtype=torch.bool)
+        self.needs_reset = True
 
     def reset(self) -> Moment | None:
         if (seed := next(self._seeds, None)) is None:
             return None
         self._obs, _ = self._env.reset(seed=seed)
-        self.needs_reset, self.starting = False, torch.ones_like(self.starting)
+        self._total, self._length = 0.0, 0
+        self.needs_reset, self.starting = False, torch.ones(1, dtype=torch.bool)
         return Moment(self._obs, False, seed)
 
     def step(self) -> Moment:
@@ -95,14 +95,17 @@ class _Single:
         reward, ended = 0.0, False
         if is_sound:
             self._obs, reward, _, ended = step_single(self._env, action)
-            is_sound = math.isfinite(reward)
-        self.needs_reset, self.starting = ended or not is_sound, torch.zeros_like(self.starting)
-        outcome = reward if is_sound else 0.0, True, self.needs_reset, False, not is_sound
-        episodes = self._log.add_up(Outcome(*(np.array([value]) for value in outcome)))
+        if is_sound := is_sound and math.isfinite(reward):
+            self._total, self._length = self._total + reward, self._length + 1
+        self.needs_reset, self.starting = ended or not is_sound, None
+        kind = Episode if is_sound else CutEpisode
+        episodes = [kind(self._total, self._length, 0, 0)] if self.needs_reset else []
         return Moment(self._obs, False, None, action, reward, ended, episodes)
 
 
 class _Batch:
+    starting: Tensor | None
+
     def __init__(self, simulator: Simulator, player: Player, seeds: Iterable[int]) -> None:
         specs, seed = (player.obs_spec, player.action_spec), next(iter(seeds))
         self._source = BatchSource(simulator, *specs, player.device, seed, is_training=False)
@@ -118,7 +121,8 @@ class _Batch:
         # One environment cannot be stopped, so it plays its episode out, uncounted.
         step = self._source.step(action.nan_to_num(0, 0, 0), is_sound)
         outcome = self._source.outcome
-        self.starting = ~outcome.played if self._has_fillers else outcome.ended
+        starting = ~outcome.played if self._has_fillers else outcome.ended
+        self.starting = starting if starting.any() else None
         first = float(step.reward[0]), bool(step.ended[0])
         return Moment(step.next_obs, True, None, action, *first, self._source.finished_episodes())
 

@@ -64,13 +64,13 @@ class EpisodeLog:
         self._steps.clear()
         episodes = []
         for i, row in enumerate(zip(*columns, strict=True)):
-            episodes += self.add_up(Outcome(*row), steps_ago=len(columns[0]) - 1 - i)
+            episodes += self._add_up(Outcome(*row), steps_ago=len(columns[0]) - 1 - i)
         lost_values, self._lost_values = self._lost_values, []
         if lost_values and torch.stack(lost_values).any():
             self._warned.warn("cast", source.LOSSY_CAST)
         return episodes
 
-    def add_up(self, step: Outcome[np.ndarray], steps_ago: int = 0) -> list[Episode]:
+    def _add_up(self, step: Outcome[np.ndarray], steps_ago: int) -> list[Episode]:
         """The episodes that this step ends. What follows a bad value is not counted."""
         self._totals += step.reward * ~step.bad
         self._lengths += step.played & ~step.bad
