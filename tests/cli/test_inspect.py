@@ -18,7 +18,7 @@ import torchnorm
 from tests.support.runs import lively_agent
 from torchnorm import importers
 from torchnorm.cli import main
-from torchnorm.cli.files import inspect
+from torchnorm.cli.inspecting import inspect
 
 pytestmark = pytest.mark.filterwarnings("ignore:No statistics")
 

@@ -36,18 +36,21 @@ def uncompiled(module: Any) -> Any:
 def call_is_only_forward(module: nn.Module) -> bool:
     """Whether calling the module would do nothing but run its class's `forward`."""
     own = module.__dict__
-    return not (
-        _forward
-        or _before_forward
-        or _backward
-        or _before_backward
-        or own.get("_forward_hooks", _UNKNOWN)
-        or own.get("_forward_pre_hooks", _UNKNOWN)
-        or own.get("_backward_hooks", _UNKNOWN)
-        or own.get("_backward_pre_hooks", _UNKNOWN)
-        or "forward" in own
-        or COMPILED_CALL in own
-    )
+    try:
+        return not (
+            _forward
+            or _before_forward
+            or _backward
+            or _before_backward
+            or own["_forward_hooks"]
+            or own["_forward_pre_hooks"]
+            or own["_backward_hooks"]
+            or own["_backward_pre_hooks"]
+            or "forward" in own
+            or COMPILED_CALL in own
+        )
+    except KeyError:
+        return False
 
 
 def has_forward_hooks(module: nn.Module) -> bool:

@@ -1,12 +1,16 @@
-"""What a normalized SB3 model needs of environments, and how it scales their rewards."""
+"""What a normalized SB3 model needs of environments and their spaces, and how it scales rewards."""
 
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 
 from torchnorm.envs.stack import is_a, layers, normalized_by
+from torchnorm.normalizers.obs import ObsNorm
 from torchnorm.normalizers.reward import RewardNorm
+from torchnorm.spaces import path_text, to_spec
 
 _STATISTICS = {"observations": "obs_rms", "rewards": "return_rms"}
 
@@ -22,6 +26,38 @@ def require_raw(env: Any, what: str, role: str = "environment") -> None:
             f"The {role} has {wrapper}, so its {what} would be normalized twice. Remove that: "
             "a normalized model takes raw values."
         )
+
+
+def require_fit(obs_norm: ObsNorm, space: spaces.Space) -> None:
+    shapes = {path: leaf.shape for path, leaf in to_spec(space).leaves()}
+    for path, norm in obs_norm.leaves():
+        if shapes.get(path) != (shape := norm.sample().shape):
+            raise ValueError(
+                f"The statistics are for an observation{path_text(path)} of shape {shape}, but the "
+                f"model takes {space}. Were they saved for another environment?"
+            )
+
+
+def keys_to_normalize(space: spaces.Space, chosen: list[str] | None) -> list[str] | None:
+    """None for a space without keys."""
+    is_dict = isinstance(space, spaces.Dict)
+    entries = space.spaces if isinstance(space, spaces.Dict) else {"": space}
+    usable = [k for k, v in entries.items() if isinstance(v, spaces.Box) and not is_image_space(v)]
+    if not usable or chosen == []:
+        raise ValueError(
+            f"There is nothing to normalize in {space}: it takes a Box that is no image, since "
+            "SB3 scales images itself. Pass norm_obs=False to scale only the rewards."
+        )
+    if chosen is None:
+        return usable if is_dict else None
+    if not is_dict:
+        raise ValueError(f"norm_obs_keys needs a Dict observation space, but this is {space}.")
+    if isinstance(chosen, str) or not set(chosen) <= set(usable):
+        raise ValueError(
+            f"norm_obs_keys must be a list of Box entries that are no images, got {chosen!r}. "
+            f"These are: {usable}."
+        )
+    return list(chosen)
 
 
 def evaluation_envs(callback: Any) -> list[Any]:

@@ -3,17 +3,14 @@
 from typing import Any
 
 import torch
-from gymnasium import spaces
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.policies import BaseModel
-from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import NatureCNN
 from torch import Tensor, nn
 
+from torchnorm.adapters._sb3_envs import keys_to_normalize
 from torchnorm.adapters.sb3_extractor import NormalizingExtractor
 from torchnorm.normalizers.base import normalizers_in
-from torchnorm.normalizers.obs import ObsNorm
-from torchnorm.spaces import path_text, to_spec
 
 _EXTRACTOR_NAMES = ("features_extractor", "pi_features_extractor", "vf_features_extractor")
 
@@ -34,7 +31,7 @@ def add_normalizers(
         "extractor_class": policy.features_extractor_class,
         "extractor_kwargs": policy.features_extractor_kwargs,
         "norm_obs": norm_obs,
-        "norm_obs_keys": _keys_to_normalize(space, norm_obs_keys) if norm_obs else None,
+        "norm_obs_keys": keys_to_normalize(space, norm_obs_keys) if norm_obs else None,
         "norm_reward": norm_reward,
     }
     changes: dict[str, Any] = {
@@ -71,38 +68,6 @@ def share_normalizers(model: Any) -> None:
         other.obs_norm, other.reward_norm = first.obs_norm, first.reward_norm
     for extractor in extractors:
         extractor.is_fed = True
-
-
-def require_fit(obs_norm: ObsNorm, space: spaces.Space) -> None:
-    shapes = {path: leaf.shape for path, leaf in to_spec(space).leaves()}
-    for path, norm in obs_norm.leaves():
-        if shapes.get(path) != (shape := norm.sample().shape):
-            raise ValueError(
-                f"The statistics are for an observation{path_text(path)} of shape {shape}, but the "
-                f"model takes {space}. Were they saved for another environment?"
-            )
-
-
-def _keys_to_normalize(space: spaces.Space, chosen: list[str] | None) -> list[str] | None:
-    """None for a space without keys."""
-    is_dict = isinstance(space, spaces.Dict)
-    entries = space.spaces if isinstance(space, spaces.Dict) else {"": space}
-    usable = [k for k, v in entries.items() if isinstance(v, spaces.Box) and not is_image_space(v)]
-    if not usable or chosen == []:
-        raise ValueError(
-            f"There is nothing to normalize in {space}: it takes a Box that is no image, since "
-            "SB3 scales images itself. Pass norm_obs=False to scale only the rewards."
-        )
-    if chosen is None:
-        return usable if is_dict else None
-    if not is_dict:
-        raise ValueError(f"norm_obs_keys needs a Dict observation space, but this is {space}.")
-    if isinstance(chosen, str) or not set(chosen) <= set(usable):
-        raise ValueError(
-            f"norm_obs_keys must be a list of Box entries that are no images, got {chosen!r}. "
-            f"These are: {usable}."
-        )
-    return list(chosen)
 
 
 def _wrap_extractors(policy: Any) -> None:

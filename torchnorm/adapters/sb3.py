@@ -20,12 +20,12 @@ with importing("stable_baselines3"):
         ScaledRewards,
         ScaledSamples,
         evaluation_envs,
+        require_fit,
         require_raw,
     )
     from torchnorm.adapters._sb3_policy import (
         add_normalizers,
         normalizing_extractors,
-        require_fit,
         share_normalizers,
         without_normalizers,
     )

@@ -11,7 +11,7 @@ from collections.abc import Callable
 import tyro
 
 import torchnorm
-from torchnorm.cli import files, policies, runs
+from torchnorm.cli import importing, inspecting, policies, runs
 from torchnorm.cli.terminal import say
 from torchnorm.training.algorithms import TRAINERS
 
@@ -20,9 +20,9 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "resume": runs.resume,
     "eval": policies.evaluate,
     "verify": policies.verify,
-    "inspect": files.inspect,
+    "inspect": inspecting.inspect,
     "export": policies.export,
-    "import-sb3": files.import_sb3,
+    "import-sb3": importing.import_sb3,
 }
 
 

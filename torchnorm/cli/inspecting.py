@@ -1,18 +1,16 @@
-"""The commands that show what a file holds, and that import another library's."""
+"""The command that shows and plots what a file holds."""
 
 import json as json_format
-import os
 import urllib.parse
 from pathlib import Path
-from typing import Any, BinaryIO, Literal
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
 
-import torchnorm
-from torchnorm import files, importers
+from torchnorm import files
 from torchnorm.agents.base import Agent, unpack
-from torchnorm.cli.terminal import File, printable, say
+from torchnorm.cli.terminal import File, printable
 from torchnorm.envs.record import record_text
 from torchnorm.files import archive
 from torchnorm.files.foreign import ForeignFile, entries_of
@@ -220,27 +218,3 @@ def _draw(normalizers: dict[str, dict[str, Any]], path: Path) -> None:
             axes.grid(alpha=0.3)
     with files.replacing(path) as file:
         figure.savefig(file, format="png", dpi=100)
-
-
-def import_sb3(
-    model: File,
-    /,
-    out: Path,
-    stats: Path | None = None,
-    overwrite: bool = False,
-    *,
-    channels: Literal["first", "last"] | None = None,
-) -> None:
-    """Turn an SB3 model and its VecNormalize statistics into one file.
-
-    Args:
-        model: The .zip of a PPO, A2C, SAC, TQC, TD3 or DDPG model.
-        out: The file to write.
-        stats: The file from VecNormalize.save.
-        overwrite: Replace an existing file at --out.
-        channels: Where the environment's images have them. By default as in --stats, or else last.
-    """
-    if os.path.exists(out) and not overwrite:
-        raise FileExistsError(f"{out} exists. Choose another file, or pass --overwrite.")
-    torchnorm.save(importers.agent_from_sb3(model, stats, channels=channels), out)
-    say(f"Wrote {out}. Try it with: torchnorm eval {out} --env-id ID")
