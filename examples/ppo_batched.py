@@ -130,6 +130,8 @@ def train(args, envs, agent):
             x.flatten(0, 1) for x in (b_obs, actions, log_probs, advantages, advantages + values)
         ]
 
+        if iteration == 0:  # without data the normalizer only clips
+            agent.obs_norm.update(b_obs)
         for _ in range(args.update_epochs):
             for rows in torch.randperm(len(batch[0]), device=args.device).chunk(
                 args.num_minibatches
@@ -144,7 +146,8 @@ def train(args, envs, agent):
                 (policy_loss + value_loss).backward()
                 nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm)
                 optimizer.step()
-        agent.obs_norm.update(b_obs)  # after the epochs, so that the ratio starts at 1
+        if iteration > 0:  # after the epochs, so that the ratio starts at 1
+            agent.obs_norm.update(b_obs)
 
         if (iteration + 1) % 10 == 0:
             done = (iteration + 1) * args.num_envs * args.num_steps

@@ -111,7 +111,7 @@ def main(args: Args) -> Agent:
         act, scale, descend = (CudaGraphModule(f) for f in (act, scale, descend))
 
     obs, totals, recent = envs.reset(seed=args.seed)[0], np.zeros(args.num_envs), deque(maxlen=20)
-    for _ in (progress := trange(args.total_timesteps // (args.num_envs * args.num_steps))):
+    for iteration in (progress := trange(args.total_timesteps // (args.num_envs * args.num_steps))):
         steps = []
         for _ in range(args.num_steps):
             step = {"obs": tensor(obs)}
@@ -127,6 +127,8 @@ def main(args: Args) -> Agent:
             totals = (totals + reward) * ~ended
 
         data = torch.stack(steps)
+        if iteration == 0:  # without data the normalizer only clips
+            update_statistics(data["obs"])
         value, last_value = (acting.critic(data[key])[..., 0] for key in ("obs", "last"))
         gain = data["reward"] + args.gamma * data["alive"] * last_value - value
         for t in reversed(range(args.num_steps - 1)):
@@ -140,7 +142,8 @@ def main(args: Args) -> Agent:
             size = args.minibatch_size
             for rows in torch.randperm(gain.numel()).unfold(0, size, size):
                 descend(*(column[rows] for column in columns))
-        update_statistics(data["obs"])
+        if iteration > 0:  # after the epochs, so that the ratio starts at 1
+            update_statistics(data["obs"])
         progress.set_postfix(mean_return=f"{np.mean(recent or [np.nan]):.0f}")
 
     args.model.parent.mkdir(parents=True, exist_ok=True)

@@ -119,6 +119,8 @@ def train(agent: Agent, args: Args) -> None:
                 recent_returns.extend(episode_return[terminated | truncated])
                 episode_return[terminated | truncated] = 0
 
+            if iteration == 0:  # without data the normalizer only clips
+                agent.obs_norm.update(obs)
             logprobs = agent.policy(obs).log_prob(actions).sum(-1)
             values = agent.critic(obs)[..., 0]
             next_value, advantage = agent.critic(next_obs)[..., 0], 0.0
@@ -143,7 +145,8 @@ def train(agent: Agent, args: Args) -> None:
                 optimizer.step()
 
         # Only now: statistics that moved earlier would move PPO's probability ratio away from 1.
-        agent.obs_norm.update(obs)
+        if iteration > 0:
+            agent.obs_norm.update(obs)
         if recent_returns:
             progress.set_postfix(mean_return=f"{np.mean(recent_returns):.0f}", refresh=False)
         progress.update(rewards.numel())

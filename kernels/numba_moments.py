@@ -162,7 +162,8 @@ def _pool(
     total = count + weight
     old_share, new_share, delta = count / total, weight / total, new_mean - mean
     pooled_var = var * old_share + new_var * new_share + delta * delta * old_share * new_share
-    return total, mean + delta * new_share, pooled_var
+    # A mean that is wholly forgotten must not round the new one, as a huge one would.
+    return total, mean + delta * new_share if count > 0 else new_mean, pooled_var
 
 
 @internal

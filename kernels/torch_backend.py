@@ -110,6 +110,12 @@ def apply_constants(
     return torch.where(y.isnan(), 0.0, y) if zero_nan else y
 
 
+def undo_constants(y: Tensor, table: Tensor, inner: int) -> Tensor:
+    values, table = _aligned(y, table, inner)
+    x = (values / table[2] + table[1]) + table[0]
+    return x if values is y else x.view_as(y)
+
+
 def _for_a_graph(
     x: Tensor, mean: Tensor, var: Tensor, settings: Tensor, peak: Tensor | None, inner: int
 ) -> Tensor:
@@ -207,9 +213,8 @@ def merge_into(
     count, mean, var, weight = _flat(count), _flat(mean), _flat(var), _flat(weight)
     count.add_(weight)
     share, delta = weight / count.clamp(min=_SMALLEST_WEIGHT), _flat(new_mean) - mean
-    step = delta * share
-    mean.add_(step)
-    var.addcmul_(delta, step).lerp_(_flat(new_var), share)
+    mean.lerp_(_flat(new_mean), share)  # at a share of 1, a huge old mean rounds nothing
+    var.addcmul_(delta, delta * share).lerp_(_flat(new_var), share)
 
 
 def is_learning(count: Tensor, settings: Tensor, paused: Tensor) -> Tensor:

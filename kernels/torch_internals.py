@@ -59,6 +59,11 @@ def is_readable(tensor: Tensor) -> bool:
     )
 
 
+def is_vmapped(tensor: Tensor) -> bool:
+    is_batched = getattr(getattr(torch._C, "_functorch", None), "is_batchedtensor", None)
+    return is_batched is not None and is_batched(tensor)
+
+
 def is_unwritten(tensor: Tensor) -> bool:
     """Whether nothing has written to the tensor since it was made. This needs no host sync."""
     return not tensor.is_inference() and tensor._version == 0

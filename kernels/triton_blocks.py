@@ -124,7 +124,8 @@ def pool(
     new_share = weight / safe_total
     delta = new_mean - mean
     pooled_var = var * old_share + new_var * new_share + delta * delta * old_share * new_share
-    pooled_mean = mean + delta * new_share
+    # A mean that is wholly forgotten must not round the new one, as a huge one would.
+    pooled_mean = tl.where(count > 0, mean + delta * new_share, new_mean)
     return total, tl.where(weight > 0, pooled_mean, mean), tl.where(weight > 0, pooled_var, var)
 
 

@@ -18,9 +18,17 @@ from torchnorm._compat.torch_internals import uncompiled, uncompiled_key
 from torchnorm.agents.base import Agent, agent_content, agent_in, restore_agent, unpack
 from torchnorm.checking.actors import Act, Performance, actor_in, own_randomness
 from torchnorm.checking.playing import fixed_seeds, play
-from torchnorm.checking.probe import MAX_BYTES, Probe, Recorder, make_probe, read_probe
+from torchnorm.checking.probe import (
+    MAX_BYTES,
+    Probe,
+    Recorder,
+    probe_if_usable,
+    probe_sections,
+    read_probe,
+)
 from torchnorm.envs.making import opened
 from torchnorm.envs.record import Record, record_of
+from torchnorm.envs.source import CutEpisode
 from torchnorm.envs.stack import normalized_by
 from torchnorm.files import archive
 from torchnorm.normalizers.inputs import as_tensor
@@ -129,7 +137,8 @@ def _played_sections(module: nn.Module, env: Any, policy: Act | None) -> dict[st
             was_finite = all(map(_is_finite, moment.entries(actor.obs_spec, rows=None)))
             recorder.record_moment(moment)
             # In a batch, the first episodes to end would be the shortest, so follow one.
-            returns += [one.total_reward for one in moment.episodes if one.env == 0]
+            whole = (one for one in moment.episodes if not isinstance(one, CutEpisode))
+            returns += [one.total_reward for one in whole if one.env == 0]
             if recorder.phase == "done" and returns:
                 break
     if (trace := recorder.trace()) is None:
@@ -138,8 +147,7 @@ def _played_sections(module: nn.Module, env: Any, policy: Act | None) -> dict[st
             stacklevel=3,
         )
         return sections
-    probe = make_probe(trace, actor, statistics.fmean(returns or [math.nan]), from_training=False)
-    return {**sections, "probe": probe.to_plain()}
+    return sections | probe_sections(trace, actor, statistics.fmean(returns or [math.nan]), False)
 
 
 def _is_finite(values: Any) -> bool:
@@ -182,8 +190,16 @@ class Saved:
     probe: Probe | None
 
 
-def read_saved(path: files.FilePath, into: nn.Module | None, needs_module: bool = True) -> Saved:
-    """Without `needs_module`, a module that the file cannot build is left empty."""
+def read_saved(
+    path: files.FilePath,
+    into: nn.Module | None,
+    needs_module: bool = True,
+    needs_probe: bool = False,
+) -> Saved:
+    """Without `needs_module`, a module that the file cannot build is left empty.
+
+    Without `needs_probe`, a probe that cannot be used is left out, with a warning.
+    """
     content = archive.read(path)
     sections = content if archive.is_ours(content) else {}
     if into is None and not needs_module and "environment" in sections:
@@ -201,5 +217,6 @@ def read_saved(path: files.FilePath, into: nn.Module | None, needs_module: bool 
             )
         elif isinstance(module, Agent):
             record, specs = module.env_record, (module.actor_spec, module.action_spec)
-        probe = read_probe(sections["probe"], *specs) if specs and "probe" in sections else None
+        read = read_probe if needs_probe else probe_if_usable
+        probe = read(sections["probe"], *specs) if specs and "probe" in sections else None
     return Saved(module, record, specs, probe)

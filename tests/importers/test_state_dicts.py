@@ -162,3 +162,24 @@ def test_tensors_that_unpack_past_the_limit_are_refused(tmp_path, monkeypatch):
     monkeypatch.setattr("torchnorm.files.foreign.MAX_TENSOR_BYTES", 30)
     with pytest.raises(CheckpointError, match="past the limit"):
         from_state_dict(tmp_path / "file")
+
+
+EXTRAS = {
+    "a whole module": lambda: torch.nn.Linear(2, 2),
+    "a complex tensor": lambda: torch.ones(3, dtype=torch.complex128),
+    "a float8 tensor": lambda: torch.ones(3).to(torch.float8_e4m3fn),
+    "a quantized tensor": lambda: torch.quantize_per_tensor(torch.ones(3), 0.1, 0, torch.qint8),
+    "a sparse tensor": lambda: torch.eye(3).to_sparse(),
+    "an empty tensor and a view": lambda: [torch.ones(0), torch.ones(9)[4::2]],
+    "arrays and objects": lambda: [np.ones(3), range(3), torch.Size([2]), torch.device("cpu")],
+}
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+@pytest.mark.parametrize("extra", EXTRAS)
+def test_both_of_torchs_formats_import_whatever_else_they_hold(extra, is_zip, tmp_path):
+    module, learn, apply, _ = rsl_rl()
+    learn(x := batch())
+    content = {"before": EXTRAS[extra](), "model": module.state_dict(), "after": EXTRAS[extra]()}
+    torch.save(content, tmp_path / "file", _use_new_zipfile_serialization=is_zip)
+    assert_close(from_state_dict(tmp_path / "file")(x), apply(x))

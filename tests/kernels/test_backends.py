@@ -263,3 +263,11 @@ def test_autograd_notices_an_update_of_a_buffer_it_saved(device, kind):
         norm.observe(np.arange(4.0), *flags)
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             loss.backward()
+
+
+@pytest.mark.parametrize("rows", [2, 5000])
+def test_a_momentum_of_1_forgets_a_huge_value(rows, device):
+    norm, x = ObsNorm(1, momentum=1).to(device), torch.randn(rows, 1, dtype=torch.float64) + 100.3
+    norm.update([[1e19]])
+    norm.update(x)
+    assert_statistics(norm, x)

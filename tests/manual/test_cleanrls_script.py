@@ -21,12 +21,13 @@ def cleanrls_script():
 
 def with_the_readmes_change(source):
     added = re.findall(r"^\+(.*)", (ROOT / "README.md").read_text(), re.MULTILINE)
-    imports, obs_norm, reward_norm, layer, _, reward, update = added
+    imports, obs_norm, reward_norm, layer, _, reward, *first_update, update = added
     for pattern, replacement, times in [
         (r".*wrappers\.(Normalize|Transform).*\n", "", 4),
         (r"super\(\).__init__\(\)", rf"\g<0>\n{obs_norm}\n{reward_norm}", 1),
         (r"nn\.Sequential\(", rf"\g<0>\n{layer}", 2),
         (r".*rewards\[step\] =.*", reward, 1),
+        (r".*b_inds = np.arange", "\n".join([*first_update, r"\g<0>"]), 1),
         (r".*y_pred, y_true =", rf"{update}\n\g<0>", 1),
     ]:
         source, made = re.subn(pattern, replacement, source)
@@ -48,5 +49,6 @@ def test_cleanrls_own_script_trains_saves_and_reloads(tmp_path, monkeypatch):
     loaded, obs = script["Agent"](script["envs"]), script["b_obs"].cpu()
     loaded.load_state_dict(torch.load("agent.pt", map_location="cpu", weights_only=True))
     assert_same(loaded.actor_mean(obs), script["agent"].cpu().actor_mean(obs))
-    assert loaded.obs_norm.running_count[0] == loaded.reward_norm.running_count == 12288
+    assert loaded.reward_norm.running_count == 12288
+    assert loaded.obs_norm.running_count[0] == 12288 + 2048  # the first rollout counts twice
     assert script["dones"].mean() < 1 / 20  # a random policy falls within about 8 steps

@@ -1,11 +1,14 @@
 """A run's file is never lost to another run, an interruption or a limit."""
 
+import errno
+import functools
 import json
 import os
 import signal
 import subprocess
 import sys
 import time
+import warnings
 import zipfile
 from pathlib import Path
 
@@ -17,10 +20,11 @@ import torchnorm
 from tests.support.envs import Camera
 from tests.support.processes import ROOT, python
 from tests.support.runs import lively_agent, short_run
+from tests.support.sb3_models import Playback
 from tests.support.truth import assert_same
 from torchnorm.cli import main
 from torchnorm.files import archive
-from torchnorm.training import Callback, resume
+from torchnorm.training import Callback, SaveCheckpoints, resume
 
 
 class At(Callback):
@@ -279,3 +283,64 @@ def test_loading_skips_the_buffer_and_resuming_holds_it_once(rows, tmp_path):
     print(size, to_load, to_resume)
     assert to_load < 20e6 and 0.9 * size < to_resume < 1.2 * size
     (tmp_path / "run").unlink()
+
+
+def test_runs_whose_long_names_start_alike_do_not_lock_each_other_out(tmp_path):
+    def sweep_run(seed, **options):
+        return short_run("ppo", "CartPole-v1", out=tmp_path / f"{'x' * 60}{seed}.pt", **options)
+
+    class Meanwhile(Callback):
+        def on_start(self, trainer):
+            assert sweep_run(2).learn(3).steps == 3
+
+    sweep_run(1, callbacks=[Meanwhile()]).learn(3)
+    assert len(list(tmp_path.glob("x*.pt"))) == 2
+
+
+def test_without_locks_a_marker_from_another_node_blocks_nothing(tmp_path, monkeypatch):
+    def unsupported(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr("fcntl.flock", unsupported)
+    (tmp_path / ".run.pt.lock").write_text("1\nanother-node\n")
+    short_run("ppo", "CartPole-v1", out=tmp_path / "run.pt").learn(3)
+    assert resume(tmp_path / "run.pt").steps == 3
+
+
+def test_the_users_own_handler_runs_after_the_save(tmp_path):
+    class Terminate(Callback):
+        def on_update(self, trainer, metrics):
+            signal.raise_signal(signal.SIGTERM)
+
+    path, steps_in_the_file = tmp_path / "run.pt", []
+    before = signal.signal(signal.SIGTERM, lambda *_: steps_in_the_file.append(resume(path).steps))
+    try:
+        with pytest.raises(SystemExit):
+            short_run("ppo", "CartPole-v1", out=path, callbacks=[Terminate()]).learn()
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert steps_in_the_file == [48]
+
+
+def test_a_numbered_checkpoint_may_be_moved_away(tmp_path):
+    trainer = short_run("ppo", "CartPole-v1", callbacks=[SaveCheckpoints(tmp_path, 5, keep=1)])
+    trainer.learn(5)
+    (tmp_path / "step_000000005.pt").rename(tmp_path / "kept.pt")
+    trainer.learn(5)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["kept.pt", "step_000000010.pt"]
+
+
+def test_a_resume_opens_its_zip_as_often_for_many_keys_as_for_few(tmp_path, monkeypatch):
+    opened, real = [], zipfile.ZipFile.__init__
+    monkeypatch.setattr(zipfile.ZipFile, "__init__", lambda *a: opened.append(1) or real(*a))
+    counts = []
+    for keys in 2, 20:
+        space = gym.spaces.Dict({str(i): gym.spaces.Box(0, 1, (1,)) for i in range(keys)})
+        env_fn = functools.partial(Playback, space)
+        torchnorm.save(short_run("ppo", env_fn=env_fn).learn(3), tmp_path / "run.pt")
+        opened.clear()
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # this environment does not repeat itself
+            resume(tmp_path / "run.pt", env_fn=env_fn)
+        counts.append(len(opened))
+    assert counts[0] == counts[1]

@@ -7,8 +7,10 @@ from typing import Any
 from torchnorm.adapters._peers import importing
 from torchnorm.importers import from_sb3
 from torchnorm.importers.statistics import finite_or_none
+from torchnorm.normalizers.base import is_blank
 from torchnorm.normalizers.obs import ObsNorm
 from torchnorm.normalizers.reward import RewardNorm
+from torchnorm.options import flag
 
 with importing("stable_baselines3"):
     from stable_baselines3.common.base_class import BaseAlgorithm
@@ -89,6 +91,8 @@ class _Normalized(BaseAlgorithm):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         given = {name: kwargs.pop(name) for name in _OPTION_NAMES if name in kwargs}
+        for name in given.keys() & {"training", "norm_obs", "norm_reward"}:
+            given[name] = flag(name, given[name])
         self._options: _Options | None = _Options(**given)  # None while a model is loaded
         super().__init__(*args, **kwargs)
 
@@ -213,9 +217,16 @@ class _OnPolicy(_Normalized, OnPolicyAlgorithm):
         return super().collect_rollouts(self._scaled_env, *args, **kwargs)
 
     def train(self) -> None:
-        """Updates the statistics only afterwards, so that the loss sees the policy that acted."""
+        """Updates the statistics afterwards, so that the loss sees the policy that acted.
+
+        Statistics without data only clip, so those are updated first.
+        """
+        if self.obs_norm is None:
+            return super().train()
+        if learns_first := is_blank(self.obs_norm):
+            self.obs_norm.update(self.rollout_buffer.observations)
         super().train()
-        if self.obs_norm is not None:
+        if not learns_first:
             self.obs_norm.update(self.rollout_buffer.observations)
 
 

@@ -235,6 +235,8 @@ class Policy(nn.Module):
             obs: One raw observation, or a batch.
             deterministic: If false, the action is sampled. TD3 adds Gaussian noise instead.
         """
+        if deterministic is not True:
+            deterministic = options.flag("deterministic", deterministic)
         if self._has_own_networks and self.training:
             with in_eval_mode(self):
                 return Policy.act(self, obs, deterministic)

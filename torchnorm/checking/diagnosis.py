@@ -18,6 +18,7 @@ from torchnorm.checking.explanations import (
 )
 from torchnorm.checking.findings import Diagnosis, Finding
 from torchnorm.kernels.torch_backend import divisor
+from torchnorm.normalizers.base import is_blank
 from torchnorm.normalizers.calls import leading_shape
 from torchnorm.normalizers.inputs import as_tensor
 from torchnorm.normalizers.obs import ObsNorm
@@ -93,7 +94,7 @@ def _examine(norm: ObsNorm, x: np.ndarray, samples: int) -> Iterator[Finding | s
             f"NaN, infinite or huge values in {{}}: {skipped.sum():.0f} were skipped in training, "
             f"and there are {bad.sum()} here. Find their source in the environment.",
         )
-    if norm.running_count.max() < 1 and not norm.running_mean.any():
+    if is_blank(norm):
         yield Finding(
             "never_updated",
             "The statistics were never updated, so nothing is normalized. Load the state that "

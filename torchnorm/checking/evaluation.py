@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import math
 import statistics
 import warnings
 from collections.abc import Callable, Iterator
@@ -27,7 +28,9 @@ class Evaluation:
     """The episodes that `evaluate` played."""
 
     returns: list[float]
-    """The sum of each episode's rewards, neither scaled nor discounted."""
+    """The sum of each episode's rewards, neither scaled nor discounted. It is NaN for an episode
+    that a NaN or infinite action or reward has cut off, since half a sum could flatter a policy.
+    """
     lengths: list[int]
     """The number of steps in each episode."""
 
@@ -92,11 +95,12 @@ def evaluate_watched(
         which = f"Episode {cut[0]}" if simulator else f"The episode with seed {seed + cut[0]}"
         warnings.warn(
             f"{which} ended early: a reward, an observation or an action was NaN or infinite. "
-            f"That happened in {len(cut)} of {episodes}.",
+            f"That happened in {len(cut)} of {episodes}, whose returns are given as NaN.",
             RuntimeWarning,
             stacklevel=3,
         )
-    return Evaluation([one.total_reward for one in played], [one.length for one in played])
+    returns = [math.nan if i in cut else one.total_reward for i, one in enumerate(played)]
+    return Evaluation(returns, [one.length for one in played])
 
 
 def _warn_about_mismatches(actor: Actor, env: Any) -> None:

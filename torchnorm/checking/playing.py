@@ -109,7 +109,7 @@ class _Batch:
     def __init__(self, simulator: Simulator, player: Player, seeds: Iterable[int]) -> None:
         specs, seed = (player.obs_spec, player.action_spec), next(iter(seeds))
         self._source = BatchSource(simulator, *specs, player.device, seed, is_training=False)
-        self._player, self._has_fillers = player, simulator.autoreset() is Autoreset.NEXT_STEP
+        self._player = player
         self.needs_reset, self.starting = True, torch.ones(simulator.num_envs, dtype=torch.bool)
 
     def reset(self) -> Moment:
@@ -121,7 +121,8 @@ class _Batch:
         # One environment cannot be stopped, so it plays its episode out, uncounted.
         step = self._source.step(action.nan_to_num(0, 0, 0), is_sound)
         outcome = self._source.outcome
-        starting = ~outcome.played if self._has_fillers else outcome.ended
+        has_fillers = self._source.autoreset is Autoreset.NEXT_STEP
+        starting = ~outcome.played if has_fillers else outcome.ended
         self.starting = starting if starting.any() else None
         first = float(step.reward[0]), bool(step.ended[0])
         return Moment(step.next_obs, True, None, action, *first, self._source.finished_episodes())

@@ -64,7 +64,7 @@ def has_low_precision(actor: Actor) -> bool:
     return actor.dtype.itemsize < 4 or actor.device.type != "cpu"
 
 
-def make_probe(trace: Trace, actor: Actor, recent_return: float, from_training: bool) -> Probe:
+def _make_probe(trace: Trace, actor: Actor, recent_return: float, from_training: bool) -> Probe:
     with actor.without_learning(), own_randomness(actor.device):
         first, second = (actor.decide(trace.batch(actor.obs_spec)) for _ in range(2))
     actions: Tensor | None = _as_the_env_takes(first.actions, actor.action_spec)
@@ -96,6 +96,28 @@ def read_probe(stored: Any, obs_spec: Spec, action_spec: Spec) -> Probe:
     except ValueError as error:
         raise ValueError(f"its probe cannot be used: {error}.") from error
     return probe
+
+
+def probe_sections(
+    trace: Trace, actor: Actor, recent_return: float, from_training: bool
+) -> dict[str, Any]:
+    """What a file gets: nothing, with a warning, if the probe could not be read again."""
+    stored = _make_probe(trace, actor, recent_return, from_training).to_plain()
+    try:
+        read_probe(stored, actor.obs_spec, actor.action_spec)
+    except ValueError as error:
+        warnings.warn(f"The file gets no probe, since {error}", stacklevel=4)
+        return {}
+    return {"probe": stored}
+
+
+def probe_if_usable(stored: Any, obs_spec: Spec, action_spec: Spec) -> Probe | None:
+    """For those to whom a probe is a side matter, which must not keep them from the agent."""
+    try:
+        return read_probe(stored, obs_spec, action_spec)
+    except ValueError as error:
+        warnings.warn(f"The file's recorded steps are left out, since {error}", stacklevel=3)
+        return None
 
 
 def _check(probe: Probe, obs_spec: Spec, action_spec: Spec) -> None:
@@ -212,7 +234,11 @@ class Recorder:
         if trace is None:
             self.interrupt()
         else:
-            observations = map(list, zip(*trace.observations, strict=True))
+            dtypes = (tensor_dtype(leaf) for _, leaf in self._obs_spec.leaves())
+            entries = [
+                entry.to(dtype) for entry, dtype in zip(trace.observations, dtypes, strict=True)
+            ]
+            observations = map(list, zip(*entries, strict=True))
             columns = trace.seeds.tolist(), trace.actions, observations, trace.rewards, trace.ended
             self._rows = list(map(_Row, *columns))
             self.phase = "done"

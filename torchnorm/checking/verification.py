@@ -53,7 +53,9 @@ def verify(
             subclassed or modified agent.
         policy: What acts, if that is not the module's `forward`. It gets a batch of tensors.
     """
-    return verify_saved(read_saved(path, into, needs_module=policy is None), env, policy)
+    return verify_saved(
+        read_saved(path, into, needs_module=policy is None, needs_probe=True), env, policy
+    )
 
 
 def verify_saved(saved: Saved, env: Any, policy: Act | None) -> Report:

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import json as json_format
+import math
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -84,7 +85,10 @@ def evaluate(
         seen = _EvenSample(max(64, min(MOST_OBSERVATIONS, (1 << 23) // values)))
         result = evaluate_watched(saved.module, env, episodes, seed, not sample, part, seen.offer)
         if json:
-            print(json_format.dumps({"returns": result.returns, "mean_return": result.mean_return}))
+            *returns, mean = (
+                None if math.isnan(r) else r for r in (*result.returns, result.mean_return)
+            )
+            print(json_format.dumps({"returns": returns, "mean_return": mean}))
         else:
             print(f"returns: {', '.join(f'{total:.1f}' for total in result.returns)}")
             print(f"mean return: {result.mean_return:.1f}")
@@ -145,7 +149,7 @@ def verify(
         json: Print {"ok": ..., "findings": [...], "passed": [...], "unchecked": [...]}.
     """
     into, part = named_policy(policy)
-    saved = read_saved(file, into)
+    saved = read_saved(file, into, needs_probe=True)
     report = verify_saved(saved, named_env(env_id, env_fn, env_kwargs, saved.record), part)
     if json:
         print(json_format.dumps({"ok": report.ok, **dataclasses.asdict(report)}, default=repr))

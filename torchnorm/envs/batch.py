@@ -18,6 +18,8 @@ from torchnorm.normalizers.alerts import WarnedOnce
 from torchnorm.normalizers.inputs import as_tensor
 from torchnorm.spaces import Spec, assemble, pick
 
+SUSPICIOUS_EPISODES = 5
+
 
 class _Rows(NamedTuple):
     """An observation of every environment. Rows that are not `good` are 0."""
@@ -30,6 +32,10 @@ class _Rows(NamedTuple):
         pairs = zip(self.entries, other.entries, strict=True)
         entries = [torch.where(_per_row(mask, ours), ours, theirs) for ours, theirs in pairs]
         return _Rows(entries, torch.where(mask, self.good, other.good))
+
+    def equals(self, other: "_Rows", row: int) -> bool:
+        pairs = zip(self.entries, other.entries, strict=True)
+        return all(torch.equal(ours[row], theirs[row]) for ours, theirs in pairs)
 
 
 def _per_row(mask: Tensor, like: Tensor) -> Tensor:
@@ -60,13 +66,15 @@ class BatchSource:
         self._obs_spec, self._leaves, self._action_spec = obs_spec, obs_spec.leaves(), action_spec
         self._device, self._seed = device, seed
         self._whole_history, self._needs_final_obs = whole_history, needs_final_obs
-        self._is_training, self._autoreset = is_training, simulator.autoreset()
+        self._is_training, self.autoreset = is_training, simulator.autoreset()
         self._own_state, self._log = OwnState(simulator.env), EpisodeLog(self.num_envs)
-        self._log.lacks_final_obs = is_training and self._autoreset is Autoreset.SAME_STEP
-        self._warned = WarnedOnce()
+        self._log.lacks_final_obs = is_training and self.autoreset is Autoreset.SAME_STEP
+        self._is_assumed = simulator.known_autoreset() is None
+        self._log.assumed = self.autoreset if self._is_assumed else None
+        self._warned, self._overwritten_finals = WarnedOnce(), 0
         self._rows: _Rows | None = None
         self._actions: list[Tensor] = []
-        self.is_disturbed = self._is_stepping = False
+        self.is_disturbed = self._is_inside_simulator = False
 
     @property
     def skipped_steps(self) -> int:
@@ -77,7 +85,9 @@ class BatchSource:
         self._log.skipped_steps = count
 
     def _reset(self) -> _Rows:
+        self._is_inside_simulator = True
         obs = self.simulator.reset(self._seed)
+        self._is_inside_simulator = False
         first = pick(obs, self._leaves[0][0])
         self._gives_tensors = isinstance(first, Tensor)
         self._env_device = first.device if self._gives_tensors else torch.device("cpu")
@@ -97,7 +107,9 @@ class BatchSource:
             )
             raw.append(values)
             if values.is_floating_point() and self._is_training:
-                fine = _is_in_range(values.reshape(self.num_envs, -1).abs().amax(1))
+                fine = _is_in_range(
+                    values.reshape(self.num_envs, -1).abs().amax(1), source.largest_value(leaf)
+                )
                 good = fine if good is None else good & fine
         good = torch.ones_like(self._is_filler) if good is None else good
         entries = []
@@ -132,9 +144,9 @@ class BatchSource:
             given = source.action_array(action, self._action_spec).copy()
             if not np.isfinite(given).all():
                 raise RuntimeError(f"The policy gives NaN actions. {source.DIVERGED}")
-        self._is_stepping = True
+        self._is_inside_simulator = True
         result = self.simulator.step(given)
-        self._is_stepping = False
+        self._is_inside_simulator = False
         return result
 
     def step(self, action: Tensor, is_sound: Tensor | None = None) -> Transition:
@@ -150,21 +162,25 @@ class BatchSource:
         timed_out = ended & ~terminated
         self._rows = last = self._read(obs)
         usable = played
-        if self._autoreset is Autoreset.NEXT_STEP:
+        if self._is_assumed and self.simulator.final_obs(info) is not None:
+            # Only a simulator that has reset already needs to give those.
+            self.autoreset, self._is_assumed, self._log.assumed = Autoreset.SAME_STEP, False, None
+        if self.autoreset is Autoreset.NEXT_STEP:
             self._is_filler = ended
-        elif self._autoreset is Autoreset.DISABLED:
+        elif self.autoreset is Autoreset.DISABLED:
             if ended.any():
                 reward = reward.clone()  # a reset may clear it
                 mask = ended.clone() if self._gives_tensors else ended.numpy().copy()
                 self._rows = self._read(self.simulator.reset_some(mask)).where(ended, last)
         elif (final := self._final_rows(info, last)) is not None:
+            if not self._gives_tensors and self._is_training:
+                self._check_final_rows(before, final, last, ended)
             last = final.where(ended, last)
         else:
             last = before.where(ended, last)
             usable = ~timed_out if self._needs_final_obs else played
         has_reward = _is_in_range(reward.abs()) if self._is_training else reward.isfinite()
-        has_reward &= played
-        sound = has_reward & before.good & last.good
+        sound = has_reward & played & before.good & last.good
         if is_sound is not None:
             sound &= is_sound.to(self._env_device)
         reward, valid = torch.where(has_reward, reward, 0).double(), sound & usable
@@ -174,7 +190,9 @@ class BatchSource:
         return Transition(
             self._as_observation(before),
             action,
-            self._to_training_device(reward),
+            self._to_training_device(
+                reward * played if self.autoreset is Autoreset.NEXT_STEP else reward
+            ),
             self._as_observation(last),
             *flags,
         )
@@ -192,6 +210,18 @@ class BatchSource:
             entries.append(np.stack([unused if one is None else pick(one, path) for one in final]))
         return self._read(assemble(self._obs_spec, iter(entries)))
 
+    def _check_final_rows(self, before: _Rows, final: _Rows, first: _Rows, ended: Tensor) -> None:
+        """gymnasium's batches keep a last observation without copying it, and then reset."""
+        for env in ended.nonzero().flatten().tolist()[:1]:
+            is_overwritten = final.equals(first, env) and not final.equals(before, env)
+            self._overwritten_finals = (self._overwritten_finals + 1) * is_overwritten
+        if self._overwritten_finals >= SUSPICIOUS_EPISODES:
+            self._warned.warn(
+                "overwritten",
+                "The last observation of every episode equals the first of the next. If the "
+                "environment reuses its array, a reset overwrites it: let step() return a copy.",
+            )
+
     def is_on_host(self) -> bool:
         return self._rows is not None and not self._gives_tensors
 
@@ -202,10 +232,9 @@ class BatchSource:
         return episodes
 
     def restart(self, steps: int) -> None:
-        if self._is_stepping and not self.simulator.can_reset:
-            raise RuntimeError(
-                "The environment failed in a step and has no reset(). Make a new one, and resume."
-            )
+        if self._is_inside_simulator:
+            self.simulator.recover()
+            self._is_inside_simulator = False
         self._rows, self._seed = None, source.seed_for(self._seed, steps)
 
     def state_dict(self) -> dict[str, Any]:
@@ -257,6 +286,9 @@ class BatchSource:
         self._log.load_state_dict(state["episodes"])
         return True
 
+    def doubt_after_restoring(self) -> str | None:
+        return None  # it is restored only by its own state, or by all of its actions
+
     def why_not_restored(self) -> str:
         return (
             "A batch can be restored if it has state_dict() and load_state_dict(), or if a seed "
@@ -268,6 +300,6 @@ class BatchSource:
             self.simulator.env.close()
 
 
-def _is_in_range(magnitude: Tensor) -> Tensor:
-    """Whether it is within `MAX_ABS`, which NaN is not. float16 would round that to infinity."""
-    return (magnitude.float() if magnitude.element_size() < 4 else magnitude) <= MAX_ABS
+def _is_in_range(magnitude: Tensor, limit: float = MAX_ABS) -> Tensor:
+    """Whether it is within `limit`, which NaN is not. float16 would round that to infinity."""
+    return (magnitude.float() if magnitude.element_size() < 4 else magnitude) <= limit

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from torchnorm.envs import source
+from torchnorm.envs.simulators import Autoreset
 from torchnorm.envs.source import CutEpisode, Episode
 from torchnorm.normalizers.alerts import WarnedOnce
 
 STUCK_AFTER = 30  # time-outs in a row; chance would not give as many
+MANY_EPISODES = 20
 _NO_FINAL_OBS = (
     "The environment gives no last observation of an episode that times out. PPO uses the value "
     "of the step before, and off-policy algorithms leave that step out."
@@ -32,10 +34,22 @@ class Outcome(Generic[Column]):
     bad: Column
 
 
+@dataclasses.dataclass
+class _Rewards:
+    count: int = 0
+    nonzero: int = 0
+
+    def add(self, rewards: np.ndarray) -> None:
+        self.count += len(rewards)
+        self.nonzero += int(np.count_nonzero(rewards))
+
+
 class EpisodeLog:
     def __init__(self, num_envs: int) -> None:
         self.skipped_steps = 0
         self.lacks_final_obs = False
+        self.assumed: Autoreset | None = None  # a mode that the simulator does not state
+        self._after_ends, self._others = _Rewards(), _Rewards()
         self._steps: list[Outcome[Tensor]] = []
         self._lost_values: list[Tensor] = []
         self._warned = WarnedOnce()
@@ -48,6 +62,7 @@ class EpisodeLog:
         self._lengths = np.zeros(self._num_envs, np.int64)
         self._is_partial = np.zeros(self._num_envs, bool) | in_mid_episode
         self._timeouts = np.zeros(self._num_envs, np.int64)  # in a row
+        self._has_just_ended = np.zeros(self._num_envs, bool)
         self._steps.clear()
 
     def add(self, outcome: Outcome[Tensor]) -> None:
@@ -72,7 +87,9 @@ class EpisodeLog:
 
     def _add_up(self, step: Outcome[np.ndarray], steps_ago: int) -> list[Episode]:
         """The episodes that this step ends. What follows a bad value is not counted."""
-        self._totals += step.reward * ~step.bad
+        if self.assumed is not None:
+            self._check_assumed_mode(step)
+        self._totals += step.reward * (step.played & ~step.bad)
         self._lengths += step.played & ~step.bad
         self.skipped_steps += int(step.bad.sum())
         is_counting = (self._lengths > 1) | (self._timeouts > 0)  # episodes of one step are fine
@@ -94,6 +111,29 @@ class EpisodeLog:
         self._totals[step.ended], self._lengths[step.ended] = 0, 0
         self._is_partial[:] = (self._is_partial | step.bad) & ~step.ended
         return episodes
+
+    def _check_assumed_mode(self, step: Outcome[np.ndarray]) -> None:
+        """A step that only resets has a reward of 0, and a real step of a dense task has not."""
+        first, others = self._after_ends, self._others
+        first.add(step.reward[self._has_just_ended])
+        others.add(step.reward[~self._has_just_ended])
+        self._has_just_ended = step.ended
+        if self.assumed is Autoreset.NEXT_STEP and first.nonzero:
+            seen, mode = "has a reward, so it does more than reset", Autoreset.SAME_STEP
+        elif self.assumed is Autoreset.SAME_STEP and (
+            first.count >= MANY_EPISODES
+            and not first.nonzero
+            and others.nonzero > 0.9 * others.count
+        ):
+            seen, mode = "never has a reward, as if it only resets", Autoreset.NEXT_STEP
+        else:
+            return
+        self._warned.warn(
+            "mode",
+            f"The simulator does not say when it resets, and {self.assumed.value} is assumed. But "
+            f"the step after an episode's end {seen}. If the assumption is wrong, so are the "
+            f'transitions. Say which it is, as in metadata = {{"autoreset_mode": "{mode.value}"}}.',
+        )
 
     def _arrays(self) -> dict[str, np.ndarray]:
         return {

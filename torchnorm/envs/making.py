@@ -1,6 +1,7 @@
 """Makes and opens environments: from an id, a function, or the record in a file."""
 
 import contextlib
+import copy
 import functools
 import os
 import signal
@@ -111,11 +112,22 @@ def vectorized(env: Any, env_fn: MakeEnv, num_envs: int, how: str) -> Any:
 
 def _make_in_worker(env_fn: MakeEnv, trainer_pid: int) -> Any:
     """Ctrl-C goes to the whole process group, and workers must outlive the step that is saved."""
-    if os.getpid() != trainer_pid:
-        if hasattr(os, "setpgrp"):
-            os.setpgrp()
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
-    return env_fn()
+    if os.getpid() == trainer_pid:
+        return env_fn()
+    import gymnasium as gym
+
+    class CopyingLastObservations(gym.Wrapper):
+        """The worker resets before it sends one, which would overwrite an array that is reused."""
+
+        def step(self, action: Any) -> Any:
+            obs, reward, terminated, truncated, info = self.env.step(action)
+            obs = copy.deepcopy(obs) if terminated or truncated else obs
+            return obs, reward, terminated, truncated, info
+
+    if hasattr(os, "setpgrp"):
+        os.setpgrp()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    return CopyingLastObservations(env_fn())
 
 
 def require_raw(env: Any) -> None:

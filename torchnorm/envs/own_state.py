@@ -1,6 +1,7 @@
 """Saves and restores an environment that has methods for it, as plain data."""
 
 import warnings
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,9 +9,10 @@ import numpy as np
 import torch
 
 from torchnorm.envs.record import has_effect
-from torchnorm.envs.stack import layers
+from torchnorm.envs.stack import core_of, is_from, layers
 
 _METHODS = {"state_dict": "load_state_dict", "get_state_dict": "set_state_dict"}
+_SMALL_ARRAY = 4096
 _DTYPES = {str(kind): kind for kind in vars(torch).values() if isinstance(kind, torch.dtype)}
 
 
@@ -67,11 +69,15 @@ def _encode(value: Any, heap: bytearray) -> tuple[str, Any]:
         return len(heap) - len(content), len(heap)
 
     if isinstance(value, torch.Tensor):
-        content = value.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes()
+        if value.layout != torch.strided or value.is_quantized or value.is_nested:
+            raise TypeError("it holds a tensor that is not dense. Use to_dense().")
+        # A new one, since `contiguous` keeps odd strides of size 1, and lazy signs.
+        dense = torch.empty(value.shape, dtype=value.dtype, device="cpu").copy_(value.detach())
+        content = dense.view(-1).view(torch.uint8).numpy().tobytes()
         # A generator's state must stay on the CPU, wherever the simulator runs.
         kind = "tensor" if value.is_cpu else "device tensor"
         return kind, (str(value.dtype), tuple(value.shape), *placed(content))
-    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
         kind = "array" if isinstance(value, np.ndarray) else "scalar"
         return kind, (value.dtype.str, value.shape, *placed(value.tobytes()))
     if isinstance(value, Mapping):
@@ -98,3 +104,23 @@ def _decode(saved: Any, heap: torch.Tensor, device: Any) -> Any:
         return array if kind == "array" else array[()]
     tensor = content.view(_DTYPES[dtype]).reshape(shape)
     return tensor.to(device) if kind == "device tensor" else tensor
+
+
+def visible_state(env: Any) -> dict[str, str]:
+    """Checksums of the numbers and small arrays among the attributes of all layers.
+
+    They cannot restore an environment, but show when playing an episode again has not.
+    """
+    found = {}
+    for layer in filter(has_effect, layers(env)):
+        for name, value in vars(layer).items():
+            is_numeric = isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf"
+            if type(value) in (int, float) or (is_numeric and value.size <= _SMALL_ARRAY):
+                checksum = zlib.crc32(value.tobytes() if is_numeric else repr(value).encode())
+                found[f"{type(layer).__name__}.{name}"] = f"{checksum:08x}"
+    return found
+
+
+def has_box2d_world(env: Any) -> bool:
+    """The order in which it resolves contacts depends on all earlier episodes."""
+    return any(is_from(value, "Box2D") for value in vars(core_of(env)).values())

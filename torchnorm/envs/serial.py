@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from torchnorm.envs import source
-from torchnorm.envs.own_state import OwnState, heap_tensor
-from torchnorm.envs.source import MAX_ABS, Episode, Transition
+from torchnorm.envs.own_state import OwnState, has_box2d_world, heap_tensor, visible_state
+from torchnorm.envs.source import MAX_ABS, CutEpisode, Episode, Transition
 from torchnorm.normalizers.alerts import WarnedOnce
 from torchnorm.spaces import Spec, assemble, pick
 
@@ -51,8 +51,9 @@ class _LoggedEnv:
                 raw = raw.astype(float)
             if raw.shape != leaf.shape:
                 source.require_shape(source.entry_text(path), raw.shape, leaf.shape)
-            surely_fine = raw.dtype.kind != "f" or float(np.vdot(raw, raw)) <= MAX_ABS
-            if not (surely_fine or float(np.abs(raw).max()) <= MAX_ABS):
+            limit = source.largest_value(leaf)
+            surely_fine = raw.dtype.kind != "f" or float(np.vdot(raw, raw)) <= limit
+            if not (surely_fine or float(np.abs(raw).max()) <= limit):
                 return None
             entries.append(entry := raw.astype(leaf.dtype))
             if entry.dtype.kind != "f" and entry.dtype != raw.dtype and (entry != raw).any():
@@ -111,6 +112,17 @@ class _LoggedEnv:
         )
 
 
+def _doubt_about(logged: _LoggedEnv, saved: dict[str, str]) -> str | None:
+    """For an environment that has replayed its log to the saved observation."""
+    has_whole_history = len(logged.lengths) == logged.next_episode
+    if has_box2d_world(logged.env) and not has_whole_history:
+        return "In Box2D an episode depends on earlier ones, in ways that show only later."
+    now = visible_state(logged.env)
+    if changed := [name for name, checksum in saved.items() if now.get(name, checksum) != checksum]:
+        return f"The environment shows its saved observation, but {changed[0]} is not as it was."
+    return None
+
+
 def step_single(env: Any, action: Any) -> tuple[Any, float, bool, bool]:
     """The observation, the reward, and whether the episode has terminated and whether ended."""
     if len(result := env.step(action)) != 5:
@@ -144,18 +156,21 @@ class SerialSource:
             _LoggedEnv(env, obs_spec, (*key, i), whole_history) for i, env in enumerate(envs)
         ]
         self._obs_spec, self._action_spec = obs_spec, action_spec
+        self._dtypes = [source.indexable_dtype(leaf) for _, leaf in obs_spec.leaves()]
         self._device = None if device.type == "cpu" else device
         self._obs: Any = None
         self._finished: list[tuple[int, Episode]] = []  # with the step at which each ended
         self._steps = 0
         self._warned = WarnedOnce()
+        self._doubt: str | None = None
 
     def _tensor(self, rows: Any, dtype: Any = None) -> Tensor:
         tensor = torch.from_numpy(np.array(rows, dtype))
         return tensor if self._device is None else tensor.to(self._device, non_blocking=True)
 
     def _batch(self, observations: Any) -> Any:
-        return assemble(self._obs_spec, map(self._tensor, zip(*observations, strict=True)))
+        entries = zip(*observations, strict=True)
+        return assemble(self._obs_spec, map(self._tensor, entries, self._dtypes))
 
     def observation(self) -> Any:
         if self._obs is None:
@@ -183,9 +198,8 @@ class SerialSource:
         self._obs = None
         for i, (logged, step) in enumerate(zip(self._envs, steps, strict=True)):
             if step.ended:
-                self._finished.append(
-                    (self._steps, Episode(logged.total, logged.lengths[-1], i, 0))
-                )
+                kind = Episode if step.valid else CutEpisode
+                self._finished.append((self._steps, kind(logged.total, logged.lengths[-1], i, 0)))
                 logged.start_episode()
             if not step.valid:
                 self._warned.warn("bad", source.BAD_VALUES)
@@ -226,6 +240,7 @@ class SerialSource:
             "obs": [torch.from_numpy(np.array(entry)) for entry in entries],
             "own_states": [logged.own_state.save(heap) for logged in envs],
             "heap": heap_tensor(heap),
+            "visible_state": visible_state(envs[0].env),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> list[int]:
@@ -248,7 +263,12 @@ class SerialSource:
             if not (replayed or (loaded and logged.own_state.is_complete)):
                 lost.append(i)
                 logged.start_episode()
+            elif not (loaded and logged.own_state.is_complete) and self._doubt is None:
+                self._doubt = _doubt_about(logged, state.get("visible_state", {}) if i == 0 else {})
         return lost
+
+    def doubt_after_restoring(self) -> str | None:
+        return self._doubt
 
     def why_not_restored(self) -> str:
         return "If episodes affect later ones, train with whole_history."

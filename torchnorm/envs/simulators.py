@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import inspect
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -40,7 +41,7 @@ class Simulator:
     """
 
     takes_wrappers = True  # whether a gymnasium wrapper can go around it
-    can_reset = True
+    likely_autoreset = Autoreset.SAME_STEP
     has_workers = False
 
     def __init__(self, env: Any) -> None:
@@ -77,17 +78,19 @@ class Simulator:
         yield None
 
     def autoreset(self) -> Autoreset:
+        return self.known_autoreset() or self.likely_autoreset
+
+    def known_autoreset(self) -> Autoreset | None:
+        """None where it can only be assumed, and must be checked against the steps."""
         if attribute(self.env, "auto_reset") is False:  # a switch, which the metadata ignores
             return Autoreset.DISABLED
         # The attribute comes first: gymnasium writes the metadata into a dict that instances share.
         stated = getattr(self.core, "autoreset_mode", None)
         stated = stated or (getattr(self.env, "metadata", None) or {}).get("autoreset_mode")
-        if stated is None:
-            return self._usual_autoreset()
-        return Autoreset(getattr(stated, "value", stated))
+        return None if stated is None else Autoreset(getattr(stated, "value", stated))
 
-    def _usual_autoreset(self) -> Autoreset:
-        return Autoreset.SAME_STEP
+    def recover(self) -> None:
+        """After a step has raised an error, make `reset` possible."""
 
     def reset(self, seed: int) -> Any:
         """Gives the observations."""
@@ -112,14 +115,16 @@ class Simulator:
 
 
 class GymnasiumVector(Simulator):
+    likely_autoreset = Autoreset.NEXT_STEP
+
     def is_of_this_kind(self) -> bool:
         return is_a(self.core, "VectorEnv")
 
-    def _usual_autoreset(self) -> Autoreset:
+    def known_autoreset(self) -> Autoreset | None:
         import gymnasium
 
         is_old = gymnasium.__version__.startswith("0.")
-        return Autoreset.SAME_STEP if is_old else Autoreset.NEXT_STEP
+        return super().known_autoreset() or (Autoreset.SAME_STEP if is_old else None)
 
 
 class SyncVector(GymnasiumVector):
@@ -142,6 +147,17 @@ class AsyncVector(GymnasiumVector):
         with contextlib.closing(self.core.env_fns[0]()) as env:
             yield env
 
+    def recover(self) -> None:
+        """A worker that has raised is gone, so all are started again."""
+        from gymnasium.vector import AsyncVectorEnv
+
+        core, own = self.core, vars(self.core)
+        for process in core.processes:
+            process.kill()
+            process.join()
+        names = inspect.signature(AsyncVectorEnv).parameters
+        AsyncVectorEnv.__init__(core, **{name: own[name] for name in names if name in own})
+
 
 class EnvPool(Simulator):
     def is_of_this_kind(self) -> bool:
@@ -158,8 +174,8 @@ class EnvPool(Simulator):
             )
         super().require_usable()
 
-    def _usual_autoreset(self) -> Autoreset:
-        return Autoreset.NEXT_STEP
+    def known_autoreset(self) -> Autoreset:
+        return super().known_autoreset() or Autoreset.NEXT_STEP
 
     def reset(self, seed: int) -> Any:
         return self.env.reset()[0]  # it is seeded when it is made, and warns about a seed here
@@ -169,8 +185,10 @@ class Mjlab(Simulator):
     def is_of_this_kind(self) -> bool:
         return hasattr(getattr(self.core, "cfg", None), "auto_reset") and super().is_of_this_kind()
 
-    def autoreset(self) -> Autoreset:
-        return super().autoreset() if self.core.cfg.auto_reset else Autoreset.DISABLED
+    def known_autoreset(self) -> Autoreset:
+        if not self.core.cfg.auto_reset:
+            return Autoreset.DISABLED
+        return super().known_autoreset() or Autoreset.SAME_STEP
 
     def reset_some(self, mask: Any) -> Any:
         return self.env.reset(env_ids=mask.nonzero().flatten())[0]
@@ -192,8 +210,10 @@ class ManiSkill(Simulator):
             )
         super().require_usable()
 
-    def autoreset(self) -> Autoreset:
-        return super().autoreset() if is_a(self.env, "VectorEnv") else Autoreset.DISABLED
+    def known_autoreset(self) -> Autoreset:
+        if not is_a(self.env, "VectorEnv"):
+            return Autoreset.DISABLED
+        return super().known_autoreset() or Autoreset.SAME_STEP
 
     def reset_some(self, mask: Any) -> Any:
         return self.env.reset(options={"env_idx": mask.nonzero().flatten()})[0]
@@ -218,8 +238,14 @@ class RslRl(Simulator):
     def spaces(self) -> tuple[Spec, Spec]:
         return _spec_of_batch(self.env.get_observations()), to_spec(int(self.env.num_actions))
 
-    def autoreset(self) -> Autoreset:
+    def known_autoreset(self) -> Autoreset:
         return Autoreset.SAME_STEP
+
+    def recover(self) -> None:
+        if not self.can_reset:
+            raise RuntimeError(
+                "The environment failed in a step and has no reset(). Make a new one, and resume."
+            )
 
     def reset(self, seed: int) -> Any:
         if self.can_reset:

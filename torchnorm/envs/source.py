@@ -90,6 +90,9 @@ class Source(Protocol):
     def load_state_dict(self, state: dict[str, Any]) -> list[int]:
         """Returns the environments that did not come back to their saved state."""
 
+    def doubt_after_restoring(self) -> str | None:
+        """Why environments that show their saved observations may still be in another state."""
+
     def why_not_restored(self) -> str: ...
 
     def close(self) -> None: ...
@@ -106,11 +109,19 @@ def take_over(env: Any, user: Source | None = None) -> None:
         _USERS[id(core_of(env))] = user
 
 
+def indexable_dtype(leaf: Spec) -> str:
+    """torch can neither index with the wider unsigned types nor mix them with others."""
+    return {"uint16": "int32", "uint32": "int64", "uint64": "int64"}.get(leaf.dtype, leaf.dtype)
+
+
 def tensor_dtype(leaf: Spec) -> torch.dtype:
-    """torch cannot index with the wider unsigned types."""
-    signed = {"uint16": "int32", "uint32": "int64", "uint64": "int64"}
-    dtype: torch.dtype = getattr(torch, signed.get(leaf.dtype, leaf.dtype))
+    dtype: torch.dtype = getattr(torch, indexable_dtype(leaf))
     return dtype
+
+
+def largest_value(leaf: Spec) -> float:
+    """Past this a value is bad: huge, or infinite once it has the space's dtype."""
+    return 65504.0 if leaf.dtype == "float16" else MAX_ABS
 
 
 def seed_for(*key: int) -> int:

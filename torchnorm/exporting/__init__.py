@@ -75,22 +75,38 @@ def export(
     metadata = json_metadata(metadata)
     module = uncompiled(module)
     signature = Signature(_input_spec(module, observation_space), input_names, batch_size)
-    real = None if observations is None else examples.read_observations(observations, signature)
+    exact_real = [] if observations is None else examples.read_observations(observations, signature)
 
     reference = _in_float32(module)
-    made_up = examples.around_the_statistics(reference, signature)
+    exact_made_up = examples.around_the_statistics(reference, signature)
+    made_up, real = map(examples.as_the_file_takes, (exact_made_up, exact_real))
     example = signature.example(made_up)
     baked = bake(copy.deepcopy(reference))
     with frozen(reference), torch.no_grad():
         signature.name_outputs(reference(signature.observation(example)), output_names)
         drop_unused(baked, signature.observation(example))
         run_module = examples.module_runner(reference, signature)
-        description = describe(signature, run_module, example, real, metadata)
-    order = Order(baked, signature, example, description, metadata, flat_inputs, opset)
+        description = describe(signature, run_module, example, real or None, metadata)
+    order = Order(
+        baked,
+        signature,
+        example,
+        description,
+        metadata,
+        options.flag("flat_inputs", flat_inputs),
+        opset,
+    )
     written = _WRITERS[suffix](order)
     with frozen(reference), torch.no_grad():
         for inputs in filter(None, (made_up, real)):
             examples.check(written.run, run_module, inputs, signature)
+    original = copy.deepcopy(module).cpu().eval()
+    with frozen(original), torch.no_grad():
+        run_original, exact = (
+            examples.module_runner(original, signature),
+            exact_real or exact_made_up,
+        )
+        examples.check_rounding(written.run, run_original, exact, signature, bool(exact_real))
     with files.replacing(path) as file:
         file.write(written.content)
 

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from torchnorm._compat.torch_internals import uncompiled
 from torchnorm.kernels import torch_backend
-from torchnorm.normalizers.base import Normalizer
+from torchnorm.normalizers.base import Normalizer, is_blank
 from torchnorm.normalizers.obs import ObsNorm
 from torchnorm.normalizers.state import decode_setting
 from torchnorm.normalizers.stats import RunningMeanStd
@@ -29,7 +29,7 @@ class _Baked(RunningMeanStd):
         table = torch_backend.coefficients(self.running_mean, spread, torch.float32)
         self.register_buffer("table", table)
         self._settings = self.settings.tolist()
-        self.is_blank = bool(self.running_count.max() < 1 and not self.running_mean.any())
+        self.is_blank = is_blank(self)
 
     def read_setting(self, name: str) -> Any:
         leaf: Any = next(norm for norm in self.modules() if hasattr(norm, "_settings"))
@@ -38,6 +38,9 @@ class _Baked(RunningMeanStd):
     def normalize(self, x: Tensor) -> Tensor:
         limits = self.clip, self.read_setting("zero_nan")
         return torch_backend.apply_constants(x, self.table, self.sample().inner, *limits)
+
+    def inverse(self, y: Any) -> Any:
+        return torch_backend.undo_constants(y, self.table, self.sample().inner)
 
     def update(self, x: Any, mask: Any = None) -> None:
         pass
@@ -51,6 +54,12 @@ class _BakedObsNorm(_Baked, ObsNorm):
             return super().normalize(x)
         entries = {key: cast(_Baked, self[key]).normalize(pick(x, (key,))) for key in keys}
         return with_entries(x, entries, self.key_order())
+
+    def inverse(self, y: Any) -> Any:
+        if not (keys := self.entry_keys()):
+            return super().inverse(y)
+        entries = {key: self[key].inverse(pick(y, (key,))) for key in keys}
+        return with_entries(y, entries, self.key_order())
 
     def forward(self, x: Any, *, out: Any = None) -> Any:
         if out is not None:
@@ -69,9 +78,6 @@ class _BakedValueNorm(_Baked, ValueNorm):
 
     def observe(self, x: Any, mask: Any = None) -> Tensor:
         return self.normalize(x)
-
-    def inverse(self, y: Any) -> Tensor:
-        return (y / self.table[2] + self.table[1]) + self.table[0]
 
 
 def bake(module: nn.Module) -> nn.Module:

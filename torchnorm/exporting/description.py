@@ -15,7 +15,7 @@ VERSION = 1
 
 
 def json_metadata(metadata: Mapping[str, Any] | None) -> dict[str, Any]:
-    """Arrays and tensors become lists."""
+    """Arrays and tensors become lists, and infinities become strings, as in `_json_numbers`."""
     if metadata is None:
         return {}
     if not isinstance(metadata, Mapping) or not all(isinstance(key, str) for key in metadata):
@@ -23,9 +23,15 @@ def json_metadata(metadata: Mapping[str, Any] | None) -> dict[str, Any]:
     if DESCRIPTION_NAME in metadata:
         raise ValueError(f"The key {DESCRIPTION_NAME!r} of metadata is taken. Choose another.")
     try:
-        return json.loads(json.dumps(dict(metadata), default=_as_list, allow_nan=False))
+        return json.loads(json.dumps(dict(metadata), default=_as_list), parse_constant=_infinity)
     except ValueError as error:
-        raise ValueError(f"metadata must be plain, finite data: {error}.") from None
+        raise ValueError(f"metadata must be plain data: {error}.") from None
+
+
+def _infinity(constant: str) -> str:
+    if constant == "NaN":
+        raise ValueError("it holds NaN")
+    return constant
 
 
 def _as_list(value: Any) -> Any:

@@ -1,5 +1,6 @@
 """Inputs on which an exported file must give the module's outputs."""
 
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,6 +15,8 @@ from torchnorm.spaces import path_text, pick
 TOLERANCE = 1e-4  # absolute and relative; float32 networks round differently in each runtime
 MAX_STORED_VALUES = 1 << 20
 _ROWS = 64
+_FINER_THAN_FLOAT32 = ("float64", "int32", "int64", "uint32", "uint64")
+_NOTICEABLE, _WRONG = 1e-3, 1e-2  # of an output, by the rounding of its input
 
 
 def around_the_statistics(module: nn.Module, signature: Signature) -> list[Tensor]:
@@ -25,6 +28,7 @@ def around_the_statistics(module: nn.Module, signature: Signature) -> list[Tenso
         if entry.spec.kind == "Box":
             draws = torch.randn(shape, generator=generator, dtype=torch.float32)
             draws[-4:] *= 8
+            draws = draws.double() if entry.spec.dtype in _FINER_THAN_FLOAT32 else draws
             inputs.append(draws if norm is None else ObsNorm.inverse(norm, draws))
         else:
             low, high = (torch.tensor(bound) for bound in entry.spec.bounds())
@@ -62,8 +66,56 @@ def read_observations(observations: Any, signature: Signature) -> list[Tensor]:
             raise ValueError(f"observations may hold {MAX_STORED_VALUES} values. Give fewer.")
         if not x.float().isfinite().all():
             raise ValueError(f"{place} holds NaN or infinity. Leave those rows out.")
-        inputs.append(x.float() if entry.spec.kind == "Box" else x.long())
+        is_exact = torch.equal(x.float().double(), x.double())
+        inputs.append(
+            (x.float() if is_exact else x.double()) if entry.spec.kind == "Box" else x.long()
+        )
     return inputs
+
+
+def as_the_file_takes(inputs: list[Tensor]) -> list[Tensor]:
+    return [x.float() if x.is_floating_point() else x for x in inputs]
+
+
+def check_rounding(
+    file: Runner, original: Runner, inputs: list[Tensor], signature: Signature, are_real: bool
+) -> None:
+    """Compares the file, whose input is rounded to float32, with the module on the exact input."""
+    if all(x.dtype != torch.float64 for x in inputs):
+        return
+    try:
+        expected = outputs_on(inputs, original, signature)
+    except RuntimeError:  # the module itself takes only float32
+        return
+    actual = outputs_on(as_the_file_takes(inputs), file, signature)
+    error = max(map(_relative_error, actual, expected))
+    if error > _NOTICEABLE:
+        message = (
+            f"The file takes float32, which is too coarse for {_coarsest(inputs, signature)}: its "
+            f"outputs are off by up to {error:.2g}. Subtract a fixed origin from that feature in "
+            "the environment, and from its running_mean."
+        )
+        if are_real and error > _WRONG:
+            raise RuntimeError(f"{message} No file was written.")
+        warnings.warn(message, stacklevel=3)
+
+
+def _relative_error(actual: Tensor, expected: Tensor) -> float:
+    """For choices, the share that differ beyond a tie."""
+    if not expected.is_floating_point():
+        return max(int((actual != expected).sum()) - 1, 0) / max(expected.numel(), 1)
+    errors = (actual.double() - expected.double()).abs() / expected.double().abs().clamp(min=1)
+    return float(errors.nan_to_num(0, 0, 0).max()) if errors.numel() else 0.0
+
+
+def _coarsest(inputs: list[Tensor], signature: Signature) -> str:
+    """The feature that rounding moves furthest, for its spread."""
+    found = []
+    for entry, x in zip(signature.inputs, inputs, strict=True):
+        exact = x.double().reshape(len(x), -1)
+        moved = (exact - exact.float()).abs().amax(0) / (exact.std(0, correction=0) + 1e-300)
+        found.append((float(moved.max()), f"feature {int(moved.argmax())} of {entry.name!r}"))
+    return max(found)[1]
 
 
 def batches(inputs: list[Tensor], signature: Signature) -> Iterator[list[Tensor]]:

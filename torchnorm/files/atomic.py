@@ -2,6 +2,7 @@
 
 import contextlib
 import glob
+import hashlib
 import os
 import secrets
 import shutil
@@ -19,18 +20,25 @@ def resolved(path: FilePath) -> Path:
     return Path(os.path.realpath(os.path.expanduser(path)))
 
 
+def hidden_stem(path: Path) -> str:
+    """How the files that go with `path` start: short enough to add to, and its alone."""
+    digest = hashlib.sha256(os.fsencode(path.name)).hexdigest()[:16]
+    return f".{path.name}" if len(path.name) <= 50 else f".{path.name[:50]}.{digest}"
+
+
 @contextlib.contextmanager
 def replacing(path: FilePath) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` only once it is whole and on disk."""
     target = resolved(path)
     _require_replaceable(target, os.fspath(path))
-    stem = f".{target.name[:50]}"
+    stem = hidden_stem(target)
     partial = target.with_name(f"{stem}.{secrets.token_hex(4)}.partial")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         _remove_abandoned(target.parent, stem)
         with open(partial, "x+b") as file:
-            _claim(file)
+            if sys.platform != "win32":  # there an open file cannot be deleted anyway
+                lock(file)
             yield file
             file.flush()
             os.fsync(file.fileno())
@@ -60,16 +68,24 @@ def _require_replaceable(target: Path, name: str) -> None:
         raise PermissionError(f"Cannot write {name}: it is read-only. Choose another file.")
 
 
-def _claim(file: BinaryIO) -> bool:
-    """Mark a file as in use for as long as this process has it open. False if another has."""
-    if sys.platform == "win32":
-        return True  # there an open file cannot be deleted anyway
-    import fcntl
+def lock(file: BinaryIO) -> bool | None:
+    """Marks a file as in use while this process has it open, and however the process ends.
 
+    False if another has marked it, and None where the file system has no locks.
+    """
     try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError:  # also where the file system has no locks
+        if sys.platform == "win32":
+            import msvcrt
+
+            msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+        else:
+            import fcntl
+
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
         return False
+    except OSError:
+        return None
     return True
 
 
@@ -78,6 +94,6 @@ def _remove_abandoned(folder: Path, stem: str) -> None:
     for partial in folder.glob(f"{glob.escape(stem)}.{'[0-9a-f]' * 8}.partial"):
         with contextlib.suppress(OSError):
             with open(partial, "r+b") as file:
-                is_abandoned = os.path.getsize(partial) and _claim(file)
+                is_abandoned = os.path.getsize(partial) and lock(file)
             if is_abandoned:
                 partial.unlink()

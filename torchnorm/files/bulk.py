@@ -3,10 +3,11 @@
 `torch.load` passes them over, and they are written and read piece by piece.
 """
 
+import contextlib
 import hashlib
 import math
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, BinaryIO
 
 import torch
@@ -41,49 +42,58 @@ def append(file: BinaryIO, tensors: dict[str, Tensor]) -> None:
 
 
 def _member_name(archive: zipfile.ZipFile, name: str) -> str:
-    return archive.namelist()[0].partition("/")[0] + BULK_FOLDER + name
+    return archive.infolist()[0].filename.partition("/")[0] + BULK_FOLDER + name
 
 
 class Stored:
     """A tensor that is still in its file."""
 
     def __init__(self, path: FilePath, name: str, description: dict[str, Any]) -> None:
-        self._path, self._name = path, name
+        self.path, self._name = path, name
         self._dtype, self._checksum = description["dtype"], description["sha256"]
         self.shape = torch.Size(description["shape"])
 
-    def read_into(self, target: Tensor) -> None:
+    def read_into(self, target: Tensor, archive: zipfile.ZipFile) -> None:
         try:
-            is_usable = self._read(target) == self._checksum
+            is_usable = self._read(target, archive) == self._checksum
         except zipfile.BadZipFile:
             is_usable = False
         if not is_usable:
             raise ValueError(f"the checksum of its {self._name} is wrong, so it was damaged.")
 
-    def _read(self, target: Tensor) -> str:
-        with open_for_reading(self._path) as file, zipfile.ZipFile(file) as archive:
-            if (name := _member_name(archive, self._name)) not in archive.namelist():
-                raise ValueError(
-                    "its stored transitions are missing. torch.load and torch.save leave them out, "
-                    "so copy a run's file as a file."
-                )
-            member = archive.getinfo(name)
-            size = math.prod(self.shape) * target.element_size()
-            if (self._dtype, member.file_size) != (str(target.dtype), size):
-                raise ValueError(f"its {self._name} has another size or dtype than it should.")
-            checksum = hashlib.sha256()
-            with archive.open(member) as source:
-                for piece in _pieces(target):
-                    content = bytearray(source.read(len(piece)))
-                    checksum.update(content)
-                    piece.copy_(torch.frombuffer(content, dtype=torch.uint8))
+    def _read(self, target: Tensor, archive: zipfile.ZipFile) -> str:
+        try:
+            member = archive.getinfo(_member_name(archive, self._name))
+        except KeyError:
+            raise ValueError(
+                "its stored transitions are missing. torch.load and torch.save leave them out, "
+                "so copy a run's file as a file."
+            ) from None
+        size = math.prod(self.shape) * target.element_size()
+        if (self._dtype, member.file_size) != (str(target.dtype), size):
+            raise ValueError(f"its {self._name} has another size or dtype than it should.")
+        checksum = hashlib.sha256()
+        with archive.open(member) as source:
+            for piece in _pieces(target):
+                content = bytearray(source.read(len(piece)))
+                checksum.update(content)
+                piece.copy_(torch.frombuffer(content, dtype=torch.uint8))
         return checksum.hexdigest()
 
 
-def copy_into(target: Tensor, source: Tensor | Stored) -> None:
-    if source.shape != target.shape:
-        raise ValueError(f"it holds shape {[*source.shape]} where {[*target.shape]} belongs.")
-    if isinstance(source, Stored):
-        source.read_into(target)
-    else:
-        target.copy_(source)
+def copy_into(targets: Mapping[str, Tensor], sources: Mapping[str, Tensor | Stored]) -> None:
+    """All at once, since opening a zip takes as long as it has members."""
+    with contextlib.ExitStack() as cleanup:
+        archive = None
+        for name, target in targets.items():
+            if (source := sources[name]).shape != target.shape:
+                raise ValueError(
+                    f"it holds shape {[*source.shape]} where {[*target.shape]} belongs."
+                )
+            if isinstance(source, Stored):
+                archive = archive or zipfile.ZipFile(
+                    cleanup.enter_context(open_for_reading(source.path))
+                )
+                source.read_into(target, archive)
+            else:
+                target.copy_(source)

@@ -33,6 +33,12 @@ _DTYPES = {
     "ByteStorage": torch.uint8,
     "BoolStorage": torch.bool,
 }
+_OTHER_SIZES = {
+    **dict.fromkeys(("UntypedStorage", "QInt8Storage", "QUInt8Storage"), 1),
+    "QInt32Storage": 4,
+    "ComplexFloatStorage": 8,
+    "ComplexDoubleStorage": 16,
+}
 
 
 class ForeignFile:
@@ -64,12 +70,12 @@ class ForeignFile:
         _version, _system = parse_next(stream), parse_next(stream)
         references: list[Described] = []
         content = parse_next(stream, references)
-        dtypes = {_key(reference): _dtype(reference) for reference in references}
+        sizes = {_key(reference): _element_size(reference) for reference in references}
         keys, place = parse_next(stream), stream.tell()
         size = self._file.seek(0, io.SEEK_END)
         for key in keys:  # each storage is its number of elements, and then these
             self._file.seek(place)
-            length = int.from_bytes(self._file.read(8), "little") * dtypes[key[:100]].itemsize
+            length = int.from_bytes(self._file.read(8), "little") * sizes[key[:100]]
             self._places[key] = range(place + 8, place := place + 8 + length)
             if place > size:
                 raise ValueError(CUT_OFF)
@@ -127,6 +133,11 @@ def _dtype(reference: Described) -> torch.dtype:
     if (name := class_name(reference.args[1])) not in _DTYPES:
         raise ValueError(f"it holds a tensor of an unsupported type, {name}.")
     return _DTYPES[name]
+
+
+def _element_size(reference: Described) -> int:
+    """Also of the types that cannot be read, which must only be stepped over."""
+    return _OTHER_SIZES.get(class_name(reference.args[1])) or _dtype(reference).itemsize
 
 
 def read_pickle(path: FilePath) -> Any:

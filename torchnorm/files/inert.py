@@ -74,7 +74,7 @@ def parse_next(stream: io.BytesIO, references: list[Described] | None = None) ->
             if depth > MAX_DEPTH:
                 raise ValueError(f"it is past the limit of {MAX_DEPTH} levels of nesting.")
             stack.append((_combine(op, target, [value for value, _ in operands]), depth))
-            if op == "BINPERSID" and references is not None:
+            if op == "BINPERSID" and references is not None and stack[-1][0].name == "persistent":
                 references.append(stack[-1][0])
         elif op not in ("PROTO", "FRAME", "STOP"):
             raise ValueError(f"it uses the pickle operation {op}, which statistics never need.")
@@ -105,7 +105,13 @@ def _combine(op: str, target: Any, values: list[Any]) -> Any:
     if op == "STACK_GLOBAL":
         return Described(".".join(values)[:300])
     if op == "BINPERSID":
-        return Described("persistent", tuple(values[0]))
+        kind, *details = values[0]
+        # torch's older format writes a module's class this way, along with its source code.
+        return (
+            details[0]
+            if type(kind) is str and kind == "module"
+            else Described("persistent", tuple(values[0]))
+        )
     if op in ("REDUCE", "NEWOBJ", "NEWOBJ_EX"):
         name = values[0].name
         return {} if name.endswith((".OrderedDict", ".defaultdict")) else Described(name, values[1])

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torchnorm.kernels.interface import Buffers
 from torchnorm.kernels.memory import check_buffers, check_memory
+from torchnorm.kernels.torch_backend import is_learning
 from torchnorm.kernels.torch_internals import is_readable, is_unwritten
 from torchnorm.normalizers.state import decode_setting
 
@@ -36,10 +37,12 @@ class Alerts:
         self.skips_loaded = 0.0  # those came with a file, and were reported where they happened
         self.wrappers: tuple[weakref.ref[object], ...] = ()  # those that hand out the output
         self.uses = 0  # calls that normalized without learning
+        self.may_be_blank = True  # until a call finds that it is not
+        self._blank_batches = 0
 
     def start_over(self, skipped: Tensor) -> None:
         self.given.clear()
-        self.uses = 0
+        self.uses, self.may_be_blank, self._blank_batches = 0, True, 0
         self.skips_loaded = float(skipped.sum()) if is_readable(skipped) else 0.0
 
     def set_applied_by(self, wrapper: object, applying: bool) -> None:
@@ -103,6 +106,32 @@ class Alerts:
                 "use torchnorm.tie(online, target).",
                 stacklevel=5,
             )
+
+    def note_use_while_blank(self, buffers: Buffers, may_be_training: bool) -> None:
+        """One batch with gradients on may only be finding out a network's shapes. Two train it."""
+        count = buffers["running_count"]
+        if not (count.is_cpu or is_unwritten(count)) or (count.is_cpu and count.numpy().any()):
+            self.may_be_blank = False
+        elif may_be_training and is_learning(count, buffers["settings"], buffers["pause_depth"]):
+            self._blank_batches += 1
+            if self._blank_batches == 2:
+                self.may_be_blank = False
+                self.given.warn(
+                    "blind",
+                    f"This {self.owner} has no data yet, so it only clips, and a network that is "
+                    "trained on its output may see nothing but the limits. Call update() on the "
+                    "first observations before the first gradient step.",
+                    stacklevel=7,
+                )
+
+    def warn_about_stacked_copies(self) -> None:
+        self.given.warn(
+            "stacked",
+            f"This {self.owner} is being trained under vmap with stacked copies of its statistics, "
+            "as tensordict.from_modules makes them. update() does not reach those, so they go "
+            "stale. Keep one normalizer outside the stacked networks, and give them its output.",
+            stacklevel=7,
+        )
 
     def warn_if_blank(self, count: Tensor) -> None:
         # Reading a GPU's count is a host sync, so it is done only if nothing ever wrote to it.

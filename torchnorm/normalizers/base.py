@@ -266,6 +266,19 @@ def blank_buffers(norm: Normalizer) -> dict[str, Tensor]:
     return {name: torch.full_like(norm.get_buffer(name), v) for name, v in norm.LEARNED.items()}
 
 
+def is_blank(module: nn.Module) -> bool:
+    """Whether none of its normalizers has had data. A library's tiny starting count is none.
+
+    This reads the statistics, and says False where they cannot be read.
+    """
+    return all(
+        is_readable(norm.running_count)
+        and bool(norm.running_count.max() < 1)
+        and not norm.get_buffer("running_mean").any()
+        for norm in normalizers_in(module)
+    )
+
+
 def normalizers_in(module: nn.Module) -> list[Normalizer]:
     """Each normalizer that has state of its own, once."""
     return [m for m in module.modules() if isinstance(m, Normalizer) and m._buffers]

@@ -7,7 +7,6 @@ converts them only if the first ones needed that.
 
 from __future__ import annotations  # Dynamo in torch 2.4 cannot evaluate an inner function's
 
-import itertools
 import math
 import types
 from typing import Any, NamedTuple
@@ -235,13 +234,23 @@ def check_out_memory(out: Tensor, x: Any) -> None:
 
 def check_entries_apart(outs: dict[Path, Tensor], inputs: dict[Path, Any]) -> None:
     """One entry's result must not land on another's input or result."""
-    for path, other in itertools.permutations(outs, 2):
-        out = outs[path]
-        if is_readable(out) and (_overlap(out, inputs[other]) or _overlap(out, outs[other])):
-            raise ValueError(f"out{path_text(path)} overlaps the entry {path_text(other)}.")
+    if not all(map(is_readable, outs.values())):
+        return
+    places: list[tuple[tuple[int, int], Path, Values, bool]]
+    places = [(_span(out), path, out, True) for path, out in outs.items()]
+    arrays = {path: x for path, x in inputs.items() if isinstance(x, Tensor | np.ndarray)}
+    places += [(_span(x), path, x, False) for path, x in arrays.items()]
+    reaching: list[tuple[int, Path, Any, bool]] = []  # those whose memory goes on past `start`
+    for (start, stop), path, values, is_out in sorted(places, key=lambda place: place[0]):
+        reaching = [earlier for earlier in reaching if earlier[0] > start]
+        for _, other, other_values, is_other_out in reaching:
+            if other != path and (is_out or is_other_out) and _overlap(values, other_values):
+                out, entry = (path, other) if is_out else (other, path)
+                raise ValueError(f"out{path_text(out)} overlaps the entry {path_text(entry)}.")
+        reaching.append((stop, path, values, is_out))
 
 
-def _overlap(out: Tensor, other: Any) -> bool:
+def _overlap(out: Values, other: Any) -> bool:
     if not isinstance(other, Tensor | np.ndarray):
         return False
     (start, stop), (other_start, other_stop) = _span(out), _span(other)

@@ -1,9 +1,11 @@
 """Observation normalization."""
 
+import math
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, ClassVar, cast
 
+import torch
 from torch import Tensor
 
 from torchnorm.kernels import torch_backend
@@ -244,6 +246,12 @@ class ObsNorm(RunningMeanStd):
         return [
             leaf for key, name in self._names.items() for leaf in entries[name].leaves((*path, key))
         ]
+
+    def _note_use_while_blank(self, x: Any) -> None:
+        is_batch = isinstance(x, Tensor) and x.numel() > math.prod(self._shape)
+        self.alerts.note_use_while_blank(
+            self._buffers, is_batch and self.training and torch.is_grad_enabled()
+        )
 
     def _run_entries(self, work: int, x: Any, mask: Any, out: Any) -> dict[Path, Any]:
         """Checks all entries before any learns, so that an error leaves every one unchanged."""

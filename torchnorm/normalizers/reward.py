@@ -1,6 +1,8 @@
 """Reward scaling."""
 
+import copy
 import math
+import weakref
 from typing import Any, ClassVar, cast
 
 import torch
@@ -17,6 +19,13 @@ from torchnorm.normalizers.returns import Returns, Subset
 from torchnorm.normalizers.stats import Moments
 
 _Arguments = tuple[Any, Any, Any, Any]  # a `RewardStep` as a bare tuple, which is quicker to make
+
+
+# Copies from before a normalizer's first step get its number of environments when it does, since
+# AveragedModel and target networks copy buffer onto buffer.
+_UNSIZED_COPIES: "weakref.WeakKeyDictionary[RewardNorm, weakref.WeakSet[RewardNorm]]" = (
+    weakref.WeakKeyDictionary()
+)
 
 
 class RewardNorm(Moments):
@@ -284,6 +293,16 @@ class RewardNorm(Moments):
     def _size_returns(self, size: int) -> None:
         with torch.inference_mode(False):
             self.register_buffer("returns", self.settings.new_zeros(size))
+            for twin in () if is_compiling() or not size else _UNSIZED_COPIES.pop(self, ()):
+                if not twin.returns.numel():
+                    twin.register_buffer("returns", twin.settings.new_zeros(size))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "RewardNorm":
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        if not self.returns.numel():
+            _UNSIZED_COPIES.setdefault(self, weakref.WeakSet()).add(twin)
+        return twin
 
     def _resize_for_load(self, state_dict: dict[str, Any], prefix: str) -> None:
         saved = state_dict[prefix + "returns"]

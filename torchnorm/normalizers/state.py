@@ -44,7 +44,9 @@ def encode_settings(**arguments: object) -> dict[int, float]:
     values = {}
     for name, argument in arguments.items():
         if name in _FLAGS:
-            values[_FLAGS[name]] = float(bool(argument))
+            values[_FLAGS[name]] = float(
+                argument if type(argument) is bool else options.flag(name, argument)
+            )
             continue
         setting = _SETTINGS[name]
         absent = argument is None and setting.none_is_zero

@@ -3,15 +3,17 @@
 import math
 from typing import Any, ClassVar, cast
 
+import torch
 from torch import Tensor
 
 from torchnorm.kernels import torch_backend
 from torchnorm.kernels.dispatch import Binder, Binding, describe
 from torchnorm.kernels.interface import EMIT, LEARN, ObservePlan
 from torchnorm.kernels.memory import check_buffers
+from torchnorm.kernels.torch_internals import is_readable, is_vmapped
 from torchnorm.normalizers.base import Normalizer, blank_buffers, learned_buffers, normalizers_in
 from torchnorm.normalizers.calls import Sample, check_out_memory, leading_shape, plan_observation
-from torchnorm.normalizers.inputs import as_tensor, output_dtype, read_values
+from torchnorm.normalizers.inputs import as_tensor, is_compiling, output_dtype, read_values
 from torchnorm.normalizers.state import check_entry, scaled_until
 from torchnorm.spaces import to_shape
 
@@ -68,9 +70,16 @@ class Moments(Normalizer):
         buffers, alerts = self._buffers, self.alerts  # a module's attributes are slow to reach
         binding = self._binder.bind(buffers, alerts)
         if not binding.is_pinned:
+            if work == EMIT and not is_compiling() and self.training and torch.is_grad_enabled():
+                if is_vmapped(binding.state.mean):
+                    alerts.warn_about_stacked_copies()
+                elif alerts.may_be_blank and is_readable(binding.state.mean):
+                    self._note_use_while_blank(x)
             return self._new_plan(binding, work, x, mask, out)
         if not work & LEARN:
             alerts.count_use(buffers)
+            if alerts.may_be_blank and work == EMIT:
+                self._note_use_while_blank(x)
         is_alone = mask is None and out is None
         if is_alone and (kept := binding.latest.get(work)) and kept.suits(x):
             return kept.plan
@@ -83,6 +92,9 @@ class Moments(Normalizer):
         if out is not None:
             check_out_memory(out, x)
         return kept.plan
+
+    def _note_use_while_blank(self, x: Any) -> None:
+        self.alerts.may_be_blank = False  # only observations are lost without statistics
 
     def _new_plan(self, binding: Binding, work: int, x: Any, mask: Any, out: Any) -> ObservePlan:
         sample, owner = self.sample(), type(self).__name__

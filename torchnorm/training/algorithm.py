@@ -125,6 +125,10 @@ class Algorithm(abc.ABC, Generic[AgentT, ConfigT]):
         """The file of a run of `steps` had none. Returns how many new ones learning waits for."""
         return 0
 
+    def why_nothing_was_learned(self) -> str | None:
+        """At the end of a run: a reason that `steps_before_learning` could not foresee."""
+        return None
+
     def anneals(self) -> bool:
         return self.config.anneal_lr
 

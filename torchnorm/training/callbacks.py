@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import itertools
 import math
-import os
 import statistics
 import sys
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tqdm import tqdm
@@ -19,6 +19,9 @@ from torchnorm.training.checkpoint import agent_sections
 
 if TYPE_CHECKING:
     from torchnorm.training.trainer import Trainer
+
+
+MOST_CUTS = 0.05  # with more, the whole episodes are only those that the simulator survived
 
 
 class Callback:
@@ -73,6 +76,7 @@ class SaveBest(Callback):
     """Saves the agent whenever its return is the best so far. A resumed run remembers the best.
 
     With `eval_every` it goes by the evaluations, and otherwise by the trainer's `mean_return`.
+    It saves nothing if a NaN has cut off an evaluation's episode, or over 5% of those in training.
 
     Args:
         path: The file for the agent.
@@ -84,7 +88,7 @@ class SaveBest(Callback):
 
     def __init__(self, path: files.FilePath, *, overwrite: bool = False) -> None:
         self.best_return = -math.inf
-        self._path, self._overwrite = files.resolved(path), overwrite
+        self._path, self._overwrite = files.resolved(path), options.flag("overwrite", overwrite)
 
     def on_start(self, trainer: Trainer) -> None:
         """If `trainer` was resumed, read the best return so far from the file."""
@@ -97,8 +101,8 @@ class SaveBest(Callback):
             raise FileExistsError(f"{self._path} exists. Choose another, or pass overwrite=True.")
 
     def on_update(self, trainer: Trainer, metrics: Mapping[str, float]) -> None:
-        """Without evaluations, go by the mean return of `trainer`. `metrics` is not used."""
-        if not trainer.config.eval_every:
+        """Without evaluations, go by the mean return of `trainer`, if `metrics` show few cuts."""
+        if not trainer.config.eval_every and metrics.get("charts/cut_share", 0) <= MOST_CUTS:
             self.on_evaluation(trainer, trainer.mean_return)
 
     def on_evaluation(self, trainer: Trainer, mean_return: float) -> None:
@@ -126,10 +130,10 @@ class SaveCheckpoints(Callback):
         keep: int | None = None,
         overwrite: bool = False,
     ) -> None:
-        self._folder, self._overwrite = files.resolved(folder), overwrite
+        self._folder, self._overwrite = files.resolved(folder), options.flag("overwrite", overwrite)
         self._every = options.count("every", every)
         self._keep = None if keep is None else options.count("keep", keep)
-        self._written: list[files.FilePath] = []
+        self._written: list[Path] = []
 
     def on_start(self, trainer: Trainer) -> None:
         """Refuse a folder with another run's checkpoints, unless `trainer` was resumed."""
@@ -144,7 +148,7 @@ class SaveCheckpoints(Callback):
             self._written.append(self._folder / f"step_{trainer.steps:09d}.pt")
             trainer.write_run(self._written[-1])
             if self._keep and len(self._written) > self._keep and trainer.rank == 0:
-                os.remove(self._written.pop(0))
+                self._written.pop(0).unlink(missing_ok=True)  # the user may have moved it
 
 
 class ProgressBar(Callback):

@@ -14,7 +14,7 @@ from torchnorm import files
 from torchnorm.agents.base import Agent, agent_content
 from torchnorm.checking.actors import AgentActor
 from torchnorm.checking.comparison import check_environment
-from torchnorm.checking.probe import Trace, make_probe
+from torchnorm.checking.probe import Trace, probe_sections
 from torchnorm.envs.record import record_of
 from torchnorm.envs.serial import SerialSource
 from torchnorm.envs.source import DIVERGED
@@ -56,8 +56,7 @@ def agent_sections(trainer: Trainer) -> dict[str, Any]:
     sections = {"agent": agent_content(trainer.agent)}
     if (trace := trainer.parts.recorder.trace()) is not None:
         try:
-            probe = make_probe(trace, AgentActor(trainer.agent), trainer.mean_return, True)
-            sections["probe"] = probe.to_plain()
+            sections |= probe_sections(trace, AgentActor(trainer.agent), trainer.mean_return, True)
         except Exception as error:  # training never calls a subclass's own forward
             warnings.warn(f"The file gets no probe: agent(obs) raised {error!r}.", stacklevel=2)
     return sections
@@ -90,6 +89,7 @@ def _own_state(trainer: Trainer) -> tuple[dict[str, object], dict[str, Tensor]]:
         "rewards": parts.algorithm.rewards.state_dict(),
         "recent_returns": list(parts.counters.recent_returns),
         "recent_lengths": list(parts.counters.recent_lengths),
+        "recent_cuts": list(parts.counters.recent_cuts),
         "skipped_steps": trainer.skipped_steps,
         "position": position,
     }
@@ -112,6 +112,7 @@ def _restore_state(trainer: Trainer, content: dict[str, Any], trace: Trace | Non
     trainer.evaluations = list(saved["evaluations"])
     parts.counters.recent_returns.extend(own["recent_returns"])
     parts.counters.recent_lengths.extend(own["recent_lengths"])
+    parts.counters.recent_cuts.extend(own.get("recent_cuts", ()))
     parts.source.skipped_steps = own["skipped_steps"]
     parts.recorder.restore(trace, saved.get("recorder"))
     parts.algorithm.load_state_dict(saved["learner"])
@@ -150,6 +151,8 @@ def _restore_episodes(trainer: Trainer, own: dict[str, Any], trace: Trace | None
     with trainer.parts.randomness.forked():
         lost = source.load_state_dict(own["source"]) if own["source"] else []
     if not lost:
+        if doubt := source.doubt_after_restoring():
+            yield f"{doubt} {source.why_not_restored()}"
         return
     algorithm.end_episodes(lost)
     if 0 in lost:

@@ -5,10 +5,9 @@ import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import filelock
-
 from torchnorm import files
 from torchnorm.files import archive
+from torchnorm.files.atomic import hidden_stem, lock
 
 
 class OutFile:
@@ -47,16 +46,16 @@ class OutFile:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """The system drops the lock when the process dies, however it does."""
-        lock = filelock.FileLock(self.path.with_name(f".{self.path.name[:50]}.lock"), timeout=0)
+        """Without a lock, as on some clusters, each save still checks that the file is ours."""
         with contextlib.ExitStack() as held:
-            try:
-                held.enter_context(lock.acquire())
-            except filelock.Timeout:
+            is_free = None
+            with contextlib.suppress(OSError):  # saving names an unwritable folder
+                self.path.parent.mkdir(parents=True, exist_ok=True)
+                marker = self.path.with_name(f"{hidden_stem(self.path)}.lock")
+                is_free = lock(held.enter_context(open(marker, "ab")))
+            if is_free is False:
                 raise FileExistsError(
                     f"Another run is training into {self.name}. Stop it, or choose another file."
-                ) from None
-            except (OSError, NotImplementedError):
-                pass  # saving names an unwritable folder, and checks the file in any case
+                )
             self.require_ours()
             yield

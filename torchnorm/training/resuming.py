@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from torchnorm import files
+from torchnorm import files, options
 from torchnorm._compat.torch_internals import uncompiled
 from torchnorm.agents.base import Agent, agent_in, fix_weights, restore_agent, unpack
-from torchnorm.checking.probe import read_probe
+from torchnorm.checking.probe import probe_if_usable
 from torchnorm.envs import making
 from torchnorm.envs.making import MakeEnv
 from torchnorm.envs.record import difference, is_same, record_of
@@ -71,6 +71,8 @@ def resume(
         progress: Show a progress bar.
         distributed: Train together with all ranks of the default process group (PPO only).
     """
+    allow_other_env = options.flag("allow_other_env", allow_other_env)
+    overwrite = options.flag("overwrite", overwrite)
     content = archive.read(path)
     with files.blaming(path):
         if not archive.is_ours(content) or "trainer" not in content:
@@ -80,7 +82,8 @@ def resume(
         # Through the dataclass, so that a file can name hyperparameters and no other argument.
         config = dict(vars(kind.ALGORITHM.CONFIG(**saved["config"])))
         specs = loaded.actor_spec, loaded.action_spec
-        trace = read_probe(content["probe"], *specs).trace if "probe" in content else None
+        probe = probe_if_usable(content["probe"], *specs) if "probe" in content else None
+        trace = None if probe is None else probe.trace
     if total_timesteps is not None and total_timesteps < saved["steps"]:
         raise ValueError(
             f"total_timesteps is the length of the whole run, which is at step "

@@ -91,8 +91,7 @@ class Rollout(Storage):
 
     def restore(self, columns: Mapping[str, Tensor | Stored], position: int) -> None:
         data = self._allocate(columns["reward"].shape[0])
-        for name in self._types:
-            copy_into(data[name], columns[name])
+        copy_into(dict(data.items()), columns)
         steps = data.split(self._num_envs) if len(data) else []
         self._steps = [dict(step.items()) for step in steps]
 
@@ -131,7 +130,6 @@ class Replay(Storage):
         size = columns["reward"].shape[0]
         if not 0 <= position <= size <= self.capacity:
             raise ValueError("its replay buffer does not fit its buffer_size.")
-        for name, column in self.data[:size].items():
-            copy_into(column, columns[name])
+        copy_into(dict(self.data[:size].items()), columns)
         self.size.fill_(size)
         self._position.fill_(position)

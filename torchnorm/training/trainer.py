@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+import os
 import signal
 import statistics
 import threading
@@ -22,7 +23,7 @@ from torchnorm.envs import making
 from torchnorm.envs.batch import BatchSource
 from torchnorm.envs.making import MakeEnv
 from torchnorm.envs.serial import SerialSource
-from torchnorm.envs.source import DIVERGED, Episode, Source, seed_for, take_over
+from torchnorm.envs.source import DIVERGED, CutEpisode, Episode, Source, seed_for, take_over
 from torchnorm.training import checkpoint, setup
 from torchnorm.training.algorithm import AgentT, Algorithm, ConfigT
 from torchnorm.training.callbacks import Callback, ProgressBar, TensorBoard
@@ -42,6 +43,7 @@ class Counters:
         self.goal = 0  # the step at which the last `learn` was to end
         self.recent_returns: deque[float] = deque(maxlen=RECENT_EPISODES)
         self.recent_lengths: deque[int] = deque(maxlen=RECENT_EPISODES)
+        self.recent_cuts: deque[bool] = deque(maxlen=RECENT_EPISODES)  # of all that have ended
 
 
 @dataclasses.dataclass(frozen=True)
@@ -172,7 +174,7 @@ class Trainer(Generic[AgentT, ConfigT]):
 
     @property
     def mean_return(self) -> float:
-        """The mean raw return of this process's last 100 episodes; NaN before the first ends."""
+        """The mean raw return of this process's last 100 whole episodes; NaN before the first."""
         return statistics.fmean(self.parts.counters.recent_returns or [math.nan])
 
     @property
@@ -195,7 +197,8 @@ class Trainer(Generic[AgentT, ConfigT]):
     def learn(self: Self, steps: int | None = None) -> Self:
         """Train, and return the trainer. Several short calls give the same run as one long call.
 
-        Ctrl-C, SIGTERM and SIGHUP finish the step, save to `out`, and then take their usual effect.
+        Ctrl-C, SIGTERM and SIGHUP finish the step, save to `out`, run any handler of yours, and
+        then end the program.
 
         Args:
             steps: How many more steps to take, summed over all environments. By default all that
@@ -220,8 +223,11 @@ class Trainer(Generic[AgentT, ConfigT]):
                 counters.goal = min(goal, self.steps)
             self._report_episodes()
             self._save_to_out()
-        if signal := reason % _STOP_REQUEST or max(signals, default=0):
-            raise _exit_for(signal)
+        is_over = self.steps >= self.config.total_timesteps
+        if is_over and (cause := self.parts.algorithm.why_nothing_was_learned()):
+            warnings.warn(f"This run has learned nothing. {cause}", stacklevel=2)
+        if number := reason % _STOP_REQUEST or max(signals, default=0):
+            raise _exit_for(number)
         return self
 
     def stop(self) -> None:
@@ -329,6 +335,7 @@ class Trainer(Generic[AgentT, ConfigT]):
             "charts/mean_length": statistics.fmean(
                 self.parts.counters.recent_lengths or [math.nan]
             ),
+            "charts/cut_share": statistics.fmean(self.parts.counters.recent_cuts or [0]),
             "charts/skipped_steps": self.skipped_steps,
             "charts/steps_per_second": (self.steps - steps) / (now - start),
         }
@@ -343,10 +350,13 @@ class Trainer(Generic[AgentT, ConfigT]):
             self.write_run(self.parts.out.path, to_out=True)
 
     def _collect_episodes(self) -> None:
+        counters = self.parts.counters
         for episode in self.parts.source.finished_episodes():
-            self.parts.counters.recent_returns.append(episode.total_reward)
-            self.parts.counters.recent_lengths.append(episode.length)
-            self._unreported.append(episode)
+            counters.recent_cuts.append(is_cut := isinstance(episode, CutEpisode))
+            if not is_cut:
+                counters.recent_returns.append(episode.total_reward)
+                counters.recent_lengths.append(episode.length)
+                self._unreported.append(episode)
 
     def _restart_if_disturbed(self) -> None:
         if self.parts.source.is_disturbed:
@@ -378,15 +388,30 @@ class Trainer(Generic[AgentT, ConfigT]):
 
 @contextlib.contextmanager
 def _deferred_signals() -> Iterator[list[int]]:
-    """Yields the signals received so far. A second Ctrl-C is not held back."""
+    """Yields the signals received so far. A second Ctrl-C is not held back.
+
+    At the end, a handler of the user's gets its signal, as a cluster's requeue needs.
+    """
     received: list[int] = []
 
+    owner = os.getpid()
+
     def note(number: int, frame: object) -> None:
+        if os.getpid() != owner:  # a worker that was forked meanwhile must not outlive its end
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
         if number == signal.SIGINT and number in received:
             raise KeyboardInterrupt
         received.append(number)
 
+    def pass_on() -> None:
+        for number in dict.fromkeys(received):
+            handler = signal.getsignal(number)
+            if callable(handler) and handler is not signal.default_int_handler:
+                signal.raise_signal(number)
+
     with contextlib.ExitStack() as restore:
+        restore.callback(pass_on)
         if threading.current_thread() is threading.main_thread():
             for number in _signal_numbers():
                 previous = signal.signal(number, note)

@@ -9,6 +9,7 @@ import gymnasium as gym
 import torch
 from torch import nn
 
+from torchnorm import options
 from torchnorm.envs.simulators import simulator_of
 from torchnorm.envs.stack import core_of, layers, normalized_by, workers_have
 from torchnorm.normalizers.base import normalizers_in
@@ -65,7 +66,7 @@ class Normalizing(gym.utils.RecordConstructorArgs):
     ) -> Any:
         """Check a borrowed module, or return None if the wrapper must make its own."""
         self._update_running_mean = True
-        self._collect_only = collect_only
+        self._collect_only = collect_only = options.flag("collect_only", collect_only)
         self._is_borrowed = norm is not None
         if not collect_only and (other := normalized_by(self.env, what)):
             warnings.warn(
@@ -105,9 +106,9 @@ class Normalizing(gym.utils.RecordConstructorArgs):
             recorded["collect_only"] = True
         gym.utils.RecordConstructorArgs.__init__(self, **recorded)
 
-    def _reset_env(self, seed: Any, options: Any, env_ids: Any) -> Any:
+    def _reset_env(self, seed: Any, reset_options: Any, env_ids: Any) -> Any:
         chosen = {} if env_ids is None else {"env_ids": env_ids}  # as in mjlab and Isaac Lab
-        return self.env.reset(seed=seed, options=options, **chosen)
+        return self.env.reset(seed=seed, options=reset_options, **chosen)
 
     def _start_using(self) -> None:
         """Called from `reset`: an error in a worker's constructor would not reach the user."""
@@ -137,7 +138,7 @@ class Normalizing(gym.utils.RecordConstructorArgs):
 
     @update_running_mean.setter
     def update_running_mean(self, setting: bool) -> None:
-        self._update_running_mean = bool(setting)
+        self._update_running_mean = options.flag("update_running_mean", setting)
 
 
 def find_normalizers(env: Any) -> nn.ModuleDict:

@@ -39,7 +39,7 @@ class ObservationNormalizing(Normalizing):
         normalized_space = _normalized_space(space, norm, "The observation space")
         self._obs_norm: ObsNorm = norm
         self._install(norm, {"epsilon": epsilon, "clip": clip})
-        if collect_only:
+        if self._collect_only:
             return
         self.observation_space = normalized_space
         if self._envs is not None:

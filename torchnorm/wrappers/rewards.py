@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchnorm.envs.simulators import Autoreset, reset_mask, simulator_of
+from torchnorm.envs.simulators import FINAL_OBS_KEYS, Autoreset, reset_mask, simulator_of
 from torchnorm.normalizers.inputs import as_tensor
 from torchnorm.normalizers.returns import GYMNASIUM_RULE, OWN_RULE, Returns
 from torchnorm.normalizers.reward import RewardNorm
@@ -17,7 +17,7 @@ _ndarray = np.ndarray
 
 
 class RewardNormalizing(Normalizing):
-    _has_filler_steps = False  # for the single wrappers that release 1 pickled
+    _has_filler_steps = _is_mode_assumed = False  # for the wrappers in older pickles
 
     def _set_up(
         self, gamma: float, epsilon: float, clip: float | None, norm: Any, collect_only: bool
@@ -39,6 +39,7 @@ class RewardNormalizing(Normalizing):
         simulator = simulator_of(self.env)
         envs, autoreset = (simulator.num_envs, simulator.autoreset()) if simulator else (1, None)
         same_step = autoreset is Autoreset.SAME_STEP
+        self._is_mode_assumed = simulator is not None and simulator.known_autoreset() is None
         self._has_filler_steps = autoreset is Autoreset.NEXT_STEP
         self._returns = Returns(np.zeros(envs), GYMNASIUM_RULE | (OWN_RULE if same_step else 0))
         self._stepping: Any = None  # rows whose next step is a real one; None for all
@@ -95,6 +96,10 @@ class RewardNormalizing(Normalizing):
 
     def _step_batch(self, actions: Any) -> Any:
         obs, reward, terminated, truncated, info = self.env.step(actions)
+        if self._is_mode_assumed and any(info.get(key) is not None for key in FINAL_OBS_KEYS):
+            # Only a simulator that has reset already needs to give last observations.
+            self._is_mode_assumed = self._has_filler_steps = False
+            self._returns.rule, self._stepping = GYMNASIUM_RULE | OWN_RULE, None
         reward = self._scale(reward, terminated, truncated)
         if self._has_filler_steps:
             self._stepping = _still_running(terminated, truncated)

@@ -112,9 +112,9 @@ def _hidden(layers: list[Layer]) -> list[int]:
     return [len(layer.bias) for layer in layers[:-1]]
 
 
-def _per_action(log_std: Tensor) -> Tensor:
-    """gSDE keeps a matrix, one row per feature."""
-    return log_std.mean(0) if log_std.ndim == 2 else log_std
+def _per_action(log_std: Tensor, actions: int) -> Tensor:
+    """gSDE keeps a matrix with a row per feature. Without `full_std` all actions share a column."""
+    return (log_std.mean(0) if log_std.ndim == 2 else log_std).expand(actions)
 
 
 def convert_actor_critic(weights: Weights, layout: Layout, has_box_actions: bool) -> Converted:
@@ -122,7 +122,7 @@ def convert_actor_critic(weights: Weights, layout: Layout, has_box_actions: bool
     trunk = weights.take_layers("mlp_extractor.shared_net")
     shared = weights.take_encoder("features_extractor", layout)
     state: ByName = {}
-    sizes = {}
+    sizes, outputs = {}, {}
     for role, extractor, body, head in (
         ("actor", "pi_features_extractor", "mlp_extractor.policy_net", "action_net"),
         ("critic", "vf_features_extractor", "mlp_extractor.value_net", "value_net"),
@@ -130,9 +130,9 @@ def convert_actor_critic(weights: Weights, layout: Layout, has_box_actions: bool
         encoder = weights.take_encoder(extractor, layout) if weights.has(extractor) else shared
         layers = trunk + weights.take_layers(body) + weights.take_layers(head)
         state |= _under(role, encoder | _mlp("layers", layers))
-        sizes[role] = _hidden(layers)
+        sizes[role], outputs[role] = _hidden(layers), len(layers[-1].bias)
     if has_box_actions:
-        state["actions.log_std"] = _per_action(weights.take("log_std"))
+        state["actions.log_std"] = _per_action(weights.take("log_std"), outputs["actor"])
     return Converted(state, {"hidden_sizes": sizes["actor"], "critic_sizes": sizes["critic"]})
 
 
@@ -165,7 +165,7 @@ def _gaussian_actor(weights: Weights, uses_sde: bool) -> list[Layer]:
     """Our last layer gives the means and the log standard deviations together."""
     body, (mean,) = weights.take_layers("actor.latent_pi"), weights.take_layers("actor.mu")
     if uses_sde:
-        log_std = _per_action(weights.take("actor.log_std")).expand_as(mean.bias)
+        log_std = _per_action(weights.take("actor.log_std"), len(mean.bias))
         spread = Layer(torch.zeros_like(mean.weight), log_std)
     else:
         (spread,) = weights.take_layers("actor.log_std")

@@ -3,6 +3,7 @@
 import abc
 import copy
 import dataclasses
+import warnings
 from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 
 import torch
@@ -19,6 +20,7 @@ from torchnorm.training.ranks import Ranks
 from torchnorm.training.storage import Columns, Replay
 
 UPDATES_PER_CYCLE = 100
+MANY_ENVS = 32
 WARM_UPS_PER_HANDOVER = 5  # how long an imported critic keeps a say, in warm-ups
 
 
@@ -49,7 +51,7 @@ class OffPolicyConfig(Config):
     )
     """Train after this many steps of every environment, or after each episode."""
     gradient_steps: int | None = hyperparameter(None, options.count)
-    """How many gradient steps it takes each time that it trains. None is one per new step."""
+    """How many gradient steps it takes each time that it trains. None is one per new transition."""
     save_replay: bool = True
     """Keep the replay buffer in the file. Without it a resumed run is not exact."""
 
@@ -91,6 +93,13 @@ class OffPolicy(Algorithm[AgentT, ConfigT]):
         super().__init__(agent, config, ranks, generator)
         if self.ranks.size > 1:
             raise ValueError(f"{self.NAME.upper()} trains in one process. PPO can use several.")
+        if config.gradient_steps is None and config.num_envs >= MANY_ENVS:
+            warnings.warn(
+                f"{self.NAME.upper()} takes one gradient step for each new transition, which is "
+                f"{config.num_envs} for each step of these environments. Set gradient_steps=; "
+                "SB3's default is 1.",
+                stacklevel=3,
+            )
         self.storage = Replay(agent.obs_spec, self._empty_actions(1)[0], config.buffer_size)
         self.targets = nn.ModuleDict({n: copy.deepcopy(getattr(agent, n)) for n in self.TARGETS})
         self.targets.requires_grad_(False).eval()
@@ -105,7 +114,7 @@ class OffPolicy(Algorithm[AgentT, ConfigT]):
         }
         self.counts = dict.fromkeys(self._COUNTERS, 0)
         self.counts["random_steps"] = config.learning_starts
-        self.counts["waiting_steps"] = min(config.learning_starts, config.buffer_size)
+        self.counts["waiting_steps"] = config.learning_starts
         self._policy = self._for_acting(self._explore)
         self._compute_policy = self._compiled(self._policy_gradients)
         self._compute_critic = self._compiled(self._critic_gradients)
@@ -170,8 +179,8 @@ class OffPolicy(Algorithm[AgentT, ConfigT]):
 
     def _refill(self, steps: int) -> int:
         """A trained agent would lose much by learning from few transitions, or random ones."""
-        steps = max(steps, self.config.learning_starts, self.counts["waiting_steps"])
         steps = min(steps, self.config.buffer_size)
+        steps = max(steps, self.config.learning_starts, self.counts["waiting_steps"])
         self.counts |= {"waiting_steps": steps, "unlearned_steps": 0}
         return steps
 
@@ -208,7 +217,15 @@ class OffPolicy(Algorithm[AgentT, ConfigT]):
         return unlearned >= every * self.config.num_envs
 
     def steps_before_learning(self) -> int:
-        return self.counts["waiting_steps"]
+        every, envs = self.config.train_every, self.config.num_envs
+        if self.counts["updates"] or every == "episode":
+            return self.counts["waiting_steps"]
+        return max(self.counts["waiting_steps"] - envs, 0) + every * envs
+
+    def why_nothing_was_learned(self) -> str | None:
+        if self.counts["updates"] or self.config.train_every != "episode":
+            return None
+        return 'It has train_every="episode", and no episode ended after learning_starts.'
 
     def unlearned_steps(self) -> int:
         return self.counts["unlearned_steps"]

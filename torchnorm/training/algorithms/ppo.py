@@ -14,6 +14,7 @@ from torchnorm.agents import PPOAgent
 from torchnorm.agents.networks import call
 from torchnorm.agents.policy import OPTIONS
 from torchnorm.envs.source import Transition
+from torchnorm.normalizers.base import is_blank
 from torchnorm.training.algorithm import Algorithm
 from torchnorm.training.config import Config, hyperparameter
 from torchnorm.training.optim import LEAST_ROWS, LargeBatches
@@ -129,6 +130,10 @@ class PPOAlgorithm(Algorithm[PPOAgent, PPOConfig]):
         if self.config.adaptive_kl is None:
             self._schedule(progress)
         raw_obs = self.storage.observations(rollout, "obs")
+        # Statistics without data only clip, which can leave the networks nothing to learn from.
+        learns_first = agent.obs_norm is not None and is_blank(agent.obs_norm)
+        if learns_first:
+            self._update_statistics(raw_obs, rollout["valid"])
         rows = len(rollout) // self.config.num_minibatches
         is_large = self.device.type == "cpu" and rows >= LEAST_ROWS
         with torch.no_grad(), LargeBatches() if is_large else nullcontext():
@@ -137,12 +142,15 @@ class PPOAlgorithm(Algorithm[PPOAgent, PPOConfig]):
         is_large = is_large and not self.config.compile
         with self._training_mode(), LargeBatches() if is_large else nullcontext():
             metrics |= self._optimize(inputs, samples)
-        # Only now: statistics that moved earlier would move the probability ratio away from 1.
-        if agent.obs_norm is not None:
-            agent.obs_norm.update(raw_obs, rollout["valid"])
-        self.ranks.sync(agent)
+        if not learns_first:  # the policy must be the one that acted, so that the ratio starts at 1
+            self._update_statistics(raw_obs, rollout["valid"])
         self.ranks.share_buffers(agent)
         return {**metrics, "charts/learning_rate": self.learning_rate}
+
+    def _update_statistics(self, raw_obs: Any, valid: Tensor) -> None:
+        if self.agent.obs_norm is not None:
+            self.agent.obs_norm.update(raw_obs, valid)
+        self.ranks.sync(self.agent)
 
     def _prepare_samples(
         self, rollout: TensorDict, actor_input: Any, critic_input: Any

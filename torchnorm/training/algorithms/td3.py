@@ -34,6 +34,7 @@ class TD3Config(OffPolicyConfig):
 class TD3Algorithm(OffPolicy[TD3Agent, TD3Config]):
     NAME, CONFIG, AGENT = "td3", TD3Config, TD3Agent
     TARGETS = ("actor", "critic")
+    _last_actor_loss: Tensor | None = None  # a cycle may end on a step that leaves the actor alone
 
     def _explore(self, obs: Any, noise: Tensor) -> Tensor:
         action = self.agent.actor_output(obs).tanh()
@@ -59,11 +60,13 @@ class TD3Algorithm(OffPolicy[TD3Agent, TD3Config]):
 
     def learn_from(self, batch: Batch) -> dict[str, Tensor]:
         noise = self._noise(len(batch.reward))
-        metrics = {"losses/critic_loss": self._train_critic(batch, noise)}
+        critic_loss = self._train_critic(batch, noise)
         if self.counts["updates"] % self.config.policy_delay == 0:
-            metrics["losses/actor_loss"] = self._train_policy(batch.obs)
+            self._last_actor_loss = self._train_policy(batch.obs)
             self._move_targets()
-        return metrics
+        if self._last_actor_loss is None:
+            self._last_actor_loss = torch.full_like(critic_loss, torch.nan)
+        return {"losses/critic_loss": critic_loss, "losses/actor_loss": self._last_actor_loss}
 
 
 class TD3(Trainer[TD3Agent, TD3Config]):
