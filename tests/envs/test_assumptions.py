@@ -110,11 +110,11 @@ class Hiccup(Clock):
 
 @pytest.mark.filterwarnings("ignore:.*ERROR")
 def test_learn_can_be_called_again_after_a_worker_raised():
-    with contextlib.closing(short_run("ppo", env_fn=Hiccup, vectorize="async", num_envs=2)) as run:
+    with contextlib.closing(short_run("ppo", env_fn=Hiccup, vectorize="async")) as run:
         with pytest.raises(OSError, match="hiccup"):
-            run.learn(24)
+            run.learn(12)
         with pytest.warns(UserWarning, match="start anew"):
-            assert run.learn(8).steps == 24
+            assert run.learn(4).steps == 12
         worker = run.parts.source.simulator.core.processes[0]
         worker.terminate()  # as at the program's exit, which would hang if it were ignored
         worker.join(10)

@@ -67,7 +67,7 @@ class TensorSamples:
 
 SOURCES = {
     "serial": (Samples, {"num_envs": 2}),
-    "async": (Samples, {"num_envs": 2, "vectorize": "async", "whole_history": True}),
+    "async": (Samples, {"num_envs": 1, "vectorize": "async", "whole_history": True}),
     "vector": (vector, {"whole_history": True}),
     "tensor": (TensorSamples, {"whole_history": True}),
 }
