@@ -99,13 +99,11 @@ def walker():
     return gym.make("BipedalWalker-v3", max_episode_steps=20)
 
 
-@pytest.mark.parametrize(
-    "env_fn,cause", [(Curriculum, "total_steps"), (walker, "Box2D|did not return")]
-)
+@pytest.mark.parametrize("env_fn,cause", [(Curriculum, "total_steps"), (walker, "Box2D")])
 @pytest.mark.parametrize("whole_history", [False, True])
 def test_a_resume_that_may_hide_another_state_says_so(env_fn, cause, whole_history, tmp_path):
     torchnorm.save(
-        short_run("ppo", env_fn=env_fn, whole_history=whole_history).learn(41), tmp_path / "run"
+        short_run("ppo", env_fn=env_fn, whole_history=whole_history).learn(21), tmp_path / "run"
     )
     with warnings.catch_warnings() if whole_history else pytest.warns(UserWarning, match=cause):
         warnings.filterwarnings("error" if whole_history else "always", ".*not exact")

@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, SupportsFloat
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -91,7 +91,7 @@ def _check_settings(values: Sequence[float]) -> None:
 
 
 def _checked(name: str, argument: object) -> float:
-    if isinstance(argument, bool) or not isinstance(argument, SupportsFloat):
+    if isinstance(argument, bool) or not hasattr(argument, "__float__"):
         raise TypeError(f"{name} must be a number, got {argument!r}")
     try:
         return _SETTINGS[name].rule(name, float(argument))
