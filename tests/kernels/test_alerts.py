@@ -12,7 +12,7 @@ from torchnorm import ObsNorm, RewardNorm, ValueNorm
 from torchnorm.kernels import torch_backend
 from torchnorm.normalizers import alerts
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error", "ignore:.*has no data yet")
 KINDS = [lambda: ObsNorm(()), RewardNorm, ValueNorm]
 
 

@@ -10,8 +10,7 @@ from tests.support.absent_gpu import TARGETS, compile_launch, resources
 from tests.support.planted import plant_fault
 from torchnorm import ObsNorm, RewardNorm
 from torchnorm.kernels import dispatch, triton_backend, triton_foreign, triton_launch
-from torchnorm.kernels.foreign import Foreign, MergeRule
-from torchnorm.normalizers.stats import Moments
+from torchnorm.kernels.foreign import BatchMoments, Foreign, MergeRule
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="swaps out Triton's driver")
 
@@ -44,7 +43,7 @@ def test_every_kernel_compiles(compile_for, target):
     ObsNorm(48)(torch.zeros(1, 48))
     RewardNorm().observe(torch.zeros(64), flags, flags, flags)
     RewardNorm().observe(torch.zeros(8192), False)
-    x, batch = torch.zeros(64, 48), Moments(*torch.zeros(3, 48).double())
+    x, batch = torch.zeros(64, 48), BatchMoments(*torch.zeros(3, 48).double())
     for state in Foreign(torch.tensor(0), *x[:3]), Foreign(torch.zeros(()).double(), *batch[:2]):
         like_skrl = state.std is None
         triton_foreign.plan_merge(64, state, MergeRule(like_skrl))(batch, state, state)

@@ -7,8 +7,7 @@ import triton
 from tests.support.absent_gpu import AbsentDriver
 from torchnorm import ObsNorm, RewardNorm
 from torchnorm.kernels import dispatch, triton_backend, triton_foreign, triton_launch, triton_tiling
-from torchnorm.kernels.foreign import Foreign, MergeRule
-from torchnorm.normalizers.stats import Moments
+from torchnorm.kernels.foreign import BatchMoments, Foreign, MergeRule
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="swaps out Triton's driver")
 LAUNCHED = []  # Triton keeps a kernel's first launcher for good
@@ -45,7 +44,10 @@ def test_a_cached_launch_passes_what_the_ordinary_one_does(ordinary):
     small, large, rewards, many = ObsNorm(17), ObsNorm(48), RewardNorm(), RewardNorm()
     row, x, done = torch.zeros(1, 17), torch.zeros(4096, 48), torch.ones(64, dtype=torch.bool)
     reward, more = torch.zeros(64), torch.zeros(8192)
-    batch, state = Moments(*torch.zeros(3, 48).double()), Foreign(torch.tensor(0), *x[:2].clone())
+    batch, state = (
+        BatchMoments(*torch.zeros(3, 48).double()),
+        Foreign(torch.tensor(0), *x[:2].clone()),
+    )
     merge = triton_foreign.plan_merge(4096, state, MergeRule())
     normalize = triton_foreign.plan_normalize(x, 48, True, 0.1, None)
 

@@ -55,6 +55,7 @@ def calls(rows):
     norm, entries, out = ObsNorm(48), ObsNorm({"a": 48, "b": 48}), torch.empty_like(x)
     rewards, values = RewardNorm(num_envs=rows), ValueNorm()
     rsl_rl, skrl = EmpiricalNormalization(48), RunningStandardScaler(48, device="cpu")
+    norm.running_count.fill_(1)  # without data, it would look whether it is being trained
     return {
         "norm(x)": lambda: norm(x),
         "update": lambda: norm.update(x),
