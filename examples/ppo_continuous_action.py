@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.distributions import Normal
 from tqdm import tqdm
 
+import torchnorm
 from torchnorm import ObsNorm, RewardNorm
 
 
@@ -26,6 +27,8 @@ class Args:
     """A gymnasium environment with Box observations and actions."""
     model: Path = Path("runs/ppo_continuous_action.pt")
     """Where the agent is saved, or loaded from."""
+    checkpoint: Path | None = None
+    """Keep the run in this file, and go on from it, with new episodes, if it exists."""
     eval_only: bool = False
     """Load the agent and evaluate it, without training."""
     eval_episodes: int = 5
@@ -98,10 +101,17 @@ def train(agent: Agent, args: Args) -> None:
     rewards, dones, advantages = torch.zeros((3, *grid), device=args.device)
     episode_return, recent_returns = np.zeros(args.num_envs), deque(maxlen=100)
     iterations = max(args.total_timesteps // rewards.numel(), 1)
-    progress = tqdm(total=iterations * rewards.numel(), unit="step")
-    next_obs, _ = envs.reset(seed=args.seed)
+    state = {"optimizer": optimizer, "iteration": 0}
+    if args.checkpoint and args.checkpoint.exists():
+        torchnorm.load(args.checkpoint, into=agent, state=state)
+        agent.reward_norm.reset_returns()
+    first = state["iteration"]
+    progress = tqdm(
+        initial=first * rewards.numel(), total=iterations * rewards.numel(), unit="step"
+    )
+    next_obs, _ = envs.reset(seed=args.seed + first * args.num_envs)
 
-    for iteration in range(iterations):
+    for iteration in range(first, iterations):
         optimizer.param_groups[0]["lr"] = args.learning_rate * (1 - iteration / iterations)
         with torch.no_grad():
             for step in range(args.num_steps):
@@ -147,6 +157,8 @@ def train(agent: Agent, args: Args) -> None:
         # Only now: statistics that moved earlier would move PPO's probability ratio away from 1.
         if iteration > 0:
             agent.obs_norm.update(obs)
+        if args.checkpoint:
+            torchnorm.save(agent, args.checkpoint, state=state | {"iteration": iteration + 1})
         if recent_returns:
             progress.set_postfix(mean_return=f"{np.mean(recent_returns):.0f}", refresh=False)
         progress.update(rewards.numel())

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.distributions import Normal
 from tqdm import trange
 
+import torchnorm
 from torchnorm import ObsNorm, RewardNorm
 
 
@@ -25,6 +26,10 @@ class Args:
     """A gymnasium environment with Box observations and bounded Box actions."""
     model: Path = Path("runs/sac_continuous_action.pt")
     """Where the agent is saved, or loaded from."""
+    checkpoint: Path | None = None
+    """Keep the whole run in this file, and go on from it if it exists."""
+    checkpoint_every: int = 5000
+    """Steps between saves. Each waits for the end of an episode."""
     eval_only: bool = False
     """Load the agent and evaluate it, without training."""
     eval_episodes: int = 10
@@ -100,9 +105,23 @@ def train(agent: Agent, args: Args) -> None:
     shapes = obs_shape, env.action_space.shape, (), obs_shape, ()
     replay = [torch.zeros(size, *shape, device=args.device) for shape in shapes]
     env.action_space.seed(args.seed)
-    obs, episode_return = env.reset(seed=args.seed)[0], 0.0
+    env.reset(seed=args.seed)
+    state = {
+        "step": 0,
+        "learner": [targets, log_alpha, actor_optimizer, critic_optimizer, replay],
+        "generators": [env.np_random, env.action_space.np_random],
+        "env": env.unwrapped if hasattr(env.unwrapped, "state_dict") else None,
+    }
+    if args.checkpoint and args.checkpoint.exists():
+        torchnorm.load(args.checkpoint, into=agent, state=state)
+    obs = None
 
-    for step in (progress := trange(args.total_timesteps, unit="step")):
+    for step in (progress := trange(state["step"], args.total_timesteps, unit="step")):
+        if obs is None:  # between two episodes, an environment has little state
+            if args.checkpoint and step >= state["step"] + args.checkpoint_every:
+                state["step"] = step
+                torchnorm.save(agent, args.checkpoint, state=state)
+            obs, episode_return = env.reset()[0], 0.0
         if step < args.learning_starts:
             action = env.action_space.sample()
         else:
@@ -116,7 +135,7 @@ def train(agent: Agent, args: Args) -> None:
         obs, episode_return = next_obs, episode_return + reward
         if terminated or truncated:
             progress.set_postfix(episode_return=f"{episode_return:.0f}", refresh=False)
-            obs, episode_return = env.reset()[0], 0.0
+            obs = None
         if step < args.learning_starts:
             continue
 

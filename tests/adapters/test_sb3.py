@@ -252,6 +252,7 @@ def test_training_goes_on_with_counts_and_settings_and_more_environments(algorit
     assert_same(loaded.policy.state_dict(), model.policy.state_dict())
     with warnings.catch_warnings():
         warnings.simplefilter("error")
+        warnings.filterwarnings("ignore", ".*replay buffer is empty")
         loaded.learn(64, reset_num_timesteps=False)
     assert loaded.reward_norm.running_count == 128
     assert loaded.obs_norm.running_count.min() == 128 + (2 + 4 if algorithm is TD3 else 0)

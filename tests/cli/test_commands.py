@@ -11,6 +11,7 @@ from tests.support.envs import Camera
 from tests.support.runs import as_tensors, observations, short_run
 from tests.support.truth import assert_close, assert_same
 from torchnorm.cli import main
+from torchnorm.cli.commands import COMMANDS
 
 SMALL = "--total-timesteps 300 --num-steps 64 --num-minibatches 2 --hidden-sizes 8 --no-progress"
 
@@ -181,6 +182,6 @@ def test_inspect_shows_how_the_system_differs(cli, monkeypatch):
 
 def test_every_command_has_help(cli):
     commands = [line[2:13].strip() for line in cli("--help").out.splitlines()[2:]]
-    assert len(commands) == 10
+    assert len(commands) == len(COMMANDS)
     for command in commands:
         assert f"usage: torchnorm {command}" in cli(f"{command} --help").out

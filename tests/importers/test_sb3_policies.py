@@ -242,5 +242,5 @@ def test_an_sbx_model_is_pointed_to_its_statistics(tmp_path):
     policy = base64.b64encode(b"\x80\x02csbx.tqc.policies\nTQCPolicy\n.").decode()
     with zipfile.ZipFile(tmp_path / "model.zip", "w") as archive:
         archive.writestr("data", json.dumps({"policy_class": {":serialized:": policy}}))
-    with pytest.raises(CheckpointError, match=r"of SBX.*statistics can still be imported"):
+    with pytest.raises(CheckpointError, match=r"of SBX.*from_sb3 reads the statistics"):
         agent_from_sb3(tmp_path / "model.zip")

@@ -8,7 +8,8 @@ import sys
 import pytest
 import torch
 
-from tests.support.processes import ROOT
+import torchnorm
+from tests.support.processes import ROOT, python
 from tests.support.truth import assert_same
 
 
@@ -52,3 +53,15 @@ def test_cleanrls_own_script_trains_saves_and_reloads(tmp_path, monkeypatch):
     assert loaded.reward_norm.running_count == 12288
     assert loaded.obs_norm.running_count[0] == 12288 + 2048  # the first rollout counts twice
     assert script["dones"].mean() < 1 / 20  # a random policy falls within about 8 steps
+    printed = python("-c", IN_A_FRESH_PROCESS).stdout.splitlines()[-1]
+    assert printed == str(torchnorm.evaluate(loaded.actor_mean, "InvertedPendulum-v4", 2).returns)
+
+
+IN_A_FRESH_PROCESS = """
+import gymnasium as gym, torch, torchnorm, ppo
+env = gym.make("InvertedPendulum-v4")
+envs = gym.vector.SyncVectorEnv([lambda: env])
+agent = ppo.Agent(envs)
+agent.load_state_dict(torch.load("agent.pt", map_location="cpu", weights_only=True))
+print(torchnorm.evaluate(agent.actor_mean, env, 2).returns)
+"""

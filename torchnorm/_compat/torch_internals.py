@@ -77,6 +77,10 @@ def write_count(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def validates_distributions() -> bool:
+    return bool(getattr(torch.distributions.Distribution, "_validate_args", True))
+
+
 def lerp_each(starts: list[Tensor], ends: list[Tensor], weight: float) -> None:
     torch._foreach_lerp_(starts, ends, weight)
 

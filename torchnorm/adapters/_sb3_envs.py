@@ -1,5 +1,6 @@
 """What a normalized SB3 model needs of environments and their spaces, and how it scales rewards."""
 
+import dataclasses
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,9 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 
+from torchnorm.agents.encoders import Layout
 from torchnorm.envs.stack import is_a, layers, normalized_by
+from torchnorm.importers.sb3.inputs import Preprocessing, entries_of_space, spec_of
 from torchnorm.normalizers.obs import ObsNorm
 from torchnorm.normalizers.reward import RewardNorm
 from torchnorm.spaces import path_text, to_spec
@@ -26,6 +29,23 @@ def require_raw(env: Any, what: str, role: str = "environment") -> None:
             f"The {role} has {wrapper}, so its {what} would be normalized twice. Remove that: "
             "a normalized model takes raw values."
         )
+
+
+def stacked_layout(obs_norm: ObsNorm, vec_normalize: Any, model: Any) -> Layout | None:
+    """How the model's frames lie, if it stacked them after `VecNormalize` had normalized them."""
+    entries, actions = entries_of_space(model.observation_space), spec_of(model.action_space)
+    try:
+        layout = (
+            Preprocessing(obs_norm, vec_normalize, True, None, lambda key: 0)
+            .inputs(entries, actions)
+            .layout
+        )
+    except ValueError:
+        return None
+    if layout[0].frames == 1:
+        return None
+    # The policy gets every image with its channels first.
+    return tuple(dataclasses.replace(r, frame_dim=-3) if r.channels_last else r for r in layout)
 
 
 def require_fit(obs_norm: ObsNorm, space: spaces.Space) -> None:

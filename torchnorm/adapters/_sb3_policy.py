@@ -20,7 +20,11 @@ def normalizing_extractors(policy: nn.Module) -> list[NormalizingExtractor]:
 
 
 def add_normalizers(
-    model: Any, norm_obs: bool, norm_obs_keys: list[str] | None, norm_reward: bool
+    model: Any,
+    norm_obs: bool,
+    norm_obs_keys: list[str] | None,
+    norm_reward: bool,
+    stacks: list[dict[str, Any]] | None = None,
 ) -> None:
     """Wraps the policy's extractors, and has `policy_kwargs` build the same when it is loaded.
 
@@ -34,6 +38,8 @@ def add_normalizers(
         "norm_obs_keys": keys_to_normalize(space, norm_obs_keys) if norm_obs else None,
         "norm_reward": norm_reward,
     }
+    if stacks:
+        arguments["stacks"] = stacks
     changes: dict[str, Any] = {
         "features_extractor_class": NormalizingExtractor,
         "features_extractor_kwargs": arguments,
@@ -58,6 +64,14 @@ def without_normalizers(policy_kwargs: dict[str, Any]) -> dict[str, Any]:
         "features_extractor_class": arguments["extractor_class"],
         "features_extractor_kwargs": arguments["extractor_kwargs"],
     }
+
+
+def require_same_kwargs(given: dict[str, Any], stored: dict[str, Any]) -> None:
+    """SB3's check of `load(policy_kwargs=)`, which allows for what `add_normalizers` adds."""
+    added = "features_extractor_class", "features_extractor_kwargs", "net_arch"
+    own = {k: v for k, v in without_normalizers(stored).items() if k in given or k not in added}
+    if given not in (own, stored):
+        raise ValueError(f"The given policy_kwargs, {given}, are not the stored ones, {own}.")
 
 
 def share_normalizers(model: Any) -> None:

@@ -11,8 +11,10 @@ from typing import Any
 from torch import Tensor
 
 from torchnorm.adapters._peers import importing
+from torchnorm.agents.encoders import Padding, Reading
 from torchnorm.normalizers.obs import ObsNorm
 from torchnorm.normalizers.reward import RewardNorm
+from torchnorm.spaces import to_spec
 
 with importing("stable_baselines3"):
     from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
@@ -23,7 +25,12 @@ class NormalizingExtractor(BaseFeaturesExtractor):
 
     The arguments only say what exists; eps, clips and gamma are in the normalizers' state.
     `reward_norm` takes no part in `forward`. It is here to be in the policy's `state_dict`.
+    `stacks` is the layout of a model that stacked frames after normalizing them.
+
+    It passes for the extractor inside it: it has its attributes, and loads its weights.
     """
+
+    _padding: Padding | None = None
 
     def __init__(
         self,
@@ -33,6 +40,7 @@ class NormalizingExtractor(BaseFeaturesExtractor):
         norm_obs: bool,
         norm_obs_keys: list[str] | None,
         norm_reward: bool,
+        stacks: list[dict[str, Any]] | None = None,
     ) -> None:
         extractor = extractor_class(observation_space, **extractor_kwargs)
         super().__init__(observation_space, extractor.features_dim)
@@ -40,11 +48,53 @@ class NormalizingExtractor(BaseFeaturesExtractor):
         self.obs_norm = ObsNorm(observation_space, keys=norm_obs_keys) if norm_obs else None
         self.reward_norm = RewardNorm() if norm_reward else None
         self.is_fed = False  # whether an algorithm updates the statistics
+        if stacks:
+            layout = tuple(Reading(**stack) for stack in stacks)
+            self._padding = Padding(to_spec(observation_space), layout)
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith("_") or "extractor" not in vars(self).get("_modules", ()):
+                raise
+        return getattr(self.extractor, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        modules = vars(self).get("_modules", {})
+        is_own = name in vars(self) or name in (*modules, "obs_norm", "reward_norm", "is_fed")
+        if not (is_own or name.startswith("_")) and hasattr(modules.get("extractor"), name):
+            setattr(self.extractor, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        given = [key.removeprefix(prefix) for key in state_dict if key.startswith(prefix)]
+        if given and not any(key.startswith(("obs_norm.", "reward_norm.")) for key in given):
+            # torch hands in a copy of the user's dict.
+            inner, own = self.extractor.state_dict().keys(), self.state_dict()
+            moved = {
+                f"{prefix}extractor.{k}": state_dict.pop(prefix + k) for k in given if k in inner
+            }
+            if moved:
+                state_dict |= moved
+                state_dict |= {
+                    prefix + k: v for k, v in own.items() if not k.startswith("extractor.")
+                }
+            if moved and self.obs_norm is not None:
+                warnings.warn(
+                    "These weights come without statistics, and here they get normalized "
+                    "observations. If they were trained on raw ones, pass norm_obs=False.",
+                    stacklevel=1,
+                )
+        super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def forward(self, observations: Any) -> Tensor:
         if self.obs_norm is None:
             return self.extractor(observations)
         normalized = self.obs_norm(observations)
+        if self._padding is not None:
+            normalized = self._padding.restore(observations, normalized)
         if isinstance(observations, dict):  # an extractor may rely on the order of the keys
             normalized = {key: normalized[key] for key in observations}
         return self.extractor(normalized)

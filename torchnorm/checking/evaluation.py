@@ -9,8 +9,6 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch import nn
-
 from torchnorm import options
 from torchnorm.agents.base import Agent
 from torchnorm.checking.actors import Act, Actor, Performance, actor_in, own_randomness
@@ -19,6 +17,8 @@ from torchnorm.envs.making import opened
 from torchnorm.envs.record import difference, record_of
 from torchnorm.envs.simulators import simulator_of
 from torchnorm.envs.source import CutEpisode, Episode
+from torchnorm.envs.stack import is_a
+from torchnorm.saving import module_of
 
 SUSPICIOUS_LENGTH = 50_000
 
@@ -41,7 +41,7 @@ class Evaluation:
 
 
 def evaluate(
-    agent: nn.Module | Act,
+    agent: Any,
     env: Any,
     episodes: int = 10,
     seed: int = 0,
@@ -55,9 +55,9 @@ def evaluate(
     that is called when an episode starts.
 
     Args:
-        agent: One of three things. A torchnorm agent. A module, which gets a batch of tensors and
-            returns actions, a Distribution, or logits for a Discrete space. Or a function from an
-            observation to an action.
+        agent: A torchnorm agent, an SB3 model, or the file of either. Or a module, which gets a
+            batch of tensors and returns actions, a Distribution, or logits for a Discrete space. Or
+            a function from an observation to an action.
         env: An id, an environment, or a function that makes one. There is a warning if it differs
             from the one that a torchnorm agent was trained on.
         episodes: How many to play. In a batch, the environments share them evenly.
@@ -69,7 +69,7 @@ def evaluate(
 
 
 def evaluate_watched(
-    agent: object,
+    agent: Any,
     env: Any,
     episodes: int,
     seed: int,
@@ -83,12 +83,19 @@ def evaluate_watched(
         raise TypeError("evaluate needs an environment, its id, or a function that makes one.")
     with contextlib.ExitStack() as cleanup:
         env = cleanup.enter_context(opened(env))
+        deterministic, agent = options.flag("deterministic", deterministic), module_of(agent)
+        samples_by_itself = policy is None and is_a(agent, "LivePolicy")
+        if samples_by_itself:
+            from torchnorm.importers.sb3.live import Predictions
+
+            policy = Predictions(agent, deterministic, env)
         actor = actor_in(env, agent, policy)
         _warn_about_mismatches(actor, env)
         cleanup.enter_context(actor.without_learning())
-        if not (deterministic := options.flag("deterministic", deterministic)):
+        if not deterministic:
             cleanup.enter_context(own_randomness(actor.device, seed))
-        moments = play(env, Performance(actor, deterministic), itertools.count(seed))
+        player = Performance(actor, deterministic or samples_by_itself)
+        moments = play(env, player, itertools.count(seed))
         simulator = simulator_of(env)
         played = _first_episodes(moments, episodes, simulator.num_envs if simulator else 1, watch)
     if cut := [i for i, episode in enumerate(played) if isinstance(episode, CutEpisode)]:

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from torchnorm import files
 from torchnorm.checking.actors import Act, Actor, Performance, actor_for, own_randomness
 from torchnorm.checking.columns import already_normalized
 from torchnorm.checking.comparison import check_environment
@@ -33,7 +32,7 @@ EPISODES, MAX_STEPS, MAX_VALUES = 10, 2000, 1 << 23  # it plays until the first 
 
 
 def verify(
-    path: files.FilePath,
+    path: Any,
     env: Any = None,
     *,
     into: nn.Module | None = None,
@@ -46,7 +45,7 @@ def verify(
     returns a report with `ok`, `findings`, `passed` and `unchecked`.
 
     Args:
-        path: A file from `torchnorm.save` or from a trainer.
+        path: A file from `torchnorm.save` or from a trainer, or an SB3 model, live or as its zip.
         env: An id, an environment, or a function that makes one. It is reset and stepped. By
             default the environment that the file names is made.
         into: A module to load the file into. It is needed for a module of your own, and for a
@@ -54,7 +53,7 @@ def verify(
         policy: What acts, if that is not the module's `forward`. It gets a batch of tensors.
     """
     return verify_saved(
-        read_saved(path, into, needs_module=policy is None, needs_probe=True), env, policy
+        read_saved(path, into, needs_module=policy is None, to_verify=True), env, policy
     )
 
 
@@ -82,12 +81,16 @@ def verify_saved(saved: Saved, env: Any, policy: Act | None) -> Report:
 def actor_of(saved: Saved, env: Any, policy: Act | None) -> Actor:
     if env is not None:
         require_known(env)
+    if type(saved.module) is nn.Module and policy is None and saved.specs:  # it cannot act
+        return Actor(saved.module, saved.module, *saved.specs)
     return actor_for(saved.module, policy, lambda: saved.specs or spaces_of(env))
 
 
 def verify_policy(saved: Saved, actor: Actor) -> Report:
     if saved.probe is None:
         return Report(unchecked=(f"The policy: {_NO_PROBE}.",))
+    if saved.why_no_policy:
+        return Report(unchecked=(f"The policy: {saved.why_no_policy}",))
     return _check_actions(saved.probe, actor)
 
 
@@ -104,7 +107,7 @@ def verify_environment(
     if saved.probe is None:
         reason = "the file has no probe"
     elif is_batched(env) or not saved.probe.trace.can_be_replayed:
-        reason = "a batch cannot be replayed"
+        reason = "a batch cannot be replayed, nor can steps without a seed"
     else:
         with own_randomness(actor.device):
             report = check_environment(saved.probe.trace, actor, env, recipe)

@@ -22,6 +22,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "verify": policies.verify,
     "inspect": inspecting.inspect,
     "export": policies.export,
+    "import": importing.import_file,
     "import-sb3": importing.import_sb3,
 }
 

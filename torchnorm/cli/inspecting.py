@@ -16,7 +16,8 @@ from torchnorm.files import archive
 from torchnorm.files.foreign import ForeignFile, entries_of
 from torchnorm.files.inert import class_name
 from torchnorm.files.kinds import TORCH_ZIPS, Kind, kind_of
-from torchnorm.importers.survey import Importable, model_in, statistics_in
+from torchnorm.importers.sb3.saved_model import SavedModel
+from torchnorm.importers.survey import Importable, model_in, statistics_in, unconverted_model
 from torchnorm.kernels import slots
 from torchnorm.normalizers.state import check_entry, decode_setting, padded
 from torchnorm.spaces import Spec
@@ -49,7 +50,18 @@ def inspect(file: File, /, json: bool = False, plot: Path | None = None) -> None
 def _summarize_file(path: Path) -> dict[str, Any]:
     with files.open_for_reading(path) as file:
         if (kind := kind_of(file)) is Kind.SB3_MODEL:
-            model: Any = model_in(path)
+            try:
+                model: Any = model_in(path)
+            except files.CheckpointError as refusal:
+                if "policy_class" not in SavedModel(file):
+                    raise
+                facts, found = unconverted_model(path)
+                summary = {
+                    "contents": "SB3 model",
+                    **facts,
+                    "not_importable": str(refusal.__cause__),
+                }
+                return _with_imports({**summary, "normalizers": {}}, found)
             summary = _summarize(model.result)
             inherited = model.result.inheritance["hyperparameters"]
             summary |= {"contents": model.what, "hyperparameters": inherited}

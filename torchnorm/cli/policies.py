@@ -65,7 +65,7 @@ def evaluate(
     """Play a saved policy, and say on stderr what has changed since it was saved.
 
     Args:
-        file: Any file that holds an agent, or a module with --policy.
+        file: Any file that holds an agent, an SB3 zip, or a module with --policy.
         env_id: By default the environment that the file records.
         env_fn: module:function that makes an environment of your own.
         episodes: How many to play.
@@ -140,7 +140,7 @@ def verify(
     The exit status is 0 if nothing was found, 3 for a finding, and 1 for an error.
 
     Args:
-        file: A file from `train` or `torchnorm.save`.
+        file: A file from `train` or `torchnorm.save`, or an SB3 zip.
         env_id: By default the environment that the file records.
         env_fn: module:function that makes an environment of your own.
         env_kwargs: A JSON object of arguments for the environment.
@@ -149,7 +149,7 @@ def verify(
         json: Print {"ok": ..., "findings": [...], "passed": [...], "unchecked": [...]}.
     """
     into, part = named_policy(policy)
-    saved = read_saved(file, into, needs_probe=True)
+    saved = read_saved(file, into, to_verify=True)
     report = verify_saved(saved, named_env(env_id, env_fn, env_kwargs, saved.record), part)
     if json:
         print(json_format.dumps({"ok": report.ok, **dataclasses.asdict(report)}, default=repr))
@@ -176,7 +176,7 @@ def export(
     The observations of the file's probe go along, with their actions.
 
     Args:
-        file: Any file that holds an agent, or a module with --policy.
+        file: Any file that holds an agent, an SB3 zip, or a module with --policy.
         out: Ends in .onnx, .pt2, or .pt for TorchScript.
         policy: module:function that returns your module, or it and the part that acts.
         batch_size: A fixed size for the batch, which is otherwise dynamic.

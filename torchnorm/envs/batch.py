@@ -11,9 +11,10 @@ from torch import Tensor
 
 from torchnorm.envs import source
 from torchnorm.envs.episode_log import EpisodeLog, Outcome
-from torchnorm.envs.own_state import OwnState, heap_tensor
+from torchnorm.envs.own_state import OwnState
 from torchnorm.envs.simulators import Autoreset, RawStep, Simulator
 from torchnorm.envs.source import MAX_ABS, Episode, Transition
+from torchnorm.files.plain_data import heap_tensor
 from torchnorm.normalizers.alerts import WarnedOnce
 from torchnorm.normalizers.inputs import as_tensor
 from torchnorm.spaces import Spec, assemble, pick

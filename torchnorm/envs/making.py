@@ -10,7 +10,7 @@ from typing import Any
 
 from torchnorm.envs.record import OPAQUE, Record, difference, record_of, record_text
 from torchnorm.envs.simulators import require_known
-from torchnorm.envs.stack import normalized_by
+from torchnorm.envs.stack import is_a, is_from, normalized_by
 
 MakeEnv = Callable[[], Any]
 
@@ -72,13 +72,22 @@ def opened(env: Any, record: Record | None = None) -> Iterator[Any]:
     None stands for the environment of `record`, and is refused if that cannot be made as it was.
     """
     if env is not None and not is_env_maker(env):
-        yield env
+        yield _playable(env)
         return
     made = make_registered(env) if isinstance(env, str) else (env or factory_for(record))()
     with contextlib.closing(made) if hasattr(made, "close") else contextlib.nullcontext():
+        made = _playable(made)
         if env is None and (complaint := difference(record, record_of(made))):
             raise ValueError(f"{complaint} Give the original with env_fn= or --env-fn.")
         yield made
+
+
+def _playable(env: Any) -> Any:
+    if not is_a(env, "VecEnv") or not is_from(env, "stable_baselines3"):
+        return env
+    from torchnorm.envs.sb3 import FirstOfVecEnv
+
+    return FirstOfVecEnv(env)
 
 
 @contextlib.contextmanager

@@ -2,7 +2,6 @@
 
 import warnings
 import zlib
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,10 +9,10 @@ import torch
 
 from torchnorm.envs.record import has_effect
 from torchnorm.envs.stack import core_of, is_from, layers
+from torchnorm.files.plain_data import decode_data, encode_data
 
 _METHODS = {"state_dict": "load_state_dict", "get_state_dict": "set_state_dict"}
 _SMALL_ARRAY = 4096
-_DTYPES = {str(kind): kind for kind in vars(torch).values() if isinstance(kind, torch.dtype)}
 
 
 class OwnState:
@@ -45,7 +44,7 @@ class OwnState:
         if self._get is None:
             return None
         try:
-            return _encode(self._get(), heap)
+            return encode_data(self._get(), heap)
         except (TypeError, NotImplementedError) as error:
             self._get = None
             warnings.warn(f"The environment's own state is not saved: {error}", stacklevel=2)
@@ -55,55 +54,8 @@ class OwnState:
         """Tensors that were not on the CPU go to `device`, or else to the environment's."""
         if saved is None or self._set is None:
             return False
-        self._set(_decode(saved, heap, device or self._device))
+        self._set(decode_data(saved, heap, device or self._device))
         return True
-
-
-def heap_tensor(heap: bytearray) -> torch.Tensor:
-    return torch.from_numpy(np.array(heap, np.uint8))
-
-
-def _encode(value: Any, heap: bytearray) -> tuple[str, Any]:
-    def placed(content: bytes) -> tuple[int, int]:
-        heap.extend(content)
-        return len(heap) - len(content), len(heap)
-
-    if isinstance(value, torch.Tensor):
-        if value.layout != torch.strided or value.is_quantized or value.is_nested:
-            raise TypeError("it holds a tensor that is not dense. Use to_dense().")
-        # A new one, since `contiguous` keeps odd strides of size 1, and lazy signs.
-        dense = torch.empty(value.shape, dtype=value.dtype, device="cpu").copy_(value.detach())
-        content = dense.view(-1).view(torch.uint8).numpy().tobytes()
-        # A generator's state must stay on the CPU, wherever the simulator runs.
-        kind = "tensor" if value.is_cpu else "device tensor"
-        return kind, (str(value.dtype), tuple(value.shape), *placed(content))
-    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
-        kind = "array" if isinstance(value, np.ndarray) else "scalar"
-        return kind, (value.dtype.str, value.shape, *placed(value.tobytes()))
-    if isinstance(value, Mapping):
-        return "dict", [(_encode(key, heap), _encode(item, heap)) for key, item in value.items()]
-    if type(value) in (list, tuple):
-        return type(value).__name__, [_encode(item, heap) for item in value]
-    if value is None or type(value) in (bool, int, float, str):
-        return "value", value
-    raise TypeError(f"it holds a {type(value).__name__}. Use tensors, arrays and plain values.")
-
-
-def _decode(saved: Any, heap: torch.Tensor, device: Any) -> Any:
-    kind, value = saved
-    if kind == "value":
-        return value
-    if kind == "dict":
-        return {_decode(key, heap, device): _decode(item, heap, device) for key, item in value}
-    if kind in ("list", "tuple"):
-        return (list if kind == "list" else tuple)(_decode(item, heap, device) for item in value)
-    dtype, shape, start, stop = value
-    content = heap[start:stop].clone()
-    if kind in ("array", "scalar"):
-        array = content.numpy().view(dtype).reshape(shape)
-        return array if kind == "array" else array[()]
-    tensor = content.view(_DTYPES[dtype]).reshape(shape)
-    return tensor.to(device) if kind == "device tensor" else tensor
 
 
 def visible_state(env: Any) -> dict[str, str]:

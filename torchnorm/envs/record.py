@@ -15,7 +15,7 @@ from torchnorm.envs.stack import is_a, is_from, layers
 
 Record = dict[str, Any]
 
-_WITHOUT_EFFECT = (
+WITHOUT_EFFECT = (
     "PassiveEnvChecker",
     "OrderEnforcing",
     "RecordEpisodeStatistics",
@@ -31,11 +31,13 @@ OPAQUE = "<opaque "
 
 def has_effect(layer: Any) -> bool:
     """False for the wrappers that only check or watch."""
-    return not is_a(layer, *_WITHOUT_EFFECT)
+    return not is_a(layer, *WITHOUT_EFFECT)
 
 
 def record_of(env: Any) -> Record:
     """A batch has the record of one of its environments, as far as that can be told."""
+    if is_a(env, "FirstOfVecEnv") and env.record is not None:
+        return dict(env.record)
     if (simulator := simulator_of(env)) is None:
         return _single_record(env)
     stack, core = layers(env), simulator.core
@@ -44,6 +46,20 @@ def record_of(env: Any) -> Record:
     with simulator.member() as one:
         record = _batch_record(core) if one is None else _single_record(one)
     return {**record, "wrappers": record["wrappers"] + wrappers}
+
+
+def record_of_spec(spec: Any) -> Record:
+    """For a registered environment without further wrappers."""
+    given = _unregistered_arguments(spec)
+    return {
+        "id": spec.id,
+        "class": spec.name,
+        "kwargs": {
+            name: _storable(value) for name, value in given.items() if name != "render_mode"
+        },
+        "max_episode_steps": spec.max_episode_steps,
+        "wrappers": [],
+    }
 
 
 def _batch_record(core: Any) -> Record:

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from torchnorm.envs import source
-from torchnorm.envs.own_state import OwnState, has_box2d_world, heap_tensor, visible_state
+from torchnorm.envs.own_state import OwnState, has_box2d_world, visible_state
 from torchnorm.envs.source import MAX_ABS, CutEpisode, Episode, Transition
+from torchnorm.files.plain_data import heap_tensor
 from torchnorm.normalizers.alerts import WarnedOnce
 from torchnorm.spaces import Spec, assemble, pick
 

@@ -1,17 +1,21 @@
 """Writes files that take raw observations and need no torchnorm to run."""
 
+import contextlib
 import copy
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.distributions import Distribution
+from torch.overrides import TorchFunctionMode
 
 from torchnorm import files, options
-from torchnorm._compat.torch_internals import uncompiled
+from torchnorm._compat.torch_internals import uncompiled, validates_distributions
 from torchnorm.agents.base import Agent
+from torchnorm.envs.stack import is_a
 from torchnorm.exporting import examples
 from torchnorm.exporting.baking import bake, drop_unused
 from torchnorm.exporting.description import describe, json_metadata
@@ -20,13 +24,14 @@ from torchnorm.exporting.signature import Names, Order, Signature
 from torchnorm.exporting.torch_formats import require_no_checkpoint, to_pt2, to_torchscript
 from torchnorm.normalizers.base import frozen
 from torchnorm.normalizers.obs import ObsNorm
+from torchnorm.saving import module_of
 from torchnorm.spaces import Spec, to_spec
 
 _WRITERS = {".onnx": to_onnx, ".pt2": to_pt2, ".pt": to_torchscript, ".jit": to_torchscript}
 
 
 def export(
-    module: nn.Module,
+    module: Any,
     path: files.FilePath,
     observation_space: Any = None,
     *,
@@ -44,7 +49,8 @@ def export(
     outputs are compared with the module's.
 
     Args:
-        module: An agent, an `ObsNorm`, or a module of yours that returns one or more tensors.
+        module: An agent, an SB3 model, or the file of either. Or an `ObsNorm`, or a module of yours
+            that returns one or more tensors.
         path: The suffix chooses the format: `.onnx`, `.pt2` for `torch.export`, or `.pt` or `.jit`
             for TorchScript.
         observation_space: The space or shape of the input. It is needed for a module of your own,
@@ -73,7 +79,7 @@ def export(
     if _WRITERS[suffix] is to_torchscript:
         require_no_checkpoint(path)
     metadata = json_metadata(metadata)
-    module = uncompiled(module)
+    module = uncompiled(module_of(module))
     signature = Signature(_input_spec(module, observation_space), input_names, batch_size)
     exact_real = [] if observations is None else examples.read_observations(observations, signature)
 
@@ -81,7 +87,7 @@ def export(
     exact_made_up = examples.around_the_statistics(reference, signature)
     made_up, real = map(examples.as_the_file_takes, (exact_made_up, exact_real))
     example = signature.example(made_up)
-    baked = bake(copy.deepcopy(reference))
+    baked = bake(_copy_of(reference))
     with frozen(reference), torch.no_grad():
         signature.name_outputs(reference(signature.observation(example)), output_names)
         drop_unused(baked, signature.observation(example))
@@ -96,11 +102,12 @@ def export(
         options.flag("flat_inputs", flat_inputs),
         opset,
     )
-    written = _WRITERS[suffix](order)
+    with _unchecked_distributions():
+        written = _WRITERS[suffix](order)
     with frozen(reference), torch.no_grad():
         for inputs in filter(None, (made_up, real)):
             examples.check(written.run, run_module, inputs, signature)
-    original = copy.deepcopy(module).cpu().eval()
+    original = _copy_of(module).cpu().eval()
     with frozen(original), torch.no_grad():
         run_original, exact = (
             examples.module_runner(original, signature),
@@ -114,13 +121,42 @@ def export(
 def _input_spec(module: nn.Module, observation_space: Any) -> Spec:
     if not isinstance(module, nn.Module):
         raise TypeError(f"export takes an nn.Module, got {type(module).__name__}.")
+    is_live = is_a(module, "LivePolicy")
+    if is_live and module.is_recurrent:
+        raise TypeError("A recurrent SB3 model cannot be exported: its memory would be lost.")
     if observation_space is not None:
         return to_spec(observation_space)
+    if is_live:
+        return to_spec(module.obs_spec)
     if isinstance(module, Agent):
         return module.actor_spec
     if isinstance(module, ObsNorm) and not module.entry_keys():
         return to_spec(module.sample().shape)
     raise TypeError(f"To export a {type(module).__name__}, give its observation_space.")
+
+
+class _WithoutGraphs(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return func(*args, **(kwargs or {}))
+
+
+def _copy_of(module: nn.Module) -> nn.Module:
+    """Also of one that still holds results of training, as SB3's policies do."""
+    with _WithoutGraphs():
+        return copy.deepcopy(module)
+
+
+@contextlib.contextmanager
+def _unchecked_distributions() -> Iterator[None]:
+    """Their checks of arguments branch on values, which no graph can."""
+    before = validates_distributions()
+    Distribution.set_default_validate_args(False)
+    try:
+        yield
+    finally:
+        Distribution.set_default_validate_args(before)
 
 
 def _in_float32(module: nn.Module) -> nn.Module:
@@ -130,4 +166,4 @@ def _in_float32(module: nn.Module) -> nn.Module:
             "float32 inputs, and its outputs differ from the module's by the rounding it avoids.",
             stacklevel=3,
         )
-    return copy.deepcopy(module).cpu().float().eval().requires_grad_(False)
+    return _copy_of(module).cpu().float().eval().requires_grad_(False)

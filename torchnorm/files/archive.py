@@ -1,7 +1,9 @@
 """torchnorm's own files: plain data with a version and checksums."""
 
+import base64
 import contextlib
 import hashlib
+import io
 import os
 import platform
 import sys
@@ -28,7 +30,7 @@ MARKER = "torchnorm_format"
 MAX_MEMBERS = 100_000
 _NOT_SAVED_BY_TORCH = "it was not written by torch.save or torchnorm.save."
 _OF_ANOTHER_KIND = {
-    Kind.SB3_MODEL: "it is a zip file, but not torch.save's. For SB3 models use import-sb3.",
+    Kind.SB3_MODEL: "it is an SB3 model's zip file. torchnorm.load(path) opens it.",
     Kind.OTHER_ZIP: "it is a zip file, but not torch.save's.",
     Kind.PICKLE: f"{_NOT_SAVED_BY_TORCH} It is a pickle: `torchnorm inspect` shows what "
     "torchnorm.importers can take.",
@@ -60,10 +62,10 @@ def write(
 
 def _wants_safetensors(path: FilePath, sections: dict[str, Any]) -> bool:
     is_named_so = os.fspath(path).lower().endswith(safetensors.SUFFIX)
-    if is_named_so and "trainer" in sections:
+    if is_named_so and sections.keys() & {"trainer", "loop"}:
         warnings.warn(
             f"A whole run is written in torch's format, whatever its name. For a real "
-            f"{safetensors.SUFFIX} file, save trainer.agent.",
+            f"{safetensors.SUFFIX} file, save the agent alone.",
             stacklevel=2,
         )
         return False
@@ -141,6 +143,21 @@ def read(path: FilePath) -> Any:
             large, place = content["bulk"].items(), resolved(path)
             content["bulk"] = {name: bulk.Stored(place, name, entry) for name, entry in large}
         return {**content, "fingerprint": _fingerprint(file)}
+
+
+def to_text(sections: dict[str, Any]) -> str:
+    """For another library's file, which can hold nothing else of ours."""
+    torch.save({**sections, "checksum": _checksum(sections)}, file := io.BytesIO())
+    return base64.b64encode(file.getvalue()).decode()
+
+
+def from_text(text: object) -> dict[str, Any]:
+    try:
+        sections = dict(_read_container(io.BytesIO(base64.b64decode(str(text)))))
+        _require_checksum("its probe", sections.pop("checksum", None), sections)
+    except Exception as error:
+        raise ValueError(f"its probe is damaged ({error})") from error
+    return sections
 
 
 def fingerprint(path: FilePath) -> str | None:

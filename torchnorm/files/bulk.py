@@ -5,7 +5,6 @@
 
 import contextlib
 import hashlib
-import math
 import zipfile
 from collections.abc import Iterator, Mapping
 from typing import Any, BinaryIO
@@ -19,10 +18,15 @@ BULK_FOLDER = "/torchnorm_bulk/"  # its members are checked when they are read
 PIECE_BYTES = 1 << 22
 
 
+def dense(tensor: Tensor) -> Tensor:
+    """The tensor, or a copy whose bytes are its values in order."""
+    return tensor.resolve_conj().resolve_neg().contiguous()
+
+
 def _pieces(tensor: Tensor) -> Iterator[Tensor]:
     """The bytes of a contiguous tensor, as views."""
     if tensor.numel():
-        yield from tensor.view(-1).view(torch.uint8).split(PIECE_BYTES)
+        yield from tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).split(PIECE_BYTES)
 
 
 def describe(tensor: Tensor) -> dict[str, Any]:
@@ -53,15 +57,8 @@ class Stored:
         self._dtype, self._checksum = description["dtype"], description["sha256"]
         self.shape = torch.Size(description["shape"])
 
-    def read_into(self, target: Tensor, archive: zipfile.ZipFile) -> None:
-        try:
-            is_usable = self._read(target, archive) == self._checksum
-        except zipfile.BadZipFile:
-            is_usable = False
-        if not is_usable:
-            raise ValueError(f"the checksum of its {self._name} is wrong, so it was damaged.")
-
-    def _read(self, target: Tensor, archive: zipfile.ZipFile) -> str:
+    def read(self, archive: zipfile.ZipFile, target: Tensor | None = None) -> None:
+        """Without a `target`, it is only checked."""
         try:
             member = archive.getinfo(_member_name(archive, self._name))
         except KeyError:
@@ -69,16 +66,26 @@ class Stored:
                 "its stored transitions are missing. torch.load and torch.save leave them out, "
                 "so copy a run's file as a file."
             ) from None
-        size = math.prod(self.shape) * target.element_size()
-        if (self._dtype, member.file_size) != (str(target.dtype), size):
+        if target is not None and (self._dtype, member.file_size) != (
+            str(target.dtype),
+            target.nbytes,
+        ):
             raise ValueError(f"its {self._name} has another size or dtype than it should.")
-        checksum = hashlib.sha256()
-        with archive.open(member) as source:
-            for piece in _pieces(target):
-                content = bytearray(source.read(len(piece)))
+        checksum, pieces = hashlib.sha256(), None if target is None else _pieces(target)
+        with contextlib.suppress(zipfile.BadZipFile), archive.open(member) as source:
+            while content := bytearray(source.read(PIECE_BYTES)):
                 checksum.update(content)
-                piece.copy_(torch.frombuffer(content, dtype=torch.uint8))
-        return checksum.hexdigest()
+                if pieces is not None:
+                    next(pieces).copy_(torch.frombuffer(content, dtype=torch.uint8))
+        if checksum.hexdigest() != self._checksum:
+            raise ValueError(f"the checksum of its {self._name} is wrong, so it was damaged.")
+
+
+def require_intact(sources: list[Stored]) -> None:
+    if sources:
+        with open_for_reading(sources[0].path) as file, zipfile.ZipFile(file) as archive:
+            for source in sources:
+                source.read(archive)
 
 
 def copy_into(targets: Mapping[str, Tensor], sources: Mapping[str, Tensor | Stored]) -> None:
@@ -94,6 +101,6 @@ def copy_into(targets: Mapping[str, Tensor], sources: Mapping[str, Tensor | Stor
                 archive = archive or zipfile.ZipFile(
                     cleanup.enter_context(open_for_reading(source.path))
                 )
-                source.read_into(target, archive)
+                source.read(archive, target)
             else:
                 target.copy_(source)

@@ -1,5 +1,6 @@
 """What can be imported from a file of unknown kind, and the call that does it."""
 
+import contextlib
 import os
 import warnings
 from collections.abc import Callable
@@ -7,13 +8,18 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from torchnorm.files import FilePath
+from torchnorm.files import FilePath, archive
+from torchnorm.files.foreign import read_pickle
 from torchnorm.files.inert import attributes
+from torchnorm.files.opening import blaming, open_for_reading
 from torchnorm.importers.gymnasium import from_gymnasium, holds_statistics
 from torchnorm.importers.sb3.agent import agent_from_sb3
-from torchnorm.importers.sb3.vec_normalize import from_sb3
+from torchnorm.importers.sb3.inputs import entries_of_space
+from torchnorm.importers.sb3.saved_model import SavedModel, class_path
+from torchnorm.importers.sb3.vec_normalize import from_sb3, statistics_in_zip
 from torchnorm.importers.state_dicts import Checkpoint, Unsaved, from_state_dict
 from torchnorm.importers.statistics import MAX_KEYS
+from torchnorm.spaces import to_spec
 
 
 class Importable(NamedTuple):
@@ -26,10 +32,41 @@ class Importable(NamedTuple):
 def model_in(path: FilePath) -> Importable:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "No statistics were given")
-        agent: Any = agent_from_sb3(path)
-    has_statistics = agent.obs_norm is not None or agent.reward_norm is not None
-    stats = [] if has_statistics else ["stats=<its VecNormalize file, if it had one>"]
+        agent = agent_from_sb3(path)
+    with open_for_reading(path) as file:
+        model = SavedModel(file)
+        needs_none = model.adapter_arguments() is not None or model.used_vec_normalize() is False
+        doubt = "" if model.used_vec_normalize() else ", if it had one"
+    stats = [] if needs_none else [f"stats=<its VecNormalize file{doubt}>"]
     return Importable("SB3 model", _call(agent_from_sb3, path, *stats), agent)
+
+
+def unconverted_model(path: FilePath) -> tuple[dict[str, Any], list[Importable]]:
+    """What can be said of an SB3 zip that cannot become an agent, and its statistics."""
+    with open_for_reading(path) as file:
+        model = SavedModel(file)
+        facts: dict[str, Any] = {"policy": class_path(model.attribute("policy_class"))}
+        for name in ("observation_space", "action_space"):
+            with contextlib.suppress(ValueError):
+                entries = entries_of_space(model.attribute(name))
+                facts[name] = str(entries.get(None) or to_spec(entries))
+        facts["steps"] = model.json_value("num_timesteps")
+        if model.adapter_arguments() is None:
+            return facts, []
+        return facts, [
+            Importable("its statistics", _call(from_sb3, path), statistics_in_zip(model))
+        ]
+
+
+def any_statistics(path: FilePath, prefix: str | None) -> nn.Module:
+    """By the importer that suits the file."""
+    with blaming(path):
+        content = read_pickle(path)
+        if archive.is_ours(content):
+            raise ValueError("it is torchnorm's own, and needs no import.")
+    if "ret_rms" in attributes(content):
+        return from_sb3(path)
+    return from_gymnasium(path) if holds_statistics(content) else from_state_dict(path, prefix)
 
 
 def statistics_in(

@@ -11,24 +11,26 @@ from torchnorm.agents.base import STOCK, Agent
 from torchnorm.agents.networks import ACTIVATIONS
 from torchnorm.importers.sb3.hyperparameters import hyperparameters_of, log_temperature
 from torchnorm.importers.sb3.inputs import (
-    Entries,
     PolicyInputs,
     Preprocessing,
     copy_statistics,
     entries_of_space,
     spec_of,
 )
-from torchnorm.importers.sb3.saved_model import SavedModel, class_path
-from torchnorm.importers.sb3.vec_normalize import read_vec_normalize
+from torchnorm.importers.sb3.saved_model import CHANNELS, SavedModel, class_path
+from torchnorm.importers.sb3.vec_normalize import (
+    own_statistics,
+    question_the_pair,
+    read_vec_normalize,
+)
 from torchnorm.importers.sb3.weights import (
     Converted,
     Weights,
     convert_actor_critic,
     convert_off_policy,
+    split_off_normalizers,
 )
 from torchnorm.importers.statistics import Imported
-from torchnorm.normalizers.obs import ObsNorm
-from torchnorm.normalizers.reward import RewardNorm
 from torchnorm.spaces import Spec
 
 _KINDS = {  # by the module of the policy's class
@@ -37,11 +39,14 @@ _KINDS = {  # by the module of the policy's class
     "stable_baselines3.td3.policies": "td3",
     "sb3_contrib.tqc.policies": "tqc",
 }
+_OTHER_WAYS = (
+    "evaluate, verify and export take the live model, and importers.from_sb3 reads the statistics "
+    "in a normalized zip or a VecNormalize file."
+)
 _EXTRACTORS = [
     f"stable_baselines3.common.torch_layers.{name}"
     for name in ("FlattenExtractor", "NatureCNN", "CombinedExtractor")
 ]
-_ADAPTER = "torchnorm.adapters.sb3_extractor.NormalizingExtractor"
 
 
 def agent_from_sb3(
@@ -64,12 +69,13 @@ def agent_from_sb3(
     with files.blaming(model), files.open_for_reading(model) as file:
         saved = SavedModel(file)
         agent = _build(saved, imported, vec_normalize, channels)
-    if stats is None and agent.obs_norm is None and agent.reward_norm is None:
-        warnings.warn(
-            "No statistics were given (stats= or --stats). If this model was trained with "
-            "VecNormalize, it will act badly without them.",
-            stacklevel=2,
-        )
+    if imported is not None:
+        question_the_pair(saved.used_vec_normalize(), saved.json_value("num_timesteps"), imported)
+    elif saved.adapter_arguments() is None and saved.used_vec_normalize() is not False:
+        outcome = "If this model was trained with VecNormalize, it will act badly without them."
+        if saved.used_vec_normalize():
+            outcome = "This model was trained with VecNormalize, and will act badly without them."
+        warnings.warn(f"No statistics were given (stats= or --stats). {outcome}", stacklevel=2)
     if saved.json_value("use_sde"):
         warnings.warn(
             "The model explores with gSDE. Deterministic actions are the same here, "
@@ -83,18 +89,23 @@ def _build(
     model: SavedModel, imported: Imported | None, vec_normalize: Any, channels: str | None
 ) -> Agent:
     kind, kwargs = _kind(model), model.attribute("policy_kwargs")
-    is_adapted = _is_adapted(kwargs)
+    adapter = model.adapter_arguments()
+    _require_stock_extractor(
+        kwargs.get("features_extractor_class") if adapter is None else adapter["extractor_class"]
+    )
     entries = entries_of_space(model.attribute("observation_space"))
     actions = spec_of(model.attribute("action_space"))
     if actions.kind == "MultiBinary":
         raise ValueError("its MultiBinary actions are not supported.")
-    if (policy := model.member("policy.pth")) is None:
-        raise ValueError("it lacks 'policy.pth', which holds an SB3 model's weights.")
-    weights = Weights(policy.state_dict())
-    if is_adapted:
+    state = model.policy_state()
+    if adapter is not None:
         if imported is not None:
             raise ValueError("it has statistics of its own. Leave out stats= or --stats.")
-        imported = _own_statistics(weights, entries, kwargs["features_extractor_kwargs"])
+        state, normalizers = split_off_normalizers(state)
+        imported = own_statistics(normalizers, entries, adapter)
+    weights = Weights(state)
+    if channels is None and model.json_value(CHANNELS) in ("first", "last"):
+        channels = model.json_value(CHANNELS)
     imported = imported or Imported(None, None)
     inputs = Preprocessing(
         imported.obs_norm,
@@ -103,6 +114,8 @@ def _build(
         channels,
         weights.cnn_features,
     ).inputs(entries, actions)
+    if adapter is not None and adapter.get("stacks"):
+        inputs = inputs.with_stacks(adapter["stacks"])
 
     uses_sde = bool(model.json_value("use_sde"))
     if kind == "ppo":
@@ -124,32 +137,15 @@ def _kind(model: SavedModel) -> str:
         return kind
     raise ValueError(
         f"its policy, {policy}{' of SBX' * policy.startswith('sbx.')}, is not supported: only the "
-        "stock policies of SB3's PPO, A2C, SAC, TQC, TD3 and DDPG are. Its statistics can still be "
-        "imported, from the VecNormalize file with importers.from_sb3."
+        f"stock policies of SB3's PPO, A2C, SAC, TQC, TD3 and DDPG are. {_OTHER_WAYS}"
     )
 
 
-def _is_adapted(kwargs: dict[str, Any]) -> bool:
-    """Whether `adapters.sb3.normalized` made it. Refuses a features extractor of the user's."""
-    if (extractor := kwargs.get("features_extractor_class")) is None:
-        return False
-    if is_adapted := class_path(extractor) == _ADAPTER:
-        extractor = kwargs["features_extractor_kwargs"]["extractor_class"]
-    if class_path(extractor) not in _EXTRACTORS:
-        raise ValueError(f"its features extractor, {class_path(extractor)}, is not supported.")
-    return is_adapted
-
-
-def _own_statistics(weights: Weights, entries: Entries, arguments: dict[str, Any]) -> Imported:
-    states, obs_norm, reward_norm = weights.take_normalizers(), None, None
-    if arguments["norm_obs"]:
-        keys = arguments["norm_obs_keys"]
-        obs_norm = ObsNorm(entries.get(None, entries), keys=keys)
-        obs_norm.load_state_dict(states["obs_norm"])
-    if arguments["norm_reward"]:
-        reward_norm = RewardNorm()
-        reward_norm.load_state_dict(states["reward_norm"])
-    return Imported(obs_norm, reward_norm)
+def _require_stock_extractor(extractor: object) -> None:
+    if extractor is not None and class_path(extractor) not in _EXTRACTORS:
+        raise ValueError(
+            f"its features extractor, {class_path(extractor)}, is not supported. {_OTHER_WAYS}"
+        )
 
 
 def _policy_options(kind: str, kwargs: dict[str, Any], uses_sde: bool) -> dict[str, Any]:

@@ -62,7 +62,7 @@ def _flat_bound(bound: np.ndarray) -> tuple[float, ...]:
     return tuple((values[:1] if (values == values[0]).all() else values).tolist())
 
 
-def _is_image(leaf: Spec) -> bool:
+def is_image(leaf: Spec) -> bool:
     is_bytes = (leaf.kind, leaf.dtype, leaf.low, leaf.high) == ("Box", "uint8", (0,), (255,))
     return is_bytes and len(leaf.shape) == 3
 
@@ -73,6 +73,16 @@ class PolicyInputs:
 
     spec: Spec
     layout: Layout
+
+    def with_stacks(self, stacks: list[dict[str, Any]]) -> "PolicyInputs":
+        """As a `normalized` model records them, for which every image has its channels first."""
+        by_key = {stack["key"]: Reading(**stack) for stack in stacks}
+        layout = []
+        for reading in self.layout:
+            stack = by_key[reading.key]
+            dim = -1 if reading.channels_last else stack.frame_dim
+            layout.append(dataclasses.replace(reading, frames=stack.frames, frame_dim=dim))
+        return PolicyInputs(self.spec, tuple(layout))
 
     @property
     def is_stock(self) -> bool:
@@ -98,12 +108,12 @@ class Preprocessing:
         shapes = {key: leaf.shape for key, leaf in before.items()} | learned
         raw, layout = {}, []
         for key, leaf in policy_entries.items():
-            is_transposed = _is_image(leaf) and self._was_transposed(
+            is_transposed = is_image(leaf) and self._was_transposed(
                 leaf, shapes.get(key), key in learned
             )
             shape = (*leaf.shape[1:], leaf.shape[0]) if is_transposed else leaf.shape
             raw[key] = dataclasses.replace(leaf, shape=shape)
-            is_pixels = _is_image(leaf) and self.divides_images
+            is_pixels = is_image(leaf) and self.divides_images
             features = self.cnn_features(key)
             layout.append(Reading(key, key in learned, is_pixels, is_transposed, features))
         spec = raw[None] if None in raw else to_spec(raw)
@@ -156,7 +166,7 @@ def _stacked(layout: list[Reading], raw: Entries, before: Entries) -> Layout | N
     frames, stacked = next(iter(raw.values())).size // next(iter(before.values())).size, []
     for reading in layout:
         stack, frame = raw[reading.key], before[reading.key]
-        if not frame.shape or (_is_image(stack) and reading.normalized):
+        if not frame.shape or (is_image(stack) and reading.normalized):
             return None
         dims = {
             (frame.shape[0] * frames, *frame.shape[1:]): -len(frame.shape),
@@ -176,6 +186,6 @@ def copy_statistics(source: ObsNorm, target: ObsNorm, layout: Layout) -> None:
         if reading.normalized:
             state = sources[reading.path].state_dict()
             for name in ("running_mean", "running_var", "running_count", "skipped_count"):
-                if reading.frames > 1:
+                if state[name].shape != targets[reading.path].running_mean.shape:
                     state[name] = torch.cat([state[name]] * reading.frames, reading.frame_dim)
             targets[reading.path].load_state_dict(state)

@@ -4,13 +4,19 @@ import base64
 import io
 import json
 import zipfile
+from collections.abc import Mapping
 from typing import Any, BinaryIO
+
+from torch import Tensor
 
 from torchnorm import files
 from torchnorm.files.foreign import MAX_TENSOR_BYTES, ForeignFile
 from torchnorm.files.inert import MAX_BYTES, Described, operations, parse, real
 from torchnorm.files.kinds import Kind, kind_of
 
+# The attributes that `adapters.sb3.normalized` gives a model.
+PROBE, CHANNELS = "torchnorm_probe", "torchnorm_channels"
+_ADAPTER = "torchnorm.adapters.sb3_extractor.NormalizingExtractor"
 _PICKLED = ":serialized:"
 _CONSTANT_SCHEDULES = ("ConstantSchedule", "constant_fn.<locals>.func")
 
@@ -46,6 +52,21 @@ class SavedModel:
         is_constant = any(value in _CONSTANT_SCHEDULES for value in values if type(value) is str)
         return numbers.pop() if is_constant and len(numbers) == 1 else None
 
+    def used_vec_normalize(self) -> bool | None:
+        return used_vec_normalize(self._data)
+
+    def adapter_arguments(self) -> dict[str, Any] | None:
+        """Those of its `NormalizingExtractor`, if `adapters.sb3.normalized` made it."""
+        kwargs = self.attribute("policy_kwargs") or {}
+        extractor = kwargs.get("features_extractor_class")
+        is_adapted = extractor is not None and class_path(extractor) == _ADAPTER
+        return kwargs["features_extractor_kwargs"] if is_adapted else None
+
+    def policy_state(self) -> dict[str, Tensor]:
+        if (policy := self.member("policy.pth")) is None:
+            raise ValueError("it lacks 'policy.pth', which holds an SB3 model's weights.")
+        return policy.state_dict()
+
     def member(self, *names: str) -> ForeignFile | None:
         """The first of these `torch.save` files that it has."""
         for name in names:
@@ -58,6 +79,15 @@ class SavedModel:
         value = self.json_value(name)
         is_pickled = isinstance(value, dict) and _PICKLED in value
         return base64.b64decode(value[_PICKLED]) if is_pickled else None
+
+
+def used_vec_normalize(attributes: Mapping[str, Any]) -> bool | None:
+    """None if a model does not show it. An off-policy one keeps a raw observation in any case."""
+    if "n_steps" not in attributes or "buffer_size" in attributes:
+        return None
+    if not attributes.get("num_timesteps") or "_last_original_obs" not in attributes:
+        return None
+    return attributes["_last_original_obs"] is not None
 
 
 def class_path(kind: Any) -> str:

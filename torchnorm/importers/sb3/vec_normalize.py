@@ -1,12 +1,17 @@
 """Stable-Baselines3's `VecNormalize`."""
 
 import os
+import warnings
 from typing import Any
 
-from torchnorm import files
+from torchnorm import files, options
 from torchnorm.envs.stack import is_a, layers
 from torchnorm.files.foreign import read_pickle
 from torchnorm.files.inert import attributes, class_name, field
+from torchnorm.files.kinds import Kind, kind_of
+from torchnorm.importers.sb3.inputs import Entries, entries_of_space
+from torchnorm.importers.sb3.saved_model import SavedModel
+from torchnorm.importers.sb3.weights import ByName, split_off_normalizers
 from torchnorm.importers.statistics import (
     Imported,
     fill,
@@ -18,6 +23,8 @@ from torchnorm.importers.statistics import (
 from torchnorm.normalizers.obs import ObsNorm
 from torchnorm.normalizers.reward import RewardNorm
 
+FAR_APART, FEW_STEPS = 5, 200
+
 
 def from_sb3(path_or_vecnormalize: Any) -> Imported:
     """Import the statistics of SB3's `VecNormalize`.
@@ -25,8 +32,9 @@ def from_sb3(path_or_vecnormalize: Any) -> Imported:
     The result has `obs_norm` and `reward_norm`. They are frozen if `training` was False.
 
     Args:
-        path_or_vecnormalize: A `VecNormalize`, or its file from any version of SB3. Reading a file
-            needs neither SB3 nor gym, and runs no code in it.
+        path_or_vecnormalize: A `VecNormalize`, or its file from any version of SB3, or the
+            zip of a `normalized` model. Reading a file needs neither SB3 nor gym, and runs no code
+            in it.
     """
     return read_vec_normalize(path_or_vecnormalize)[0]
 
@@ -37,10 +45,53 @@ def read_vec_normalize(given: Any) -> tuple[Imported, Any]:
         source = _vec_normalize_in(given)
         return _convert(source), source
     with files.blaming(given):
+        with files.open_for_reading(given) as file:
+            if kind_of(file) is Kind.SB3_MODEL:
+                return statistics_in_zip(SavedModel(file)), None
         source = read_pickle(given)
         if "ret_rms" not in attributes(source):
             raise ValueError(f"it holds a {class_name(source)}, not a VecNormalize.")
         return _convert(source), source
+
+
+def statistics_in_zip(model: SavedModel) -> Imported:
+    if (arguments := model.adapter_arguments()) is None:
+        raise ValueError("it is a model, not statistics. Give the file from VecNormalize.save.")
+    entries = entries_of_space(model.attribute("observation_space"))
+    return own_statistics(split_off_normalizers(model.policy_state())[1], entries, arguments)
+
+
+def own_statistics(
+    states: dict[str, ByName], entries: Entries, arguments: dict[str, Any]
+) -> Imported:
+    """The normalizers of a `normalized` model, from their states and its extractor's arguments."""
+    obs_norm, reward_norm = None, None
+    if arguments["norm_obs"]:
+        obs_norm = ObsNorm(entries.get(None, entries), keys=arguments["norm_obs_keys"])
+        obs_norm.load_state_dict(states["obs_norm"])
+    if arguments["norm_reward"]:
+        reward_norm = RewardNorm()
+        reward_norm.load_state_dict(states["reward_norm"])
+    return Imported(obs_norm, reward_norm)
+
+
+def question_the_pair(used_vec_normalize: bool | None, steps: object, statistics: Imported) -> None:
+    """Warns if a model of so many `steps` seems not to have been trained with these statistics."""
+    if used_vec_normalize is False:
+        warnings.warn(
+            "This model was last trained without VecNormalize, so with these statistics it is "
+            "likely to act badly. Leave them out.",
+            stacklevel=3,
+        )
+    elif statistics.reward_norm is not None and options.is_number(steps):
+        seen = float(statistics.reward_norm.running_count)
+        if max(steps, seen) > FAR_APART * max(min(steps, seen), FEW_STEPS):
+            warnings.warn(
+                f"The model has trained for {steps:,.0f} steps, and the statistics have seen "
+                f"{seen:,.0f}. If they come from another run, or another time of this one, it may "
+                "act badly.",
+                stacklevel=3,
+            )
 
 
 def _convert(source: Any) -> Imported:

@@ -33,22 +33,28 @@ class Converted:
     targets: ByName = dataclasses.field(default_factory=dict)
 
 
+def split_off_normalizers(state: ByName) -> tuple[ByName, dict[str, ByName]]:
+    """A `normalized` policy's state as the stock one's, and the states of its normalizers.
+
+    Each extractor has the same normalizers.
+    """
+    stock: ByName = {}
+    found: dict[str, ByName] = {"obs_norm": {}, "reward_norm": {}}
+    for key, value in state.items():
+        if (match := _ADAPTED.fullmatch(key)) is None:
+            stock[key] = value
+        elif match[2] == "extractor":
+            stock[f"{match[1]}.{match[3]}"] = value
+        elif match[1] in _ACTOR_EXTRACTORS or match[3] not in found[match[2]]:
+            found[match[2]][match[3]] = value
+    return stock, found
+
+
 class Weights:
     """SB3's weights by name. Each is removed when it is used, so that unknown ones are noticed."""
 
     def __init__(self, state: ByName) -> None:
         self._left = dict(state)
-
-    def take_normalizers(self) -> dict[str, ByName]:
-        """Those that `adapters.sb3.normalized` put around each extractor. All are the same."""
-        found: dict[str, ByName] = {"obs_norm": {}, "reward_norm": {}}
-        for match in list(filter(None, map(_ADAPTED.fullmatch, self._left))):
-            value, (owner, part, name) = self._left.pop(match[0]), match.groups()
-            if part == "extractor":
-                self._left[f"{owner}.{name}"] = value
-            elif owner in _ACTOR_EXTRACTORS:
-                found[part][name] = value
-        return found
 
     def cnn_features(self, key: Hashable) -> int:
         """The width that the actor's CNN gives for this entry; 0 if it has none."""

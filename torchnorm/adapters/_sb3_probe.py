@@ -1,0 +1,106 @@
+"""Records the first steps of an SB3 model's training, for `verify` to replay."""
+
+import math
+import secrets
+import statistics
+import warnings
+from typing import Any
+
+import torch
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecTransposeImage
+
+from torchnorm.checking.actors import Actor
+from torchnorm.checking.playing import Moment
+from torchnorm.checking.probe import Recorder, probe_sections
+from torchnorm.envs.sb3 import record_of_vec_env
+from torchnorm.files import archive
+from torchnorm.importers.sb3.live import LivePolicy
+from torchnorm.importers.sb3.saved_model import PROBE
+from torchnorm.normalizers.inputs import as_tensor
+from torchnorm.saving import environment_section, recorded_in
+from torchnorm.spaces import assemble, pick, to_spec
+
+_DRAWN_SEEDS_START = 1 << 64  # gymnasium seeds an environment that has no seed with 128 random bits
+
+
+def seed_of_next_reset(env: VecEnv) -> int | None:
+    """The first environment's. It gets one here, unless that would change a run that repeats."""
+    core = env.unwrapped
+    if (pending := getattr(core, "_seeds", [None])[0]) is not None:
+        return int(pending)
+    if (
+        core.has_attr("np_random_seed")
+        and min(core.get_attr("np_random_seed")) >= _DRAWN_SEEDS_START
+    ):
+        core.seed(seed := secrets.randbits(30))
+        return seed
+    return None
+
+
+class Recording(VecEnvWrapper):
+    """The environment as the algorithm sees it until the first episode has been recorded.
+
+    Later episodes have no seed, and could not be replayed. Without `seed`, not even this one can.
+    """
+
+    def __init__(self, venv: VecEnv, first_obs: Any, seed: int | None) -> None:
+        super().__init__(venv)
+        self.has_turned_images = isinstance(venv, VecTransposeImage)
+        raw = venv.venv if isinstance(venv, VecTransposeImage) else venv
+        self.obs_spec, self.action_spec = to_spec(raw.observation_space), to_spec(raw.action_space)
+        self.recorder, self._seed = Recorder(self.obs_spec, self.action_spec), seed
+        self.record = record_of_vec_env(venv)
+        if seed is not None:
+            self.recorder.record_moment(Moment(self._raw(first_obs, 0), False, seed))
+
+    def reset(self) -> Any:
+        self.recorder.interrupt()
+        return self.venv.reset()
+
+    def step_async(self, actions: Any) -> None:
+        self._actions = actions.copy()  # an environment may clip them in place
+        self.venv.step_async(actions)
+
+    def step_wait(self) -> Any:
+        obs, rewards, dones, infos = self.venv.step_wait()
+        is_batch = self._seed is None
+        if dones[0] and not is_batch:  # a reset may have overwritten its last observation
+            self.recorder.interrupt()
+        else:
+            rows = slice(1) if is_batch else 0
+            step = self._actions[rows], float(rewards[0]), bool(dones[0])
+            self.recorder.record_moment(Moment(self._raw(obs, rows), is_batch, None, *step))
+        return obs, rewards, dones, infos
+
+    def _raw(self, obs: Any, rows: int | slice) -> Any:
+        entries = []
+        for path, leaf in self.obs_spec.leaves():
+            entry = as_tensor(pick(obs, path), torch.device("cpu"))
+            entries.append((entry if entry.shape[1:] == leaf.shape else entry.movedim(1, -1))[rows])
+        return assemble(self.obs_spec, iter(entries))
+
+
+def refresh_probe(model: BaseAlgorithm, recording: Recording | None) -> None:
+    """Stores the recorded steps, with the policy's present actions for them, in an attribute.
+
+    It is text, which SB3 saves and loads without torchnorm's help.
+    """
+    try:
+        if recording is not None and (trace := recording.recorder.trace()) is not None:
+            record, specs = recording.record, (recording.obs_spec, recording.action_spec)
+        elif text := getattr(model, PROBE, None):
+            record, loaded_specs, probe = recorded_in(archive.from_text(text), needs_probe=True)
+            assert loaded_specs is not None and probe is not None
+            specs, trace = loaded_specs, probe.trace
+        else:
+            return
+        actor = Actor(live := LivePolicy(model), live, *specs)
+        recent = statistics.fmean(
+            [episode["r"] for episode in model.ep_info_buffer or ()] or [math.nan]
+        )
+        sections = environment_section(record, *specs) | probe_sections(trace, actor, recent, True)
+        setattr(model, PROBE, archive.to_text({**sections, "steps": int(model.num_timesteps)}))
+    except Exception as error:  # nothing here may keep a model from being saved
+        vars(model).pop(PROBE, None)
+        warnings.warn(f"The model gets no probe for torchnorm.verify: {error}", stacklevel=3)
