@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Tests other versions than the development set's, which `make test` covers.
 #
-# scripts/version_sets.sh [oldest] [middle] [recent] [host] [compile]
+# scripts/version_sets.sh [oldest] [middle] [recent] [peers] [runtime] [host] [compile]
 set -euo pipefail
 cd "$(dirname "$0")/.."
 export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}
@@ -75,6 +75,26 @@ recent() {  # Only torch differs from the development set, whose CUDA libraries 
     PYTHONPATH=$PWD/.venv-recent .venv/bin/python -m pytest -q "${MODULES[@]}" "${RESUME[@]}"
 }
 
+peers() {  # The versions of rsl_rl that Isaac Lab and mjlab have pinned.
+    make --silent .venv/.ready
+    for version in 2.3.3 3.1.2 5.4.2 5.5.1; do
+        local folder=.venv-rsl_rl-$version
+        once "$folder" install .venv --no-deps --target "$folder" "rsl-rl-lib==$version"
+        PYTHONPATH=$PWD/$folder .venv/bin/python -m pytest -q tests/adapters/test_rsl_rl_versions.py
+    done
+}
+
+runtime() {  # A file from the newest torch, on a robot's onnxruntime.
+    once .venv-runtime make_runtime
+    .venv/bin/torchnorm export tests/data/format_2/ppo_run.pt .venv-runtime/agent.onnx
+    .venv-runtime/bin/python examples/check_runtime.py .venv-runtime/agent.onnx
+}
+
+make_runtime() {
+    "${PYTHON_OLDEST:-python3.10}" -m venv .venv-runtime
+    install .venv-runtime onnxruntime==1.16.0 'numpy<2'
+}
+
 make_host() {  # Nothing but torch, Triton and NumPy; the GPU report brings the rest along.
     "${PYTHON_HOST:-python3.12}" -m venv .venv-host
     install .venv-host torch==2.11.0 numpy
@@ -86,4 +106,4 @@ host() {
     .venv-host/bin/python scripts/gpu_report.py
 }
 
-for set in ${@:-oldest middle recent host}; do "$set"; done
+for set in ${@:-oldest middle recent peers runtime host}; do "$set"; done

@@ -4,6 +4,7 @@ from torchnorm import _compat, cli  # noqa: F401  (these must come first)
 from torchnorm.checking.diagnosis import diagnose
 from torchnorm.checking.evaluation import evaluate
 from torchnorm.checking.verification import verify
+from torchnorm.envs.names import names_of
 from torchnorm.exporting import export
 from torchnorm.files import CheckpointError
 from torchnorm.normalizers.base import frozen
@@ -31,6 +32,7 @@ __all__ = [
     "export",
     "frozen",
     "load",
+    "names_of",
     "prepare_ddp",
     "save",
     "sync",

@@ -11,7 +11,7 @@ from tests.support.processes import python
 ADAPTERS = [
     ("sb3", "stable_baselines3", "stable-baselines3>=2.6,<3"),
     ("sb3_extractor", "stable_baselines3", "stable-baselines3>=2.6,<3"),
-    ("rsl_rl", "rsl_rl", "rsl-rl-lib>=5.4,<7"),
+    ("rsl_rl", "rsl_rl", "rsl-rl-lib>=3.0,<7"),
     ("skrl", "skrl", "skrl>=2.0,<3"),
 ]
 

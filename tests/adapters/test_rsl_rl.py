@@ -9,11 +9,12 @@ import onnxruntime
 import pytest
 import torch
 from rsl_rl import modules, runners
+from rsl_rl.utils import resolve_callable
 from tensordict import TensorDict
 
 from tests.support.processes import LOOPBACK, python
 from tests.support.truth import assert_close, assert_same, snapshot, two_pass
-from torchnorm.adapters.rsl_rl import EmpiricalNormalization
+from torchnorm.adapters.rsl_rl import EmpiricalNormalization, replace_normalizers
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
@@ -31,6 +32,29 @@ for x in torch.load(f"{folder}/batches.pt")[rank]:
 torch.save([norm.state_dict() for norm in norms], f"{folder}/{rank}.pt")
 dist.destroy_process_group()
 """
+
+
+def test_every_model_has_a_drop_in_that_shows_when_it_is_printed():
+    obs = TensorDict(state=torch.randn(4, 3), camera=torch.randn(4, 1, 8, 8), batch_size=[4])
+    cnn = {"cnn_cfg": {"output_channels": [2], "kernel_size": 3}}
+    for name, groups, more in ("MLP", [], {}), ("RNN", [], {}), ("CNN", ["camera"], cnn):
+        kind = resolve_callable(f"torchnorm.adapters.rsl_rl:{name}Model")
+        model = kind(obs, {"a": ["state", *groups]}, "a", 2, [4], obs_normalization=True, **more)
+        model.update_normalization(obs)
+        assert "fused by torchnorm" in str(model) and model(obs).shape == (4, 2)
+        assert_close(model.obs_normalizer.mean, obs["state"].mean(0))
+
+
+def test_replacing_keeps_statistics_settings_modes_and_sharing():
+    stock, x = modules.EmpiricalNormalization(3, eps=0.1, until=99), batch(9)
+    stock.update(x)
+    model = replace_normalizers(torch.nn.Sequential(stock, torch.nn.Sequential(stock)).eval())
+    ours = model[0]
+    assert type(ours) is EmpiricalNormalization and ours is model[1][0]
+    assert (ours.until, ours.training, ours.count.dtype) == (99, False, torch.int64)
+    assert_same(ours(x), stock(x))
+    with pytest.warns(UserWarning, match="holds no normalizer"):
+        replace_normalizers(torch.nn.Linear(1, 1))
 
 
 def batch(rows, shape=(3,)):

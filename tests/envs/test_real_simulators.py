@@ -9,6 +9,7 @@ import torchnorm
 from tests.support.processes import python
 from tests.support.truth import assert_same
 from torchnorm import wrappers
+from torchnorm.files.configs import read_config
 from torchnorm.training import PPO, SAC, resume
 
 pytestmark = pytest.mark.slow
@@ -74,6 +75,67 @@ def test_sac_and_the_wrappers_take_mjlab_with_resets_by_hand():
     wrapped.reset(env_ids=torch.tensor([3], device=DEVICE))
     assert inner.obs_rms["actor"].count == pytest.approx(129, abs=1e-3)
     assert (wrapped.discounted_reward == 0).nonzero().tolist() == [[3]]
+
+
+TASKS = {"cartpole": "Mjlab-Cartpole-Balance", "go1": "Mjlab-Velocity-Flat-Unitree-Go1"}
+
+
+def mjlab_task(name, num_envs=16):
+    os.environ.setdefault("MUJOCO_GL", "disable")
+    envs = pytest.importorskip("mjlab.envs")
+    from mjlab.tasks.registry import load_env_cfg
+
+    config = load_env_cfg(TASKS[name])
+    config.scene.num_envs = num_envs
+    return envs.ManagerBasedRlEnv(config, device=DEVICE)
+
+
+WITHOUT_THE_LIBRARIES = """
+import sys
+sys.modules.update(mjlab=None, rsl_rl=None)
+import torchnorm
+torchnorm.save(torchnorm.load(sys.argv[1]), sys.argv[2])
+"""
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_a_checkpoint_from_mjlabs_train_command_acts_as_its_own_export(task, tmp_path):
+    env = mjlab_task(task)
+    from mjlab.rl import MjlabOnPolicyRunner, RslRlVecEnvWrapper
+    from mjlab.rl.exporter_utils import get_base_metadata
+    from onnx.reference import ReferenceEvaluator
+
+    flags = "--gpu-ids None --env.scene.num-envs 16 --agent.max-iterations 2"
+    flags += " --agent.logger tensorboard --agent.upload-model False"
+    flags += " --agent.actor.obs-normalization True"
+    flags += " --agent.actor.class-name torchnorm.adapters.rsl_rl:MLPModel"
+    trained = python(
+        "-m", "mjlab.scripts.train", TASKS[task], "--log-root", tmp_path, *flags.split()
+    )
+    assert "fused by torchnorm" in trained.stdout
+    (path,) = tmp_path.rglob("model_1.pt")
+    python("-c", WITHOUT_THE_LIBRARIES, path, tmp_path / "agent.pt")
+    agent, config = (
+        torchnorm.load(tmp_path / "agent.pt"),
+        read_config(path.parent / "params/agent.yaml"),
+    )
+    config["actor"]["class_name"] = "MLPModel"
+    runner = MjlabOnPolicyRunner(RslRlVecEnvWrapper(env), config)
+    runner.load(path)
+    runner.export_policy_to_onnx(tmp_path)
+    exported = ReferenceEvaluator(str(tmp_path / "policy.onnx"))
+    for obs in env.reset()[0]["actor"].cpu().numpy()[:, None]:
+        assert abs(agent.act(obs) - exported.run(None, {"obs": obs})[0]).max() < 1e-5
+
+    torchnorm.save(agent, tmp_path / "agent.pt", env=env)
+    names = torchnorm.load(tmp_path / "agent.pt").names
+    if task == "go1":
+        joints = get_base_metadata(env, "")["joint_names"]
+        assert names["actions"] == joints
+        assert names["observations"]["actor"][9:21] == [f"joint_pos/{joint}" for joint in joints]
+        assert names["observations"]["actor"][33] == f"actions/{joints[0]}"
+    else:
+        assert names["observations"]["actor"][:2] == ["cart_pos/slider", "pole_angle/0"]
 
 
 def envpool_cartpoles(**options):

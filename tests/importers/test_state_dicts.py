@@ -12,6 +12,7 @@ from torchrl.envs.transforms import VecNormV2
 from tests.support.truth import assert_close
 from torchnorm import CheckpointError
 from torchnorm.importers import from_state_dict
+from torchnorm.importers.survey import statistics_in
 
 
 def batch():
@@ -183,3 +184,10 @@ def test_both_of_torchs_formats_import_whatever_else_they_hold(extra, is_zip, tm
     content = {"before": EXTRAS[extra](), "model": module.state_dict(), "after": EXTRAS[extra]()}
     torch.save(content, tmp_path / "file", _use_new_zipfile_serialization=is_zip)
     assert_close(from_state_dict(tmp_path / "file")(x), apply(x))
+
+
+def test_sample_factory_is_not_taken_for_rl_games():
+    stats = {"running_mean": torch.ones(3), "running_var": torch.ones(3), "count": torch.ones(1)}
+    prefix = "obs_normalizer.running_mean_std.running_mean_std.obs"
+    state = {"model": {f"{prefix}.{name}": value for name, value in stats.items()}}
+    assert statistics_in("a.pth", state, torch.as_tensor)[0].what.startswith("Sample Factory, ")

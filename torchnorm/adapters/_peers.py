@@ -17,7 +17,7 @@ class Peer(NamedTuple):
 # Adapters override their peers' private methods, which a new major version is free to change.
 PEERS = {
     "stable_baselines3": Peer("stable-baselines3", oldest=(2, 6), first_unsupported_major=3),
-    "rsl_rl": Peer("rsl-rl-lib", oldest=(5, 4), first_unsupported_major=7),
+    "rsl_rl": Peer("rsl-rl-lib", oldest=(3, 0), first_unsupported_major=7),
     "skrl": Peer("skrl", oldest=(2, 0), first_unsupported_major=3),
 }
 

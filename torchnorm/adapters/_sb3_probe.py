@@ -13,12 +13,12 @@ from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecTranspose
 from torchnorm.checking.actors import Actor
 from torchnorm.checking.playing import Moment
 from torchnorm.checking.probe import Recorder, probe_sections
+from torchnorm.checking.saved import environment_section, recorded_in
 from torchnorm.envs.sb3 import record_of_vec_env
 from torchnorm.files import archive
 from torchnorm.importers.sb3.live import LivePolicy
 from torchnorm.importers.sb3.saved_model import PROBE
 from torchnorm.normalizers.inputs import as_tensor
-from torchnorm.saving import environment_section, recorded_in
 from torchnorm.spaces import assemble, pick, to_spec
 
 _DRAWN_SEEDS_START = 1 << 64  # gymnasium seeds an environment that has no seed with 128 random bits

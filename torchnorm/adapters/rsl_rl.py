@@ -1,10 +1,12 @@
 """rsl_rl's observation normalizer, with fused kernels."""
 
-from typing import Any
+import importlib.util
+import warnings
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchnorm.adapters._fused import FusedPasses
 from torchnorm.adapters._peers import importing
@@ -12,12 +14,15 @@ from torchnorm.kernels import torch_backend
 from torchnorm.kernels.foreign import Foreign, MergeRule
 
 with importing("rsl_rl"):
-    from rsl_rl import models, modules  # type: ignore[import-untyped]
+    _has_models = importlib.util.find_spec("rsl_rl.models") is not None  # since rsl_rl 4
+    _layers: Any = importlib.import_module("rsl_rl.modules" if _has_models else "rsl_rl.networks")
 
-__all__ = ["EmpiricalNormalization", "MLPModel"]
+__all__ = ["CNNModel", "EmpiricalNormalization", "MLPModel", "RNNModel", "replace_normalizers"]
+
+Module = TypeVar("Module", bound=nn.Module)
 
 
-class EmpiricalNormalization(modules.EmpiricalNormalization):
+class EmpiricalNormalization(_layers.EmpiricalNormalization):
     """A replacement for rsl_rl's class, with the same arguments, buffers and formula.
 
     It uses torchnorm's kernels, and keeps NaN and infinities out of the statistics.
@@ -77,15 +82,64 @@ class EmpiricalNormalization(modules.EmpiricalNormalization):
         self._std.copy_(merged_var.sqrt())
         self.count.add_(rows.max().long())
 
+    def extra_repr(self) -> str:
+        return "fused by torchnorm"
 
-class MLPModel(models.MLPModel):
-    """rsl_rl's `MLPModel` with torchnorm's `EmpiricalNormalization`.
 
-    Name it as the `class_name` of a model in rsl_rl's configuration. `*args` and `**kwargs` go to
-    rsl_rl's class.
+def replace_normalizers(module: Module) -> Module:
+    """Put torchnorm's `EmpiricalNormalization` in the place of each of rsl_rl's in `module`.
+
+    Their statistics and settings stay. It works for any model of rsl_rl 3 to 6, and returns it.
     """
+    _replace_in(module)
+    if not any(isinstance(part, EmpiricalNormalization) for part in module.modules()):
+        warnings.warn(
+            f"This {type(module).__name__} holds no normalizer. Switch on obs_normalization.",
+            stacklevel=2,
+        )
+    return module
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        if self.obs_normalization:
-            self.obs_normalizer = EmpiricalNormalization(self.obs_dim)
+
+def _replace_in(module: nn.Module) -> None:
+    replacements: dict[nn.Module, nn.Module] = {}  # a shared one stays shared
+    for path, old in list(module.named_modules(remove_duplicate=False)):
+        if type(old) is not _layers.EmpiricalNormalization or not path:
+            continue
+        if old not in replacements:
+            stock: Any = old
+            new = EmpiricalNormalization(list(stock.mean.shape), stock.eps, stock.until)
+            new.to(stock.mean).train(old.training).load_state_dict(old.state_dict())
+            replacements[old] = new
+        holder, _, name = path.rpartition(".")
+        module.get_submodule(holder).add_module(name, replacements[old])
+
+
+if _has_models:
+    from rsl_rl import models  # type: ignore[import-untyped]
+
+    class MLPModel(models.MLPModel):
+        """rsl_rl's class with torchnorm's normalizer. Name it as a `class_name` in the config.
+
+        `*args` and `**kwargs` go to rsl_rl's class.
+        """
+
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs)
+            _replace_in(self)
+
+    class RNNModel(models.RNNModel):
+        """The same for rsl_rl's `RNNModel`, which gets `*args` and `**kwargs`."""
+
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs)
+            _replace_in(self)
+
+    class CNNModel(models.CNNModel):
+        """The same for rsl_rl's `CNNModel`, which gets `*args` and `**kwargs`."""
+
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs)
+            _replace_in(self)
+
+else:
+    __all__ = ["EmpiricalNormalization", "replace_normalizers"]

@@ -26,7 +26,7 @@ class BoxActions(nn.Module):
     radius: Tensor
     _script_shape: list[int]
 
-    def __init__(self, spec: Spec, mapping: str) -> None:
+    def __init__(self, spec: Spec, mapping: str, limit: float | None = None) -> None:
         super().__init__()
         if not spec.dtype.startswith("float"):
             raise TypeError(f"Box actions must be floating-point, got {spec}. Use MultiDiscrete.")
@@ -41,6 +41,8 @@ class BoxActions(nn.Module):
             scaled, (high + low) / 2, 0.0 if mapping == "clip" else np.clip(0, low, high)
         )
         radius = np.where(scaled, (high - low) / 2, 1)
+        if limit is not None:
+            low, high = low.clip(-limit, limit), high.clip(-limit, limit)
         self._as_built = {"low": low, "high": high, "centre": centre, "radius": radius}
         for name, values in self._as_built.items():
             self.register_buffer(name, torch.tensor(values, dtype=torch.float32))
@@ -86,13 +88,16 @@ class BoxActions(nn.Module):
 class GaussianActions(BoxActions):
     """A diagonal Gaussian whose spread does not depend on the observation."""
 
-    def __init__(self, spec: Spec, mapping: str) -> None:
-        super().__init__(spec, mapping)
-        self.log_std = nn.Parameter(torch.zeros(self.size))
+    _first_log_std = 0.0  # for agents that earlier releases pickled
+
+    def __init__(self, spec: Spec, mapping: str, limit: float | None, std: float) -> None:
+        super().__init__(spec, mapping, limit)
+        self._first_log_std = math.log(std)
+        self.log_std = nn.Parameter(torch.full((self.size,), self._first_log_std))
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
-        nn.init.zeros_(self.log_std)
+        nn.init.constant_(self.log_std, self._first_log_std)
 
     def mode(self, mean: Tensor) -> Tensor:
         return mean

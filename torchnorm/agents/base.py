@@ -22,6 +22,7 @@ from torchnorm._compat.torch_internals import (
 )
 from torchnorm.agents.networks import OwnNetworks
 from torchnorm.agents.policy import Policy
+from torchnorm.envs.names import Names, checked_names
 from torchnorm.envs.record import Record
 from torchnorm.files import archive
 from torchnorm.normalizers.base import Normalizer
@@ -46,7 +47,7 @@ class Agent(Policy):
       MultiBinary, or a Dict or Tuple of these. Images get a CNN.
     - `hidden_sizes`: The widths of the actor's hidden layers.
     - `critic_sizes`: The widths of a critic's hidden layers. By default as for the actor.
-    - `activation`: tanh, relu, elu, leaky_relu, gelu or silu, by name or as torch's class.
+    - `activation`: Such as tanh, relu, elu or silu, by name or as torch's class.
     - `normalize_obs`: Whether to normalize observations.
     - `normalize_reward`: Whether to scale rewards in training.
     - `gamma`: The discount of the return by which rewards are scaled.
@@ -65,6 +66,7 @@ class Agent(Policy):
 
     KIND: ClassVar[str]
     _inheritance: dict[str, Any] | None = None  # for agents that release 1 pickled
+    _names: Names | None = None
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -92,6 +94,15 @@ class Agent(Policy):
         self._stock_attachments = _attachments(self)
 
     @property
+    def names(self) -> Names | None:
+        """The names of its features and actions, as `names_of` gives them. It can be set."""
+        return copy.deepcopy(self._names)
+
+    @names.setter
+    def names(self, names: Names | None) -> None:
+        self._names = checked_names(names, self._obs_spec, self._action_spec)
+
+    @property
     def env_record(self) -> Record | None:
         """Internal. The environment that it was last trained on."""
         return self._env_record
@@ -104,8 +115,8 @@ class Agent(Policy):
     def inheritance(self) -> dict[str, Any] | None:
         """Internal. What an importer found for the next trainer to start from, as plain data.
 
-        It may hold `hyperparameters`, SAC's `log_alpha`, and `targets`: the weights of the target
-        networks, under keys that start with `actor.` and `critic.`.
+        It may hold `hyperparameters`, SAC's `log_alpha`, `adam`'s state by parameter, the
+        `simulator`'s lasting state, and the weights of the `targets`.
         """
         return self._inheritance
 
@@ -147,6 +158,7 @@ class Agent(Policy):
             "options": self._options,
             "environment": self._env_record,
             "inheritance": self._inheritance,
+            "names": self._names,
             "training": self.training,
         }
 
@@ -192,6 +204,7 @@ def restore_agent(
 def _restore_records(agent: Agent, description: Description) -> None:
     agent.env_record = description.get("environment")
     agent.inheritance = description.get("inheritance")
+    agent.names = description.get("names") or agent.names
 
 
 def _prepare_load(

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -30,14 +31,17 @@ from torchnorm.agents.networks import (
     require_output,
 )
 from torchnorm.envs.source import action_array
+from torchnorm.normalizers.inputs import as_tensor
 from torchnorm.normalizers.obs import ObsNorm
 from torchnorm.normalizers.reward import RewardNorm
-from torchnorm.spaces import Spec, pick, to_spec
+from torchnorm.spaces import Spec, map_entries, pick, to_spec
 
 Entries = dict[Hashable, bool]  # keys of an observation, and whether each is normalized
 # Options that a file stores only if they were given.
-_OPTIONAL = ("actor_keys", "critic_keys", "action_bounds", "layout")
+_OPTIONAL = {"actor_keys", "critic_keys", "normalized_keys", "layout"}
+_OPTIONAL |= {"action_bounds", "clip_actions", "clip_observations"}
 _MAX_SPACE_SIZE = 1 << 24
+_ARRAYS = Tensor, np.ndarray
 
 
 # The rule for each argument of an agent that a file stores.
@@ -52,6 +56,9 @@ OPTIONS: dict[str, options.Rule] = {
     "layout": options.or_none(layout_as_dicts),
     "action_mapping": options.one_of("scale", "clip", "tanh"),
     "normalize_value": options.flag,
+    "normalized_keys": options.keys,
+    "clip_actions": options.or_none(options.positive),
+    "clip_observations": options.or_none(options.positive),
     "clip_mean": options.or_none(options.number),
     "action_bounds": options.bounds,
     "num_critics": functools.partial(options.count, high=100),
@@ -78,7 +85,8 @@ class Policy(nn.Module):
     # so the usual `forward` needs no branch for it.
     __jit_ignored_attributes__: ClassVar[list[str]] = ["critic", "reward_norm", "value_norm"]
     __jit_unused_properties__: ClassVar[list[str]] = [
-        *("obs_spec", "actor_spec", "critic_spec", "action_spec", "env_record", "inheritance")
+        *("obs_spec", "actor_spec", "critic_spec", "action_spec", "env_record", "inheritance"),
+        "names",
     ]
     # Defaults for agents that release 1 pickled.
     _actor_entries: Entries | None = None
@@ -86,6 +94,7 @@ class Policy(nn.Module):
     _has_own_networks = False
     _layout: Layout | None = None
     _padding: Padding | None = None
+    _largest_raw: float | None = None
 
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         super().__init__()
@@ -96,6 +105,7 @@ class Policy(nn.Module):
             if leaf.size > _MAX_SPACE_SIZE:
                 raise ValueError(f"A space may have {_MAX_SPACE_SIZE} elements, got {leaf.shape}.")
         self._layout = checked_layout(chosen, self._obs_spec)
+        self._largest_raw = chosen.get("clip_observations")
         self.obs_norm = self._new_obs_norm() if chosen["normalize_obs"] else None
         if self._layout and self._layout[0].frames > 1 and self.obs_norm is not None:
             self._padding = Padding(self._obs_spec, self._layout)
@@ -107,7 +117,9 @@ class Policy(nn.Module):
         spec = self._obs_spec
         if self._layout is None:
             has_box = any(leaf.kind == "Box" for _, leaf in spec.leaves())
-            return ObsNorm(spec, channel_dim=channel_dims(spec)) if has_box else None
+            chosen = self._options.get("normalized_keys")
+            dims = channel_dims(_chosen_entries(spec, chosen, "normalized_keys"))
+            return ObsNorm(spec, keys=chosen, channel_dim=dims) if has_box else None
         keys = [reading.key for reading in self._layout if reading.normalized]
         return ObsNorm(spec, keys=keys if spec.is_nested else None) if keys else None
 
@@ -173,6 +185,10 @@ class Policy(nn.Module):
     def normalized(self, obs: Any, entries: Entries | None = None) -> Any:
         """Internal. `obs` normalized: all of it, or only these entries."""
         norm: Any = self._modules.get("obs_norm")
+        if entries is not None and len(entries) == 1 and isinstance(obs, _ARRAYS):
+            obs = dict.fromkeys(entries, obs)  # a robot has only the actor's one entry
+        if self._largest_raw is not None:
+            obs = self.clipped(obs, entries)
         if self._padding is not None:
             return self._padding.restore(obs, call(norm, obs))
         if entries is None:
@@ -181,6 +197,13 @@ class Policy(nn.Module):
             key: call(norm[key], pick(obs, (key,))) if is_normalized else pick(obs, (key,))
             for key, is_normalized in entries.items()
         }
+
+    def clipped(self, obs: Any, entries: Entries | None = None) -> Any:
+        """Internal. Raw `obs`, or these entries of it, within `clip_observations`."""
+        if (limit := self._largest_raw) is None:
+            return obs
+        spec, device = _chosen_entries(self._obs_spec, entries), self._device()
+        return map_entries(lambda entry: as_tensor(entry, device).clamp(-limit, limit), obs, spec)
 
     def network_inputs(self, obs: Any) -> tuple[Any, Any]:
         """Internal. What the actor and the critic take, from a raw batch of tensors."""
@@ -210,10 +233,12 @@ class Policy(nn.Module):
 
     def __prepare_scriptable__(self) -> "Policy":
         spec = self._obs_spec
-        if spec.kind != "Box" or len(spec.shape) != 1 or self._layout is not None:
+        is_prepared = self._layout is not None or self._largest_raw is not None
+        if spec.kind != "Box" or len(spec.shape) != 1 or is_prepared:
             raise TypeError(
-                f"torch.jit.script takes an agent whose observation is one vector, not {spec} or "
-                'a stack of frames. Use torchnorm.export(agent, "policy.pt") for TorchScript.'
+                f"torch.jit.script takes an agent whose observation is one vector, not {spec}, a "
+                "stack of frames or a clipped one. For TorchScript, use "
+                'torchnorm.export(agent, "policy.pt").'
             )
         return self
 
@@ -253,11 +278,14 @@ class Policy(nn.Module):
             obs_spec = _chosen_entries(obs_spec, self._options.get("actor_keys"), "actor_keys")
         else:
             mine, obs_spec = self._obs_spec, self._used(obs_spec)
+        # Imported actions have no bounds, and a library's wrapper may give a simulator some.
+        is_unbounded = np.isinf(self._action_spec.bounds()).all()
+        needs_bounds = not (is_unbounded and self._options.get("action_mapping") == "clip")
         for name, own, given in (
             ("observation", mine, obs_spec),
             ("action", self._action_spec, action_spec),
         ):
-            if not own.fits(given, bounds=name == "action"):
+            if not own.fits(given, bounds=name == "action" and needs_bounds):
                 raise ValueError(
                     f"The agent's {name} space is {own}, which does not fit {given}."
                     + (layout_advice(self._layout, own) if name == "observation" else "")

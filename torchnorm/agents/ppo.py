@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchnorm import options
 from torchnorm.agents.actions import CategoricalActions, GaussianActions
 from torchnorm.agents.base import Agent
 from torchnorm.agents.networks import Network, OwnNetworks, call
@@ -26,6 +27,10 @@ class PPOAgent(Agent):
         actor: Your own module from normalized observations to the actions' means, or to the logits
             of all choices: shape (batch, outputs).
         critic: Your own module from normalized observations to values: shape (batch, 1).
+        init_std: The standard deviation with which a Box's actions are sampled at first.
+        clip_actions: A limit on a Box's actions, on both sides, which does not scale them.
+        clip_observations: A limit on raw observations, on both sides, as rl_games has.
+        normalized_keys: The entries of a Dict observation that are normalized. By default all.
 
     Attributes:
         value_norm (ValueNorm | None): The normalizer of the critic's targets, or None.
@@ -52,12 +57,18 @@ class PPOAgent(Agent):
         actor: nn.Module | None = None,
         critic: nn.Module | None = None,
         encoder: nn.Module | None = None,
+        init_std: float = 1.0,
+        clip_actions: float | None = None,
+        clip_observations: float | None = None,
+        normalized_keys: Sequence[Hashable] | None = None,
     ) -> None:
         super().__init__(locals())
         self.value_norm = ValueNorm() if self._options["normalize_value"] else None
         self.actions: GaussianActions | CategoricalActions
         if self._action_spec.kind == "Box":
-            self.actions = GaussianActions(self._action_spec, self._options["action_mapping"])
+            mapping, limit = self._options["action_mapping"], self._options.get("clip_actions")
+            std = options.positive("init_std", init_std)
+            self.actions = GaussianActions(self._action_spec, mapping, limit, std)
         elif self._action_spec.kind in ("Discrete", "MultiDiscrete"):
             self.actions = CategoricalActions(self._action_spec)
         else:

@@ -41,6 +41,7 @@ class Actor:
     def __init__(self, module: nn.Module, function: Act, obs_spec: Spec, action_spec: Spec) -> None:
         self.module, self.function = module, function
         self.obs_spec, self.action_spec = obs_spec, action_spec
+        self.names = module.names if isinstance(module, Agent) else None
         weight = next((p for p in module.parameters() if p.is_floating_point()), None)
         self.dtype = torch.float32 if weight is None else weight.dtype
         self.device = (

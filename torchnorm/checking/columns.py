@@ -7,6 +7,7 @@ import numpy as np
 
 from torchnorm.checking.findings import MOST_LISTED, Finding, listing
 from torchnorm.checking.replay import TOLERANCE, errors, scale_of
+from torchnorm.envs.names import Names, feature_names, feature_text
 from torchnorm.spaces import Path, Spec, path_text
 
 MIN_ROWS = 4  # a line goes through any two points
@@ -18,8 +19,9 @@ NORMALIZED_WITHIN = 0.05  # the median distance from a z-score
 class Columns:
     """The features of all entries of an observation, side by side."""
 
-    def __init__(self, obs_spec: Spec) -> None:
+    def __init__(self, obs_spec: Spec, names: Names | None) -> None:
         leaves = obs_spec.leaves()
+        self._names = [feature_names(names, path) for path, _ in leaves]
         self._paths, sizes = [path for path, _ in leaves], [leaf.size for _, leaf in leaves]
         self._entry = np.repeat(np.arange(len(leaves)), sizes)
         self._starts = np.cumsum([0, *sizes])
@@ -28,7 +30,8 @@ class Columns:
     def name(self, column: int) -> str:
         entry = self._entry[column]
         path, index = self._paths[entry], column - self._starts[entry]
-        return f"feature {index} of {path_text(path)}" if path else f"feature {index}"
+        text = f"feature {feature_text(index, self._names[entry])}"
+        return f"{text} of {path_text(path)}" if path else text
 
     def names(self, columns: Sequence[int]) -> str:
         return listing([self.name(c) if i < MOST_LISTED else "" for i, c in enumerate(columns)])

@@ -74,7 +74,7 @@ class _Comparison:
 
     def __init__(self, trace: Trace, actor: Actor) -> None:
         self.recorded, self._trace, self._actor = Course.of(trace), trace, actor
-        self._columns = Columns(actor.obs_spec)
+        self._columns = Columns(actor.obs_spec, actor.names)
 
     def match(self, course: Course, with_rewards: bool = True) -> Report | None:
         """None if the observations differ."""

@@ -14,6 +14,7 @@ from torchnorm.agents.base import Agent
 from torchnorm.checking.actors import Act, Actor, Performance, actor_in, own_randomness
 from torchnorm.checking.playing import Moment, play
 from torchnorm.envs.making import opened
+from torchnorm.envs.names import names_in, other_order
 from torchnorm.envs.record import difference, record_of
 from torchnorm.envs.simulators import simulator_of
 from torchnorm.envs.source import CutEpisode, Episode
@@ -114,6 +115,10 @@ def _warn_about_mismatches(actor: Actor, env: Any) -> None:
     trained_on = actor.module.env_record if isinstance(actor.module, Agent) else None
     if trained_on is not None and (complaint := difference(trained_on, record_of(env))):
         warnings.warn(complaint, stacklevel=4)
+    if isinstance(actor.module, Agent):
+        found = names_in(env, actor.obs_spec, actor.action_spec)
+        if complaint := other_order(actor.module.names, found, actor.obs_spec):
+            warnings.warn(complaint, stacklevel=4)
     if any(not norm.running_count.any() for norm in actor.obs_norms()):
         warnings.warn(
             "The agent's observation statistics have seen no data, so it does not normalize. "

@@ -12,17 +12,18 @@ from torchnorm.checking.actors import Act, Actor, Performance, actor_for, own_ra
 from torchnorm.checking.columns import already_normalized
 from torchnorm.checking.comparison import check_environment
 from torchnorm.checking.diagnosis import diagnose
-from torchnorm.checking.findings import Finding, Report
+from torchnorm.checking.findings import Finding, Report, listing
 from torchnorm.checking.playing import fixed_seeds, play
 from torchnorm.checking.probe import Probe, has_low_precision
+from torchnorm.checking.saved import Saved, read_saved
 from torchnorm.envs import making
 from torchnorm.envs.making import MakeEnv, is_env_maker, opened
+from torchnorm.envs.names import moved_names, name_pairs, names_in
 from torchnorm.envs.record import difference, record_of
 from torchnorm.envs.simulators import is_batched, require_known, simulator_of, spaces_of
 from torchnorm.envs.source import action_array
 from torchnorm.envs.stack import normalized_by
 from torchnorm.normalizers.obs import ObsNorm
-from torchnorm.saving import Saved, read_saved
 from torchnorm.spaces import Path, assemble, path_text, pick
 
 _NO_PROBE = "the file has no probe. torchnorm.save(agent, path, env=env) makes one"
@@ -45,7 +46,7 @@ def verify(
     returns a report with `ok`, `findings`, `passed` and `unchecked`.
 
     Args:
-        path: A file from `torchnorm.save` or from a trainer, or an SB3 model, live or as its zip.
+        path: A file from `torchnorm.save` or from a trainer, or whatever else `load` takes.
         env: An id, an environment, or a function that makes one. It is reset and stepped. By
             default the environment that the file names is made.
         into: A module to load the file into. It is needed for a module of your own, and for a
@@ -82,8 +83,11 @@ def actor_of(saved: Saved, env: Any, policy: Act | None) -> Actor:
     if env is not None:
         require_known(env)
     if type(saved.module) is nn.Module and policy is None and saved.specs:  # it cannot act
-        return Actor(saved.module, saved.module, *saved.specs)
-    return actor_for(saved.module, policy, lambda: saved.specs or spaces_of(env))
+        actor = Actor(saved.module, saved.module, *saved.specs)
+    else:
+        actor = actor_for(saved.module, policy, lambda: saved.specs or spaces_of(env))
+    actor.names = saved.names
+    return actor
 
 
 def verify_policy(saved: Saved, actor: Actor) -> Report:
@@ -104,6 +108,29 @@ def verify_environment(
         return Report((Finding("different_spaces", str(error)),))
     if (saved.specs or actor.obs_norms()) and (wrapper := normalized_by(env, "observations")):
         return Report((already_normalized(f"it has {wrapper}"),))
+    by_name = _check_names(actor, env)
+    return by_name + _check_steps(saved, actor, env, recipe) if by_name.ok else by_name
+
+
+def _check_names(actor: Actor, env: Any) -> Report:
+    found = names_in(env, actor.obs_spec, actor.action_spec)
+    pairs, findings = name_pairs(actor.names, found, actor.obs_spec), []
+    for path, (then, now) in pairs.items():
+        what = "actions" if path is None else f"observation{path_text(path)}"
+        if moved := moved_names(then, now):
+            moves = listing([f"{now[i]} is at {i} and was at {old}" for i, old in moved.items()])
+            message = f"The order of the {what} has changed: {moves}. Restore the old order."
+            cause = "permuted_actions" if path is None else "permuted"
+            findings.append(Finding(cause, message, (*moved,), path or (), (*moved.values(),)))
+        if new := [i for i, name in enumerate(now) if name not in then]:
+            changes = listing([f"{now[i]} is at {i}, where {then[i]} was" for i in new])
+            message = f"The names of the {what} have changed: {changes}."
+            findings.append(Finding("different_spaces", message, (*new,), path or ()))
+    is_passed = bool(pairs) and not findings
+    return Report((*findings,), ("The environment's names are the file's.",) * is_passed)
+
+
+def _check_steps(saved: Saved, actor: Actor, env: Any, recipe: MakeEnv | str | None) -> Report:
     if saved.probe is None:
         reason = "the file has no probe"
     elif is_batched(env) or not saved.probe.trace.can_be_replayed:

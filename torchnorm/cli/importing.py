@@ -1,14 +1,18 @@
 """The commands that import another library's agent or statistics."""
 
+import inspect
 import os
+from collections.abc import Callable
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
+
+from torch import nn
 
 import torchnorm
 from torchnorm import files, importers
 from torchnorm.cli.terminal import File, say
 from torchnorm.files.kinds import Kind, kind_of
-from torchnorm.importers.survey import any_statistics
+from torchnorm.importers.survey import any_statistics, robot_importer_for
 
 
 def import_file(
@@ -17,6 +21,9 @@ def import_file(
     *,
     out: Path,
     stats: Path | None = None,
+    config: Path | None = None,
+    activation: str | None = None,
+    group_sizes: dict[str, int] | None = None,
     prefix: str | None = None,
     channels: Literal["first", "last"] | None = None,
     overwrite: bool = False,
@@ -24,22 +31,37 @@ def import_file(
     """Turn another library's model into an agent, or its statistics into normalizers.
 
     Args:
-        file: An SB3 zip, the statistics of SB3 or gymnasium, or a checkpoint that holds some.
+        file: An SB3 zip, a checkpoint of rsl_rl, skrl or rl_games, or any file with statistics.
         out: The file to write.
         stats: For an SB3 zip: the file from VecNormalize.save.
-        prefix: For a checkpoint: which normalizer, if not the actor's. `inspect` lists them.
+        config: For a checkpoint: the run's YAML, if that is not its params/agent.yaml.
+        activation: For a checkpoint of rsl_rl without a config: its activation, such as elu.
+        group_sizes: For a network that takes several groups: each one's name and size.
+        prefix: Take only the statistics under this name. `inspect` lists them.
         channels: For an SB3 zip: where the environment's images have them.
         overwrite: Replace an existing file at --out.
     """
     with files.blaming(file), files.open_for_reading(file) as opened:
         is_model = kind_of(opened) is Kind.SB3_MODEL
-    if is_model and prefix is None:
-        return import_sb3(file, out, stats, overwrite, channels=channels)
-    if is_model or stats or channels:
-        raise ValueError("--stats and --channels are only for an SB3 zip, and --prefix is not.")
+    importer: Callable[..., nn.Module] | None
+    importer = importers.agent_from_sb3 if is_model else robot_importer_for(file)
+    flags: dict[str, Any] = {
+        "stats": stats,
+        "channels": channels,
+        "config": config,
+        "prefix": prefix,
+    }
+    flags |= {"activation": activation, "group_sizes": group_sizes}
+    given = {name: value for name, value in flags.items() if value is not None}
+    if importer is None or (prefix is not None and not is_model):
+        importer = any_statistics
+    if surplus := given.keys() - inspect.signature(importer).parameters.keys():
+        raise ValueError(f"--{min(surplus).replace('_', '-')} is not for a file of this kind.")
     _require_free(out, overwrite)
-    torchnorm.save(statistics := any_statistics(file, prefix), out)
-    say(f"Wrote {out}. It holds only statistics. Load it with into= this module: {statistics}")
+    torchnorm.save(imported := importer(file, **given), out)
+    if importer is not any_statistics:
+        return say(f"Wrote {out}. Try it with: torchnorm eval {out} --env-id ID")
+    say(f"Wrote {out}. It holds only statistics. Load it with into= this module: {imported}")
 
 
 def import_sb3(
@@ -60,9 +82,7 @@ def import_sb3(
         overwrite: Replace an existing file at --out.
         channels: Where the environment's images have them. By default as in --stats, or else last.
     """
-    _require_free(out, overwrite)
-    torchnorm.save(importers.agent_from_sb3(model, stats, channels=channels), out)
-    say(f"Wrote {out}. Try it with: torchnorm eval {out} --env-id ID")
+    import_file(model, out=out, stats=stats, channels=channels, overwrite=overwrite)
 
 
 def _require_free(out: Path, overwrite: bool) -> None:

@@ -11,20 +11,28 @@ import torch
 from torchnorm import files
 from torchnorm.agents.base import Agent, unpack
 from torchnorm.cli.terminal import File, printable
+from torchnorm.envs.names import checked_names
 from torchnorm.envs.record import record_text
 from torchnorm.files import archive
 from torchnorm.files.foreign import ForeignFile, entries_of
 from torchnorm.files.inert import class_name
 from torchnorm.files.kinds import TORCH_ZIPS, Kind, kind_of
+from torchnorm.importers.exported import FORMATS, read_exported
 from torchnorm.importers.sb3.saved_model import SavedModel
-from torchnorm.importers.survey import Importable, model_in, statistics_in, unconverted_model
+from torchnorm.importers.survey import (
+    Importable,
+    model_in,
+    robot_agent_in,
+    statistics_in,
+    unconverted_model,
+)
 from torchnorm.kernels import slots
 from torchnorm.normalizers.state import check_entry, decode_setting, padded
 from torchnorm.spaces import Spec
 
 MOST_PANELS = 12
 _STATISTICS = ("running_mean", "running_var", "running_count", "skipped_count")
-_SHOWN_APART = ("env_id", "system_differences", "normalizers", "imports")
+_SHOWN_APART = ("env_id", "system_differences", "names", "normalizers", "imports")
 _NO_STATISTICS = (
     "No running means and variances were recognized. They may have been kept in a wrapper, or be "
     "here under other names, or never have existed: see docs/troubleshooting.md."
@@ -35,7 +43,7 @@ def inspect(file: File, /, json: bool = False, plot: Path | None = None) -> None
     """Show what a file holds: agent, run, statistics and system.
 
     Args:
-        file: A torchnorm file, a state_dict, or a model or statistics that can be imported.
+        file: A torchnorm file, a state_dict, an exported policy, or anything that can be imported.
         json: Print everything as JSON, with each feature's mean and spread.
         plot: Draw each feature's mean and spread into this PNG.
     """
@@ -66,15 +74,31 @@ def _summarize_file(path: Path) -> dict[str, Any]:
             inherited = model.result.inheritance["hyperparameters"]
             summary |= {"contents": model.what, "hyperparameters": inherited}
             return {**summary, "imports": [{"what": model.what, "call": model.call}]}
+        if kind in FORMATS:
+            return _summarize_export(path, file, kind)
         try:
             content = archive.read(path)
         except files.CheckpointError as refusal:
             if kind not in (Kind.PICKLE, *TORCH_ZIPS):
                 raise
-            return _summarize_foreign(path, file, refusal)
+            return _summarize_foreign(path, file, refusal) | robot_agent_in(path)
     if isinstance(content, Agent) or archive.is_ours(content):
         return _summarize(content)
-    return _with_imports(_summarize(content), statistics_in(path, content, torch.as_tensor))
+    found = statistics_in(path, content, torch.as_tensor)
+    return _with_imports(_summarize(content), found) | robot_agent_in(path)
+
+
+def _summarize_export(path: Path, file: BinaryIO, kind: Kind) -> dict[str, Any]:
+    answer, description = read_exported(file, kind)
+    summary: dict[str, Any] = {"contents": f"{FORMATS[kind]} export", "normalizer_inside": answer}
+    summary |= {name: description.get(name) for name in ("inputs", "outputs", "metadata")}
+    found = []
+    if kind is Kind.TORCHSCRIPT:
+        file.seek(0)
+        scripted = ForeignFile(file)
+        found = statistics_in(path, scripted.content, scripted.tensor)
+    names = checked_names(description.get("names"), None, None)
+    return _with_imports({**summary, "names": names, "normalizers": {}}, found)
 
 
 def _summarize_foreign(path: Path, file: BinaryIO, refusal: Exception) -> dict[str, Any]:
@@ -134,7 +158,8 @@ def _summarize(content: Any) -> dict[str, Any]:
             for name, value in saved.items()
             if value != here.get(name)
         }
-    return {**summary, "normalizers": _normalizers(state)}
+    names = checked_names((description or sections).get("names"), None, None)
+    return {**summary, "names": names, "normalizers": _normalizers(state)}
 
 
 def _environment(spaces: dict[str, Any], record: Any) -> dict[str, Any]:
@@ -183,6 +208,8 @@ def _lines(summary: dict[str, Any]) -> list[str]:
         differences = summary["system_differences"].items()
         changes = [f"{name} {pair['file']} (here {pair['here']})" for name, pair in differences]
         lines.append(f"differs from this machine in: {', '.join(changes) or 'nothing'}")
+    for place, names in entries_of(summary.get("names") or {}).items():
+        lines.append(f"names of {place}: {', '.join(f'{i} {n}' for i, n in enumerate(names))}")
     for name, norm in summary["normalizers"].items():
         flags = (", frozen" if norm["frozen"] else "") + (
             "" if norm["count"] else ", NEVER UPDATED"
@@ -195,7 +222,8 @@ def _lines(summary: dict[str, Any]) -> list[str]:
             shown = " ".join(f"{value:9.3g}" for value in norm[column][:8])
             lines.append(f"  {column:<4} {shown}{' ...' if len(norm[column]) > 8 else ''}")
     lines += [f"import ({item['what']}): {item['call']}" for item in summary.get("imports", ())]
-    return lines if summary["normalizers"] or summary.get("imports") else [*lines, _NO_STATISTICS]
+    is_answered = any(map(summary.get, ("normalizers", "imports", "normalizer_inside")))
+    return lines if is_answered else [*lines, _NO_STATISTICS]
 
 
 def _draw(normalizers: dict[str, dict[str, Any]], path: Path) -> None:

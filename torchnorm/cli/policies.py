@@ -15,6 +15,7 @@ import torchnorm
 from torchnorm.checking.actors import Act, Actor
 from torchnorm.checking.evaluation import evaluate_watched
 from torchnorm.checking.playing import Moment
+from torchnorm.checking.saved import Saved, read_saved
 from torchnorm.checking.verification import (
     actor_of,
     diagnose_entries,
@@ -27,7 +28,6 @@ from torchnorm.cli.terminal import File, printable, say
 from torchnorm.envs import making
 from torchnorm.envs.making import MakeEnv, new_or_same_env, opened
 from torchnorm.envs.simulators import is_batched
-from torchnorm.saving import Saved, read_saved
 from torchnorm.spaces import Spec, to_spec
 
 FOUND_A_FAULT, LEFT_UNCHECKED = 3, 4  # exit statuses; 1 is an error, and 2 a wrong command line
@@ -65,7 +65,7 @@ def evaluate(
     """Play a saved policy, and say on stderr what has changed since it was saved.
 
     Args:
-        file: Any file that holds an agent, an SB3 zip, or a module with --policy.
+        file: An agent, an SB3 zip, a robot's checkpoint, or a module with --policy.
         env_id: By default the environment that the file records.
         env_fn: module:function that makes an environment of your own.
         episodes: How many to play.
@@ -176,7 +176,7 @@ def export(
     The observations of the file's probe go along, with their actions.
 
     Args:
-        file: Any file that holds an agent, an SB3 zip, or a module with --policy.
+        file: An agent, an SB3 zip, a robot's checkpoint, or a module with --policy.
         out: Ends in .onnx, .pt2, or .pt for TorchScript.
         policy: module:function that returns your module, or it and the part that acts.
         batch_size: A fixed size for the batch, which is otherwise dynamic.
@@ -199,6 +199,7 @@ def export(
         batch_size=batch_size,
         flat_inputs=flat_inputs,
         opset=opset,
+        names=saved.names,
     )
     say(f"Wrote {out}, after checking it against the agent.")
 

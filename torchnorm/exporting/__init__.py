@@ -15,12 +15,13 @@ from torch.overrides import TorchFunctionMode
 from torchnorm import files, options
 from torchnorm._compat.torch_internals import uncompiled, validates_distributions
 from torchnorm.agents.base import Agent
+from torchnorm.envs.names import Names, checked_names
 from torchnorm.envs.stack import is_a
 from torchnorm.exporting import examples
-from torchnorm.exporting.baking import bake, drop_unused
-from torchnorm.exporting.description import describe, json_metadata
+from torchnorm.exporting.baking import bake, drop_unused, normalizes
+from torchnorm.exporting.description import describe, json_metadata, metadata_texts
 from torchnorm.exporting.onnx_format import to_onnx
-from torchnorm.exporting.signature import Names, Order, Signature
+from torchnorm.exporting.signature import InputNames, Order, Signature
 from torchnorm.exporting.torch_formats import require_no_checkpoint, to_pt2, to_torchscript
 from torchnorm.normalizers.base import frozen
 from torchnorm.normalizers.obs import ObsNorm
@@ -30,6 +31,15 @@ from torchnorm.spaces import Spec, to_spec
 _WRITERS = {".onnx": to_onnx, ".pt2": to_pt2, ".pt": to_torchscript, ".jit": to_torchscript}
 
 
+@contextlib.contextmanager
+def _on_the_cpu() -> Iterator[None]:
+    """Some simulators make a GPU torch's default device."""
+    is_already = torch.empty(0).is_cpu
+    with contextlib.nullcontext() if is_already else torch.device("cpu"):
+        yield
+
+
+@_on_the_cpu()
 def export(
     module: Any,
     path: files.FilePath,
@@ -37,11 +47,13 @@ def export(
     *,
     observations: Any = None,
     metadata: Mapping[str, Any] | None = None,
-    input_names: Names = None,
+    input_names: InputNames = None,
     output_names: str | Sequence[str] | None = None,
     batch_size: int | None = None,
     flat_inputs: bool = False,
     opset: int | None = None,
+    comma_separated: bool = False,
+    names: Names | None = None,
 ) -> None:
     """Write a policy as an ONNX, `torch.export` or TorchScript file that takes raw observations.
 
@@ -65,7 +77,9 @@ def export(
         output_names: A name for each output. By default `action`, `output_1` and so on.
         batch_size: A fixed size for the batch. By default the file takes any size.
         flat_inputs: Take one tensor per entry in place of a dict, as ONNX always does.
-        opset: The version of ONNX's operators. By default torch chooses.
+        opset: The version of ONNX's operators. By default the lowest that has them all.
+        comma_separated: Write lists in ONNX's metadata as mjlab does, as `a,b,c`, not as JSON.
+        names: The names of features and actions to store. By default an agent's own.
     """
     if (suffix := Path(path).suffix.lower()) not in _WRITERS:
         raise ValueError(
@@ -81,6 +95,8 @@ def export(
     metadata = json_metadata(metadata)
     module = uncompiled(module_of(module))
     signature = Signature(_input_spec(module, observation_space), input_names, batch_size)
+    names = names or (module.names if isinstance(module, Agent) else None)
+    names = checked_names(names, signature.spec, None)
     exact_real = [] if observations is None else examples.read_observations(observations, signature)
 
     reference = _in_float32(module)
@@ -92,13 +108,14 @@ def export(
         signature.name_outputs(reference(signature.observation(example)), output_names)
         drop_unused(baked, signature.observation(example))
         run_module = examples.module_runner(reference, signature)
-        description = describe(signature, run_module, example, real or None, metadata)
+        facts = {"metadata": metadata, "names": names, "normalizes": normalizes(baked)}
+        description = describe(signature, run_module, example, real or None, facts)
     order = Order(
         baked,
         signature,
         example,
         description,
-        metadata,
+        metadata_texts(metadata, options.flag("comma_separated", comma_separated)),
         options.flag("flat_inputs", flat_inputs),
         opset,
     )

@@ -137,3 +137,8 @@ def drop_unused(module: nn.Module, observation: Any) -> None:
         warnings.warn(
             "The ObsNorm has seen no data, so the export will not normalize.", stacklevel=3
         )
+
+
+def normalizes(baked: nn.Module) -> bool:
+    leaves = (part for part in baked.modules() if isinstance(part, _BakedObsNorm))
+    return any(hasattr(leaf, "table") and not leaf.is_blank for leaf in leaves)

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from torchnorm.exporting.examples import TOLERANCE, outputs_on
 from torchnorm.exporting.signature import Runner, Signature
+from torchnorm.importers.exported import DESCRIPTION_NAME
 
-DESCRIPTION_NAME = "torchnorm.json"
 VERSION = 1
 
 
@@ -26,6 +26,22 @@ def json_metadata(metadata: Mapping[str, Any] | None) -> dict[str, Any]:
         return json.loads(json.dumps(dict(metadata), default=_as_list), parse_constant=_infinity)
     except ValueError as error:
         raise ValueError(f"metadata must be plain data: {error}.") from None
+
+
+def metadata_texts(metadata: dict[str, Any], comma_separated: bool) -> dict[str, str]:
+    """As ONNX's properties have it: text as it is, and anything else as JSON."""
+    texts = {key: v if isinstance(v, str) else json.dumps(v) for key, v in metadata.items()}
+    lists = {key: v for key, v in metadata.items() if comma_separated and isinstance(v, list)}
+    return texts | {key: _joined(key, items, ",;") for key, items in lists.items()}
+
+
+def _joined(key: str, value: Any, separators: str) -> str:
+    if isinstance(value, list) and separators:
+        return separators[0].join(_joined(key, item, separators[1:]) for item in value)
+    if isinstance(value, list | dict) or {",", ";"} & set(str(value)):
+        raise ValueError(f"metadata[{key!r}] cannot be separated by commas: it holds {value!r}.")
+    text = str(int(value) if isinstance(value, bool) else value)
+    return {"Infinity": "inf", "-Infinity": "-inf"}.get(text, text)
 
 
 def _infinity(constant: str) -> str:
@@ -45,7 +61,7 @@ def describe(
     run: Runner,
     example: list[Tensor],
     real: list[Tensor] | None,
-    metadata: dict[str, Any],
+    facts: dict[str, Any],
 ) -> str:
     """`example` is one batch that the file takes."""
     description: dict[str, Any] = {
@@ -53,7 +69,7 @@ def describe(
         "batch_size": signature.batch_size,
         "inputs": _tensor_types(signature.input_names, example),
         "outputs": _tensor_types(signature.output_names, run(example)),
-        "metadata": metadata,
+        **facts,
     }
     if real is not None:
         rows, outputs = len(real[0]), outputs_on(real, run, signature)

@@ -3,7 +3,6 @@
 import contextlib
 import importlib
 import io
-import json
 import logging
 import warnings
 from collections.abc import Iterator
@@ -12,11 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchnorm.exporting.description import DESCRIPTION_NAME
 from torchnorm.exporting.signature import FlatDeployed, Order, Written
+from torchnorm.importers.exported import DESCRIPTION_NAME
 
 _FIRST_DYNAMO_OPSET = 18  # older ones need torch's tracing exporter
 _TRACING_OPSET = 17
+_LOWEST_OPSET, _LOWEST_IR = 9, 4  # before these, weights had to be listed as inputs
 
 
 def to_onnx(order: Order) -> Written:
@@ -33,8 +33,8 @@ def to_onnx(order: Order) -> Written:
         raise ValueError(f"torch cannot write this module with opset {order.opset}. Try {opset}.")
     _remove_stack_traces(model)
     _require_float32(model, onnx)
-    texts = {key: v if isinstance(v, str) else json.dumps(v) for key, v in order.metadata.items()}
-    onnx.helper.set_model_props(model, {**texts, DESCRIPTION_NAME: order.description})
+    _lower_versions(model, onnx, keeps_opset=order.opset is not None)
+    onnx.helper.set_model_props(model, {**order.metadata, DESCRIPTION_NAME: order.description})
     content = model.SerializeToString()
     session = runtime.InferenceSession(content, providers=["CPUExecutionProvider"])
 
@@ -72,7 +72,7 @@ def _with_dynamo(order: Order) -> Any:
         else (tuple({0: batch} for _ in order.example),),
         input_names=signature.input_names,
         output_names=signature.output_names,
-        opset_version=order.opset,
+        opset_version=order.opset or _FIRST_DYNAMO_OPSET,
         verbose=False,
     )
     graph, taken = program.model.graph, signature.input_names + signature.output_names
@@ -104,6 +104,26 @@ def _with_tracing(order: Order, onnx: Any) -> Any:
         shape = [signature.batch_size or "batch", *x.shape[1:]]
         model.graph.input.append(onnx.helper.make_tensor_value_info(name, kind, shape))
     return model
+
+
+def _lower_versions(model: Any, onnx: Any, keeps_opset: bool) -> None:
+    """A robot's runtime is often old, and refuses a file by these numbers alone."""
+    nodes = list(_nodes_in(model.graph))
+    if model.functions or any(node.domain for node in nodes):
+        return
+    stated = max(entry.version for entry in model.opset_import if not entry.domain)
+    # No operator in the graph has changed since then.
+    needed = max((onnx.defs.get_schema(n.op_type, stated).since_version for n in nodes), default=0)
+    del model.opset_import[:]
+    model.opset_import.add(domain="", version=stated if keeps_opset else max(needed, _LOWEST_OPSET))
+    model.ir_version = max(onnx.helper.find_min_ir_version_for(model.opset_import), _LOWEST_IR)
+
+
+def _nodes_in(graph: Any) -> Iterator[Any]:
+    for node in graph.node:
+        yield node
+        for attribute in node.attribute:
+            yield from _nodes_in(attribute.g)
 
 
 def _remove_stack_traces(message: Any) -> None:

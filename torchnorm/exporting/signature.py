@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from torchnorm.spaces import Path, Spec, assemble
 
-Names = str | Sequence[str] | Mapping[str, str] | None
+InputNames = str | Sequence[str] | Mapping[str, str] | None
 
 
 class Input(NamedTuple):
@@ -20,7 +20,7 @@ class Input(NamedTuple):
 class Signature:
     """Lists of input tensors are in the order of `inputs`."""
 
-    def __init__(self, spec: Spec, names: Names, batch_size: int | None) -> None:
+    def __init__(self, spec: Spec, names: InputNames, batch_size: int | None) -> None:
         self.spec, self.batch_size = spec, batch_size
         entries = [Input("/".join(map(str, p)) or "obs", p, leaf) for p, leaf in spec.leaves()]
         self.inputs = _renamed(entries, names, is_ordered=_has_no_dict(spec))
@@ -62,7 +62,7 @@ def _has_no_dict(spec: Spec) -> bool:
     return spec.kind != "Dict" and all(_has_no_dict(entry) for _, entry in spec.entries)
 
 
-def _renamed(entries: list[Input], names: Names, is_ordered: bool) -> list[Input]:
+def _renamed(entries: list[Input], names: InputNames, is_ordered: bool) -> list[Input]:
     defaults = [entry.name for entry in entries]
     if names is None:
         return entries
@@ -127,7 +127,7 @@ class Order(NamedTuple):
     signature: Signature
     example: list[Tensor]
     description: str
-    metadata: dict[str, Any]
+    metadata: dict[str, str]
     flat_inputs: bool
     opset: int | None
 

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from torchnorm.exporting.description import DESCRIPTION_NAME
 from torchnorm.exporting.signature import (
     Deployed,
     FlatDeployed,
@@ -21,6 +20,7 @@ from torchnorm.exporting.signature import (
 )
 from torchnorm.files import FilePath
 from torchnorm.files.kinds import Kind, kind_of
+from torchnorm.importers.exported import DESCRIPTION_NAME
 from torchnorm.spaces import Spec
 
 

@@ -50,7 +50,7 @@ class ForeignFile:
         self._places: dict[str, range] = {}  # of the storages, in the older format
         self._folder = ""  # of the storages, in a zip
         self._bytes_read = self._bytes_viewed = 0
-        if (kind := kind_of(file)) in (Kind.SB3_MODEL, Kind.OTHER_ZIP):
+        if (kind := kind_of(file)) in (Kind.SB3_MODEL, Kind.PT2, Kind.OTHER_ZIP):
             raise ValueError(
                 "it is a zip file, but not torch.save's. Is it a model, not statistics?"
             )
@@ -117,7 +117,7 @@ class ForeignFile:
             else:
                 self._file.seek(self._places[key].start)
                 content = self._file.read(size)
-            self._storages[key] = torch.empty(len(content), dtype=torch.uint8)
+            self._storages[key] = torch.empty(len(content), dtype=torch.uint8, device="cpu")
             self._storages[key].numpy().data[:] = content
         return self._storages[key]
 
@@ -156,6 +156,8 @@ def _flatten(content: Any, limit: int = 200_000) -> dict[str, Any]:
     flat, pending = {}, [("", content)]
     while pending:
         name, value = pending.pop()
+        if isinstance(value, Described) and value.name.startswith("__torch__."):
+            value = value.state  # a TorchScript module
         if not isinstance(value, Mapping):
             flat[name[1:]] = value
             continue

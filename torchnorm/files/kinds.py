@@ -1,6 +1,7 @@
 """Says what kind of file something is, by its content. Every reader starts here."""
 
 import enum
+import re
 import zipfile
 from typing import BinaryIO
 
@@ -10,6 +11,8 @@ from torchnorm.files.opening import CUT_OFF
 class Kind(enum.Enum):
     TORCH = enum.auto()  # from `torch.save`, as torchnorm's own files are
     TORCHSCRIPT = enum.auto()
+    PT2 = enum.auto()  # from `torch.export.save`
+    ONNX = enum.auto()
     SB3_MODEL = enum.auto()
     OTHER_ZIP = enum.auto()
     SAFETENSORS = enum.auto()
@@ -28,6 +31,8 @@ def kind_of(file: BinaryIO) -> Kind:
         kind = Kind.SAFETENSORS
     elif start.startswith(b"PK\x03\x04"):
         kind = _kind_of_zip(file)
+    elif re.match(rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a]", start):  # its version comes first
+        kind = Kind.ONNX
     else:
         kind = Kind.PICKLE if start.startswith(b"\x80") else Kind.UNKNOWN
     file.seek(0)
@@ -44,6 +49,10 @@ def _kind_of_zip(file: BinaryIO) -> Kind:
         raise ValueError(CUT_OFF)
     if "data" in (names := archive.namelist()):
         return Kind.SB3_MODEL
+    if any(
+        name.endswith(("/archive_format", "serialized_exported_program.json")) for name in names
+    ):
+        return Kind.PT2
     if len(_pickles(archive)) != 1:
         return Kind.OTHER_ZIP
     return Kind.TORCHSCRIPT if any(n.endswith("/constants.pkl") for n in names) else Kind.TORCH

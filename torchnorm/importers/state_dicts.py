@@ -97,13 +97,19 @@ class StatisticsKeys:
     spread: str
     count: str
 
+    @property
+    def library(self) -> str:
+        """Sample Factory has rl_games' class and formula, under names of its own."""
+        is_borrowed = re.search(r"obs_normalizer\.running_mean_std\.|returns_normalizer", self.mean)
+        return "Sample Factory" if self.peer == "rl_games" and is_borrowed else self.peer
+
 
 class Checkpoint:
     """`found` has the normalizers in it, by prefix."""
 
     def __init__(self, content: Any, as_tensor: Callable[[Any], Tensor]) -> None:
         self._entries, self._as_tensor = entries_of(content), as_tensor
-        self.found = _normalizers_in(self._entries)
+        self.found = normalizers_among(self._entries)
 
     def role(self, name: str) -> Role:
         return role_of(name, self.found)
@@ -119,7 +125,7 @@ class Checkpoint:
         else:
             matches = [name for name in self.found if f".{wanted}." in f".{name}."]
         if len(matches) != 1:
-            listing = ", ".join(f"{name!r} ({found.peer})" for name, found in self.found.items())
+            listing = ", ".join(f"{name!r} ({found.library})" for name, found in self.found.items())
             raise ValueError(f"Choose one normalizer with prefix=. There are: {listing}.")
         if prefix is None and (role := self.role(matches[0])) != Role.ACTOR:
             warnings.warn(
@@ -159,7 +165,7 @@ class Checkpoint:
         return self._as_tensor(self._entries[key]).detach().cpu()
 
 
-def _normalizers_in(entries: Mapping[str, Any]) -> dict[str, StatisticsKeys]:
+def normalizers_among(entries: Collection[str]) -> dict[str, StatisticsKeys]:
     normalizers = {}
     for key in entries:
         start, _, entry = key.partition(_TORCHRL_SEPARATOR)

@@ -8,11 +8,16 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from torchnorm.files import FilePath, archive
+from torchnorm.agents.base import Agent
+from torchnorm.files import CheckpointError, FilePath, archive
 from torchnorm.files.foreign import read_pickle
 from torchnorm.files.inert import attributes
 from torchnorm.files.opening import blaming, open_for_reading
 from torchnorm.importers.gymnasium import from_gymnasium, holds_statistics
+from torchnorm.importers.robots.rl_games import agent_from_rl_games
+from torchnorm.importers.robots.rsl_rl import agent_from_rsl_rl
+from torchnorm.importers.robots.runs import library_of
+from torchnorm.importers.robots.skrl import agent_from_skrl
 from torchnorm.importers.sb3.agent import agent_from_sb3
 from torchnorm.importers.sb3.inputs import entries_of_space
 from torchnorm.importers.sb3.saved_model import SavedModel, class_path
@@ -27,6 +32,30 @@ class Importable(NamedTuple):
     call: str
     result: nn.Module
     prefix: str = ""  # where it lies in the file
+
+
+_ROBOT_IMPORTERS: dict[str, Callable[..., Agent]] = {
+    "rsl_rl": agent_from_rsl_rl,
+    "skrl": agent_from_skrl,
+    "rl_games": agent_from_rl_games,
+}
+
+
+def robot_importer_for(path: FilePath) -> Callable[..., Agent] | None:
+    with contextlib.suppress(CheckpointError), blaming(path):
+        return _ROBOT_IMPORTERS.get(library_of(read_pickle(path)) or "")
+    return None
+
+
+def robot_agent_in(path: FilePath) -> dict[str, Any]:
+    """For `inspect`: how a checkpoint becomes an agent, or why it does not."""
+    if (importer := robot_importer_for(path)) is None:
+        return {}
+    try:
+        agent = importer(path)
+    except CheckpointError as refusal:
+        return {"not_importable": str(refusal.__cause__ or refusal)}
+    return {"options": agent.build_options(), "whole_agent": _call(importer, path)}
 
 
 def model_in(path: FilePath) -> Importable:
@@ -58,7 +87,7 @@ def unconverted_model(path: FilePath) -> tuple[dict[str, Any], list[Importable]]
         ]
 
 
-def any_statistics(path: FilePath, prefix: str | None) -> nn.Module:
+def any_statistics(path: FilePath, prefix: str | None = None) -> nn.Module:
     """By the importer that suits the file."""
     with blaming(path):
         content = read_pickle(path)
@@ -83,7 +112,7 @@ def statistics_in(
         raise ValueError(f"it is past the limit of {MAX_KEYS} normalizers.")
     return [
         Importable(
-            f"{found.peer}, {checkpoint.role(name)!s}",
+            f"{found.library}, {checkpoint.role(name)!s}",
             _call(from_state_dict, path, f"prefix={name!r}"),
             checkpoint.obs_norm(name, Unsaved()),
             name,

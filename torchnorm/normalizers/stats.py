@@ -117,6 +117,11 @@ def _statistics_text(norm: Moments) -> str:
     return ", ".join(shapes)
 
 
+def centre_and_divisor(norm: Moments) -> tuple[Tensor, Tensor]:
+    """Copies of what it subtracts, and of what it then divides by."""
+    return norm.running_mean.clone(), torch_backend.divisor(norm.running_var, norm.settings)
+
+
 def absorb_moments(norm: Moments, other: dict[str, Tensor]) -> None:
     """`norm.merge`, from buffers by name."""
     check_buffers(dict(norm.named_buffers(recurse=False)))

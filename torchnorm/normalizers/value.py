@@ -10,7 +10,7 @@ from torchnorm.kernels import slots, torch_backend
 from torchnorm.kernels.memory import check_buffers
 from torchnorm.normalizers.base import Normalizer
 from torchnorm.normalizers.inputs import is_compiling, output_dtype, read_flags, read_values
-from torchnorm.normalizers.stats import RunningMeanStd
+from torchnorm.normalizers.stats import RunningMeanStd, centre_and_divisor
 from torchnorm.spaces import to_shape
 
 
@@ -132,8 +132,8 @@ class PopArt(ValueNorm):
 
     def _mean_and_std(self) -> tuple[Tensor, Tensor]:
         check_buffers(self._buffers)
-        std = torch_backend.divisor(self.running_var, self.settings)
-        return self.running_mean.clone().view(-1), std.view(-1)
+        mean, std = centre_and_divisor(self)
+        return mean.view(-1), std.view(-1)
 
     def _keep_outputs(self, before: tuple[Tensor, Tensor]) -> None:
         (old_mean, old_std), (mean, std) = before, self._mean_and_std()

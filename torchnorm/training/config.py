@@ -52,7 +52,8 @@ ALIASES = {
     "callback": "callbacks",
     "env": "env_fn",
 }
-_ARGUMENTS = ("env_fn", "env_kwargs", "eval_env_fn", "callbacks", "log_dir", "progress", "device")
+_ARGUMENTS = ["env_fn", "env_kwargs", "eval_env_fn", "callbacks", "log_dir", "progress", "device"]
+_ARGUMENTS += ["names"]
 
 
 _RULE_BY_TYPE: dict[type, options.Rule] = {

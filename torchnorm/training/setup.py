@@ -14,6 +14,7 @@ from torchnorm.agents.base import Agent
 from torchnorm.checking.evaluation import evaluate
 from torchnorm.envs import making
 from torchnorm.envs.making import MakeEnv
+from torchnorm.envs.names import Names, checked_names, names_in, other_order
 from torchnorm.envs.record import Record, difference, record_of
 from torchnorm.envs.simulators import Simulator, device_of, is_batched, simulator_of, spaces_of
 from torchnorm.envs.stack import core_of, layers
@@ -141,6 +142,14 @@ def checked_agent(given: nn.Module, kind: type[AgentT], envs: Environments) -> A
     if agent.env_record is None:
         _warn_about_privileged_entries(agent)
     return agent
+
+
+def names_for(agent: Agent, envs: Environments, given: Names | None) -> Names | None:
+    specs = agent.obs_spec, agent.action_spec
+    names = names_in(envs.members[0], *specs) if given is None else checked_names(given, *specs)
+    if complaint := other_order(agent.names, names, agent.obs_spec):
+        raise ValueError(complaint)
+    return names or agent.names
 
 
 def config_for(agent: Agent, kind: type, config: ConfigT, given: Collection[str]) -> ConfigT:

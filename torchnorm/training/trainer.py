@@ -22,6 +22,7 @@ from torchnorm.checking.probe import Recorder
 from torchnorm.envs import making
 from torchnorm.envs.batch import BatchSource
 from torchnorm.envs.making import MakeEnv
+from torchnorm.envs.names import Names
 from torchnorm.envs.serial import SerialSource
 from torchnorm.envs.source import DIVERGED, CutEpisode, Episode, Source, seed_for, take_over
 from torchnorm.training import checkpoint, setup
@@ -81,6 +82,7 @@ class Trainer(Generic[AgentT, ConfigT]):
         log_dir: files.FilePath | None = None,
         progress: bool = True,
         distributed: bool = False,
+        names: Names | None = None,
         **hyperparameters: object,
     ) -> None:
         """Make the environments and the agent. `learn()` starts the training.
@@ -104,6 +106,7 @@ class Trainer(Generic[AgentT, ConfigT]):
             progress: Show a progress bar.
             distributed: Train one agent together with all processes of the default process group.
                 Only PPO can.
+            names: The names of features and actions. By default the environment's, if it has any.
             **hyperparameters: Such as `total_timesteps` and `learning_rate`. `torchnorm train ppo
                 --help` lists PPO's, and likewise for the others.
 
@@ -128,6 +131,7 @@ class Trainer(Generic[AgentT, ConfigT]):
             self.agent = setup.new_agent(kind.AGENT, envs, config)
         else:
             self.agent = setup.checked_agent(agent, kind.AGENT, envs)
+        names = setup.names_for(self.agent, envs, names)
         config = setup.config_for(self.agent, kind.AGENT, config, hyperparameters)
         config = dataclasses.replace(config, num_envs=envs.num_envs)
         config.check_sizes()
@@ -145,7 +149,7 @@ class Trainer(Generic[AgentT, ConfigT]):
         )
         if self.agent.reward_norm is not None:
             self.agent.reward_norm.gamma = config.gamma
-        self.agent.env_record, self.agent.inheritance = envs.record, None
+        self.agent.env_record, self.agent.inheritance, self.agent.names = envs.record, None, names
         self._evaluator = Evaluator(eval_env_fn or env_fn, envs.members)
         self._total_envs = envs.num_envs * ranks.size
         self._unreported: list[Episode] = []

@@ -9,6 +9,7 @@ import torch
 from torchnorm import files, options
 from torchnorm.agents.base import STOCK, Agent
 from torchnorm.agents.networks import ACTIVATIONS
+from torchnorm.envs.names import Names
 from torchnorm.importers.sb3.hyperparameters import hyperparameters_of, log_temperature
 from torchnorm.importers.sb3.inputs import (
     PolicyInputs,
@@ -25,7 +26,7 @@ from torchnorm.importers.sb3.vec_normalize import (
 )
 from torchnorm.importers.sb3.weights import (
     Converted,
-    Weights,
+    PolicyWeights,
     convert_actor_critic,
     convert_off_policy,
     split_off_normalizers,
@@ -50,7 +51,11 @@ _EXTRACTORS = [
 
 
 def agent_from_sb3(
-    model: files.FilePath, stats: Any = None, *, channels: str | None = None
+    model: files.FilePath,
+    stats: Any = None,
+    *,
+    channels: str | None = None,
+    names: Names | None = None,
 ) -> Agent:
     """Import an SB3 model as a torchnorm agent that gives the same deterministic actions.
 
@@ -62,6 +67,7 @@ def agent_from_sb3(
         stats: The `VecNormalize` that it was trained with, or its file.
         channels: Whether the environment's images have their channels "first" or "last", which a
             model does not record. By default as `stats` saw them, or else last.
+        names: The names of features and actions, as `torchnorm.names_of` gives them.
     """
     if channels is not None:
         options.one_of("first", "last")("channels", channels)
@@ -69,6 +75,7 @@ def agent_from_sb3(
     with files.blaming(model), files.open_for_reading(model) as file:
         saved = SavedModel(file)
         agent = _build(saved, imported, vec_normalize, channels)
+    agent.names = names
     if imported is not None:
         question_the_pair(saved.used_vec_normalize(), saved.json_value("num_timesteps"), imported)
     elif saved.adapter_arguments() is None and saved.used_vec_normalize() is not False:
@@ -103,7 +110,7 @@ def _build(
             raise ValueError("it has statistics of its own. Leave out stats= or --stats.")
         state, normalizers = split_off_normalizers(state)
         imported = own_statistics(normalizers, entries, adapter)
-    weights = Weights(state)
+    weights = PolicyWeights(state)
     if channels is None and model.json_value(CHANNELS) in ("first", "last"):
         channels = model.json_value(CHANNELS)
     imported = imported or Imported(None, None)

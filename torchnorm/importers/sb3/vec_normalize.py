@@ -11,7 +11,7 @@ from torchnorm.files.inert import attributes, class_name, field
 from torchnorm.files.kinds import Kind, kind_of
 from torchnorm.importers.sb3.inputs import Entries, entries_of_space
 from torchnorm.importers.sb3.saved_model import SavedModel
-from torchnorm.importers.sb3.weights import ByName, split_off_normalizers
+from torchnorm.importers.sb3.weights import split_off_normalizers
 from torchnorm.importers.statistics import (
     Imported,
     fill,
@@ -20,6 +20,7 @@ from torchnorm.importers.statistics import (
     numpy_statistics,
     obs_norm_from,
 )
+from torchnorm.importers.weights import ByName
 from torchnorm.normalizers.obs import ObsNorm
 from torchnorm.normalizers.reward import RewardNorm
 

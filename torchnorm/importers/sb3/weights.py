@@ -4,24 +4,18 @@ import dataclasses
 import itertools
 import re
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchnorm.agents.encoders import Layout
-
-ByName = dict[str, Tensor]
+from torchnorm.importers.weights import ByName, Layer, Weights, hidden_sizes, mlp_state
 
 _CNN_LAYERS = {"cnn.0": 0, "cnn.2": 2, "cnn.4": 4, "linear.0": 7}  # SB3's names, and our places
 _ACTOR_EXTRACTORS = ("actor.features_extractor", "pi_features_extractor", "features_extractor")
 _ADAPTED = re.compile(r"((?:\w+\.)?\w*features_extractor)\.(obs_norm|reward_norm|extractor)\.(.*)")
 _MAX_CRITICS = 100
-
-
-class Layer(NamedTuple):
-    weight: Tensor
-    bias: Tensor
 
 
 @dataclasses.dataclass
@@ -50,33 +44,13 @@ def split_off_normalizers(state: ByName) -> tuple[ByName, dict[str, ByName]]:
     return stock, found
 
 
-class Weights:
-    """SB3's weights by name. Each is removed when it is used, so that unknown ones are noticed."""
-
-    def __init__(self, state: ByName) -> None:
-        self._left = dict(state)
+class PolicyWeights(Weights):
+    """With the parts that only SB3's policies have."""
 
     def cnn_features(self, key: Hashable) -> int:
         """The width that the actor's CNN gives for this entry; 0 if it has none."""
         names = (f"{_extractor_of(owner, key)}.linear.0.bias" for owner in _ACTOR_EXTRACTORS)
         return next((len(self._left[name]) for name in names if name in self._left), 0)
-
-    def has(self, prefix: str) -> bool:
-        return any(key.startswith(f"{prefix}.") for key in self._left)
-
-    def take(self, name: str) -> Tensor:
-        if name not in self._left:
-            raise ValueError(f"it lacks the weights {name}.")
-        return self._left.pop(name)
-
-    def take_layers(self, prefix: str) -> list[Layer]:
-        """The linear layer, or the sequence of them, that is named `prefix`."""
-        pattern = re.compile(re.escape(prefix) + r"(\.\d+)?\.weight")
-        names = [key.removesuffix(".weight") for key in self._left if pattern.fullmatch(key)]
-        return [
-            Layer(self.take(f"{name}.weight"), self.take(f"{name}.bias"))
-            for name in sorted(names, key=lambda name: (len(name), name))
-        ]
 
     def take_encoder(self, extractor: str, layout: Layout) -> ByName:
         return {
@@ -95,10 +69,6 @@ class Weights:
             raise ValueError(f"it lacks the weights {owner}.qf0.")
         return found
 
-    def require_all_used(self) -> None:
-        if self._left:
-            raise ValueError(f"it has weights that no stock policy has: {next(iter(self._left))}.")
-
 
 def _extractor_of(owner: str, key: Hashable) -> str:
     return owner if key is None else f"{owner}.extractors.{key}"
@@ -108,22 +78,14 @@ def _under(prefix: str, state: ByName) -> ByName:
     return {f"{prefix}.{name}": value for name, value in state.items()}
 
 
-def _mlp(name: str, layers: list[Layer]) -> ByName:
-    """Named as in our `nn.Sequential`, where an activation lies between every two layers."""
-    places = {f"{name}.{2 * i}": layer._asdict() for i, layer in enumerate(layers)}
-    return {f"{at}.{part}": value for at, layer in places.items() for part, value in layer.items()}
-
-
-def _hidden(layers: list[Layer]) -> list[int]:
-    return [len(layer.bias) for layer in layers[:-1]]
-
-
 def _per_action(log_std: Tensor, actions: int) -> Tensor:
     """gSDE keeps a matrix with a row per feature. Without `full_std` all actions share a column."""
     return (log_std.mean(0) if log_std.ndim == 2 else log_std).expand(actions)
 
 
-def convert_actor_critic(weights: Weights, layout: Layout, has_box_actions: bool) -> Converted:
+def convert_actor_critic(
+    weights: PolicyWeights, layout: Layout, has_box_actions: bool
+) -> Converted:
     """Our actor and critic share nothing, so each gets a copy of what SB3's share."""
     trunk = weights.take_layers("mlp_extractor.shared_net")
     shared = weights.take_encoder("features_extractor", layout)
@@ -135,29 +97,34 @@ def convert_actor_critic(weights: Weights, layout: Layout, has_box_actions: bool
     ):
         encoder = weights.take_encoder(extractor, layout) if weights.has(extractor) else shared
         layers = trunk + weights.take_layers(body) + weights.take_layers(head)
-        state |= _under(role, encoder | _mlp("layers", layers))
-        sizes[role], outputs[role] = _hidden(layers), len(layers[-1].bias)
+        state |= _under(role, encoder | mlp_state("layers", layers))
+        sizes[role], outputs[role] = hidden_sizes(layers), len(layers[-1].bias)
     if has_box_actions:
         state["actions.log_std"] = _per_action(weights.take("log_std"), outputs["actor"])
     return Converted(state, {"hidden_sizes": sizes["actor"], "critic_sizes": sizes["critic"]})
 
 
-def convert_off_policy(weights: Weights, layout: Layout, kind: str, uses_sde: bool) -> Converted:
+def convert_off_policy(
+    weights: PolicyWeights, layout: Layout, kind: str, uses_sde: bool
+) -> Converted:
     actor = weights.take_layers("actor.mu") if kind == "td3" else _gaussian_actor(weights, uses_sde)
     critics, target_critics = weights.take_critics("critic"), weights.take_critics("critic_target")
-    options: dict[str, Any] = {"hidden_sizes": _hidden(actor), "critic_sizes": _hidden(critics[0])}
+    options: dict[str, Any] = {
+        "hidden_sizes": hidden_sizes(actor),
+        "critic_sizes": hidden_sizes(critics[0]),
+    }
     if kind == "tqc":
         options |= {"num_critics": len(critics), "num_quantiles": len(critics[0][-1].bias)}
 
     def actor_state(owner: str, layers: list[Layer]) -> ByName:
         encoder = weights.take_encoder(f"{owner}.features_extractor", layout)
-        return _under("actor", encoder | _mlp("layers", layers))
+        return _under("actor", encoder | mlp_state("layers", layers))
 
     def critic_state(owner: str, found: list[list[Layer]]) -> ByName:
         """Our SAC and TD3 have two critics. DDPG's one is copied, and both then learn alike."""
         state = weights.take_encoder(f"{owner}.features_extractor", layout)
         for i in range(options.get("num_critics", 2)):
-            state |= _mlp(f"heads.{i}", found[i % len(found)])
+            state |= mlp_state(f"heads.{i}", found[i % len(found)])
         return _under("critic", state)
 
     targets = critic_state("critic_target", target_critics)
@@ -167,7 +134,7 @@ def convert_off_policy(weights: Weights, layout: Layout, kind: str, uses_sde: bo
     return Converted(state, options, targets)
 
 
-def _gaussian_actor(weights: Weights, uses_sde: bool) -> list[Layer]:
+def _gaussian_actor(weights: PolicyWeights, uses_sde: bool) -> list[Layer]:
     """Our last layer gives the means and the log standard deviations together."""
     body, (mean,) = weights.take_layers("actor.latent_pi"), weights.take_layers("actor.mu")
     if uses_sde:

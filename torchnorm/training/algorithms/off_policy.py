@@ -29,7 +29,7 @@ class OffPolicyConfig(Config):
     hidden_sizes: tuple[int, ...] = hyperparameter((256, 256), OPTIONS["hidden_sizes"])
     """The widths of the hidden layers of the actor and each critic."""
     activation: str = hyperparameter("relu", OPTIONS["activation"])
-    """The activation after each hidden layer: tanh, relu, elu, leaky_relu, gelu or silu."""
+    """The activation after each hidden layer, such as tanh, relu, elu or silu."""
     action_bounds: tuple[float, float] | None = hyperparameter(None, OPTIONS["action_bounds"])
     """The lowest and highest action, for a space without bounds or to narrow its own."""
     buffer_size: int = hyperparameter(1_000_000, options.count)

@@ -10,6 +10,7 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from torchnorm import options
+from torchnorm._compat.torch_internals import uncompiled_key
 from torchnorm.agents import PPOAgent
 from torchnorm.agents.networks import call
 from torchnorm.agents.policy import OPTIONS
@@ -30,7 +31,7 @@ class PPOConfig(Config):
     hidden_sizes: tuple[int, ...] = hyperparameter((64, 64), OPTIONS["hidden_sizes"])
     """The widths of the hidden layers of the actor and the critic."""
     activation: str = hyperparameter("tanh", OPTIONS["activation"])
-    """The hidden layers' activation: tanh, relu, elu, leaky_relu, gelu or silu."""
+    """The hidden layers' activation, such as tanh, relu, elu or silu."""
     action_mapping: Literal["scale", "clip", "tanh"] | None = hyperparameter(
         None, OPTIONS["action_mapping"]
     )
@@ -95,6 +96,9 @@ class PPOAlgorithm(Algorithm[PPOAgent, PPOConfig]):
         self.optimizer = self._adam(self.agent.parameters(), eps=1e-5)
         self._noise = self.optimizer.parameters[0].new_zeros(envs, head.size)
         self.storage = Rollout(self.agent.obs_spec, head.mode(self._noise)[0], envs)
+        if averages := (agent.inheritance or {}).get("adam"):
+            names = enumerate(uncompiled_key(name) for name, _ in agent.named_parameters())
+            self.optimizer.load_state({i: averages[name] for i, name in names if name in averages})
         self._policy = self._for_acting(self._explore)
         self._gradient_of = self._compiled(self._compute_gradient)
 
@@ -149,7 +153,7 @@ class PPOAlgorithm(Algorithm[PPOAgent, PPOConfig]):
 
     def _update_statistics(self, raw_obs: Any, valid: Tensor) -> None:
         if self.agent.obs_norm is not None:
-            self.agent.obs_norm.update(raw_obs, valid)
+            self.agent.obs_norm.update(self.agent.clipped(raw_obs), valid)
         self.ranks.sync(self.agent)
 
     def _prepare_samples(

@@ -1,0 +1,138 @@
+"""Names, from managers as Isaac Lab has them. `test_real_simulators.py` has mjlab's own."""
+
+import json
+from types import SimpleNamespace
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from gymnasium.spaces import Box, Dict
+
+import torchnorm
+from tests.support.runs import short_run
+from torchnorm.agents import PPOAgent
+from torchnorm.cli import main
+from torchnorm.training import resume
+
+EVERY_JOINT = SimpleNamespace(name="robot", joint_ids=slice(None))
+
+
+def joint_pos_rel(env, asset_cfg=EVERY_JOINT): ...
+def last_action(env): ...
+
+
+def term(func, history_length=0, **params):
+    return SimpleNamespace(func=func, history_length=history_length, params=params)
+
+
+class Managed:
+    num_envs, single_action_space = 4, Box(-np.inf, np.inf, (2,))
+    single_observation_space = Dict(policy=Box(-np.inf, np.inf, (8,)))
+
+    def __init__(self, joints=("hip", "knee")):
+        robot = SimpleNamespace(joint_names=joints, find_joints=lambda *_, **__: ([0, 1], joints))
+        self.scene = {"robot": robot}
+        second = SimpleNamespace(name="robot", joint_ids=[1])
+        terms = {"height": term(len), "joint_pos": term(joint_pos_rel, 2)}
+        terms |= {"one": term(joint_pos_rel, asset_cfg=second), "actions": term(last_action)}
+        self.observation_manager = SimpleNamespace(
+            cfg=SimpleNamespace(policy=SimpleNamespace(**terms)),
+            active_terms={"policy": list(terms)},
+            group_obs_term_dim={"policy": [(1,), (4,), (1,), (2,)]},
+            group_obs_dim={"policy": (8,)},
+            group_obs_concatenate={"policy": True},
+        )
+        motors = SimpleNamespace(
+            cfg=SimpleNamespace(joint_names=".*", asset_name="robot"), action_dim=2
+        )
+        self.action_manager = SimpleNamespace(active_terms=["motors"], get_term=lambda name: motors)
+
+    def reset(self, seed=None):
+        return {"policy": torch.randn(4, 8)}, {}
+
+    def step(self, action):
+        ended = torch.rand(4) < 0.2
+        return self.reset()[0], torch.ones(4), ended, ended, {}
+
+
+FEATURES = "height/0 joint_pos[-1]/hip joint_pos[-1]/knee joint_pos/hip joint_pos/knee one/knee"
+NAMES = {
+    "observations": {"policy": [*FEATURES.split(), "actions/hip", "actions/knee"]},
+    "actions": ["hip", "knee"],
+}
+
+
+def new_agent():
+    agent = PPOAgent(Managed.single_observation_space, Managed.single_action_space)
+    agent.obs_norm.update({"policy": torch.randn(50, 8)})
+    return agent
+
+
+def test_joints_histories_and_last_actions_are_named():
+    assert torchnorm.names_of(Managed()) == NAMES
+    assert torchnorm.names_of(SimpleNamespace(observation_manager=1, action_manager=1)) is None
+
+
+def test_names_go_through_training_resuming_inspecting_and_exporting(tmp_path, capsys):
+    short_run("ppo", env_fn=Managed, out=tmp_path / "run.pt").learn(8)
+    with pytest.warns(UserWarning, match="not exact"):
+        assert resume(tmp_path / "run.pt", env_fn=Managed).agent.names == NAMES
+    main(["export", str(tmp_path / "run.pt"), str(tmp_path / "a.onnx")])
+    assert json.loads(onnx.load(tmp_path / "a.onnx").metadata_props[0].value)["names"] == NAMES
+    for name in ("run.pt", "a.onnx"):
+        main(["inspect", str(tmp_path / name)])
+        assert "3 joint_pos/hip, 4 joint_pos/knee" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("is_agent", [True, False])
+def test_another_order_is_found_without_a_step(is_agent, tmp_path):
+    module = (
+        new_agent()
+        if is_agent
+        else torch.nn.Sequential(torchnorm.ConcatObs({"policy": 8}), torch.nn.Linear(8, 2))
+    )
+    torchnorm.save(module, tmp_path / "a.pt", env=Managed)
+    other = Managed(("knee", "hip"))
+    other.step = None
+    found = torchnorm.verify(tmp_path / "a.pt", other, into=module).findings
+    assert [(f.cause, f.features, f.sources) for f in found] == [
+        ("permuted", (1, 2, 3, 4, 6, 7), (2, 1, 4, 3, 7, 6)),
+        ("different_spaces", (5,), ()),
+        ("permuted_actions", (0, 1), (1, 0)),
+    ]
+    assert "joint_pos/knee is at 3 and was at 4" in found[0].message
+
+
+def test_another_order_is_not_trained_on_saved_or_evaluated_in_silence(tmp_path):
+    agent, other = new_agent(), Managed(("knee", "hip"))
+    agent.names = NAMES
+    with pytest.raises(ValueError, match=r"place 1 of its observation.*remap"):
+        torchnorm.training.PPO(env_fn=lambda: other, agent=agent)
+    with pytest.raises(ValueError, match="place 1"):
+        torchnorm.save(agent, tmp_path / "a.pt", env=other)
+    with pytest.warns(UserWarning, match="place 1"):
+        torchnorm.evaluate(agent, other, 1)
+
+
+@pytest.mark.parametrize(
+    "names,message",
+    [
+        (["a"], "must be a dict"),
+        ({"actions": ["a"]}, "1 names for 2 values"),
+        ({"actions": ["a", "a"]}, "'a' more than once"),
+        ({"actions": "ab"}, "list of texts"),
+        ({"actions": [1, 2]}, "list of texts"),
+        ({"observations": {"actor": ["a"]}}, "keys"),
+    ],
+)
+def test_names_that_do_not_fit_are_refused(names, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        torchnorm.save(new_agent(), tmp_path / "a.pt", names=names)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_name_stays_text_in_a_terminal(tmp_path, capsys):
+    torchnorm.save(new_agent(), tmp_path / "a.pt", names={"actions": ["\x1b[2J", "b"]})
+    main(["inspect", str(tmp_path / "a.pt")])
+    assert r"0 \x1b[2J, 1 b" in capsys.readouterr().out
