@@ -1,6 +1,7 @@
 import importlib.util
 import os
 import signal
+import sys
 
 import pytest
 import torch
@@ -39,3 +40,22 @@ def device(request, monkeypatch):
     backend, device = BACKENDS[request.param]
     monkeypatch.setenv("TORCHNORM_BACKEND", backend)
     return torch.device(device)
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    """Runs a command in a new folder, checks its exit status, and gives what it has printed."""
+    from torchnorm.cli import main
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def run(command, code=0):
+        try:
+            main(command.split())
+            assert code == 0
+        except SystemExit as ended:
+            assert ended.code == code, capsys.readouterr().err
+        return capsys.readouterr()
+
+    return run

@@ -3,6 +3,7 @@
 from torchnorm import _compat, cli  # noqa: F401  (these must come first)
 from torchnorm.checking.diagnosis import diagnose
 from torchnorm.checking.evaluation import evaluate
+from torchnorm.checking.step_model import StepModel
 from torchnorm.checking.verification import verify
 from torchnorm.envs.names import names_of
 from torchnorm.exporting import export
@@ -26,6 +27,7 @@ __all__ = [
     "PopArt",
     "RewardNorm",
     "RunningMeanStd",
+    "StepModel",
     "ValueNorm",
     "diagnose",
     "evaluate",

@@ -14,11 +14,18 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 import torch
 from torch import nn
 
-from torchnorm import files
+from torchnorm import files, options
 from torchnorm._compat.torch_internals import uncompiled, uncompiled_key
 from torchnorm.agents.base import Agent, agent_content
-from torchnorm.checking.actors import Act, Actor, Performance, actor_in, own_randomness
-from torchnorm.checking.playing import fixed_seeds, play
+from torchnorm.checking.actors import (
+    Act,
+    Actor,
+    NoisyPerformance,
+    Performance,
+    actor_in,
+    own_randomness,
+)
+from torchnorm.checking.playing import fixed_seeds, play, steps_in
 from torchnorm.checking.probe import (
     MAX_BYTES,
     Recorder,
@@ -33,9 +40,18 @@ from torchnorm.checking.saved import (
     read_content,
     read_saved,
 )
+from torchnorm.checking.step_model import (
+    StepModel,
+    joined_vectors,
+    new_step_model,
+    step_model_of,
+    step_model_section,
+    vector_entries,
+)
 from torchnorm.envs.making import opened
 from torchnorm.envs.names import Names, checked_names, names_in, other_order
-from torchnorm.envs.record import record_of
+from torchnorm.envs.record import difference, record_of
+from torchnorm.envs.simulators import simulator_of
 from torchnorm.envs.source import CutEpisode
 from torchnorm.envs.stack import normalized_by
 from torchnorm.files import archive
@@ -48,6 +64,9 @@ if TYPE_CHECKING:
 Module = TypeVar("Module", bound=nn.Module)
 Device = str | torch.device | None
 MAX_STEPS_FOR_A_RETURN = 3000
+LEAST_STEPS_TO_FIT, MOST_STEPS_TO_FIT, MOST_ENVS_TO_FIT = 200, 2000, 64
+STEPS_PER_COLUMN = 80
+NOISE_LEVELS = 0.1, 0.3, 1.0  # for a third of the steps each
 _CPU = torch.device("cpu")
 
 
@@ -59,6 +78,7 @@ def save(
     policy: Act | None = None,
     state: dict[Any, Any] | None = None,
     names: Names | None = None,
+    step_model: bool = True,
 ) -> None:
     """Save an agent, a trainer or any module in one file. A failed save leaves an old file intact.
 
@@ -80,6 +100,8 @@ def save(
             saved with it.
         names: The names of features and actions to store. By default an agent's own, or else those
             of `env`.
+        step_model: With `env`, also play up to 2000 steps with noise on the actions, to fit a
+            `StepModel`. One that is from training in this environment is kept instead.
     """
     source = uncompiled(agent_or_trainer)
     if policy is not None and env is None:
@@ -89,12 +111,21 @@ def save(
         large = None
         if state is not None:
             sections["loop"], large = pack_state(state)
-        names = _names_for(source, names)
+        names, model = _names_for(source, names), step_model_of(source)
         if env is not None:
             with opened(env) as made:
                 actor = actor_in(made, source, policy)
                 names = _names_in(made, actor, names)
                 sections |= _played_sections(actor, made)
+                trained_on = source.env_record if isinstance(source, Agent) else None
+                is_known = (
+                    model is not None
+                    and model.count
+                    and not difference(trained_on, record_of(made))
+                )
+                if options.flag("step_model", step_model) and not is_known:
+                    model = _fitted_step_model(actor, made)
+        sections |= step_model_section(model)
         if isinstance(source, Agent):
             sections["agent"]["description"]["names"] = names
         elif names is not None:
@@ -180,7 +211,9 @@ def _agent_of_live_model(model: Any) -> nn.Module:
         warnings.filterwarnings("ignore", "No statistics were given.*If this")  # it has none
         model.save(path := os.path.join(folder, "model.zip"))
         with contextlib.suppress(files.CheckpointError):
-            return agent_from_sb3(path, model.get_vec_normalize_env())
+            if (wrapper := model.get_vec_normalize_env()) is not None:
+                return agent_from_sb3(path, wrapper)
+            return read_saved(path, None).module
     return live_policy(model)
 
 
@@ -233,6 +266,23 @@ def _played_sections(actor: Actor, env: Any) -> dict[str, Any]:
         )
         return sections
     return sections | probe_sections(trace, actor, statistics.fmean(returns or [math.nan]), False)
+
+
+def _fitted_step_model(actor: Actor, env: Any) -> StepModel | None:
+    if (model := new_step_model(actor.obs_spec, actor.action_spec)) is None:
+        return None
+    simulator, vectors = simulator_of(env), vector_entries(actor.obs_spec)
+    envs = min(simulator.num_envs if simulator else 1, MOST_ENVS_TO_FIT)
+    steps = min(
+        max(STEPS_PER_COLUMN * len(model.mean) // envs, LEAST_STEPS_TO_FIT), MOST_STEPS_TO_FIT
+    )
+    levels = (NOISE_LEVELS[step * len(NOISE_LEVELS) // steps] for step in range(steps))
+    with actor.without_learning(), own_randomness(actor.device):
+        moments = play(env, NoisyPerformance(actor, levels), fixed_seeds())
+        observations, actions, ended = steps_in(itertools.islice(moments, steps), vectors, envs)
+    rows = joined_vectors(observations, vectors, _CPU)
+    model.cpu().update(rows[:-1], actions[:-1], rows[1:], ~ended[:-1])
+    return model
 
 
 def _is_finite(values: Any) -> bool:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks.diagnosis import agents, faults
-from torchnorm.checking.diagnosis import constant_features, statistics_of
+from torchnorm.checking.distributions import constant_features, statistics_of
 from torchnorm.checking.explanations import FITTED, Constants, Explanation, Learned, Seen, explain
 
 PRICE_OF_ALARM, PRICE_OF_WRONG_CAUSE, PRICE_OF_SILENCE = 15.0, 1.5, 1.0

@@ -97,7 +97,7 @@ def test_sampling_follows_from_the_seed_and_leaves_torchs_generator_alone(kind):
         (lambda: nn.Linear(3, 2), {}, r"gave shape \(1, 2\)"),
         (lambda: nn.Linear(3, 1), {"deterministic": False}, "To sample"),
         (lambda: nn.Linear(3, 1), {"policy": "actor"}, "policy= takes"),
-        (lambda: "agent.pt", {}, "got str"),
+        (lambda: 7, {}, "got int"),
     ],
 )
 def test_a_policy_that_cannot_act_is_refused_by_name(make, options, cause):

@@ -96,4 +96,5 @@ def test_healthy_files_raise_no_alarm(seeds, tmp_path):
 @pytest.mark.parametrize("path", OTHER_VERSIONS, ids=lambda path: path.stem)
 def test_files_from_other_versions_of_torch_and_gymnasium_pass_both_questions(path):
     report = torchnorm.verify(path)
-    assert (report.findings, report.unchecked, len(report.passed)) == ((), (), 2)
+    assert (report.findings, len(report.passed)) == ((), 2)
+    assert all("terminate or time out" in text for text in report.unchecked)

@@ -243,3 +243,91 @@ def test_resume_names_the_cause_and_takes_a_new_probe(path, monkeypatch):
     assert "whole_history" not in str(caught[0].message)
     torchnorm.save(trainer.learn(70), path)
     assert len(torchnorm.verify(path, Six).passed) == 2
+
+
+def trained_file(env_fn, folder, **options):
+    short_run("ppo", env_fn=env_fn, out=folder / "run.pt", **options).learn(192)
+    return folder / "run.pt"
+
+
+def edited(env_id, change):
+    def make():
+        env = gym.make(env_id)
+        step = env.unwrapped.step
+        env.unwrapped.step = lambda action: change(*step(action))
+        return env
+
+    return make
+
+
+def test_rewards_that_do_not_repeat_are_listed_as_not_checked(tmp_path):
+    noisy = edited(
+        "Pendulum-v1", lambda obs, r, *rest: (obs, np.random.default_rng().normal(), *rest)
+    )
+    report = torchnorm.verify(trained_file(lambda: gym.make("Pendulum-v1"), tmp_path), noisy)
+    assert report.ok and report.unchecked == (
+        "The rewards, which do not repeat themselves from a seed.",
+    )
+
+
+def test_a_small_reward_is_compared_beside_a_large_one(tmp_path):
+    def paying(cost):
+        return edited(
+            "CartPole-v1", lambda obs, r, end, *rest: (obs, -100 if end else cost, end, *rest)
+        )
+
+    (finding,) = torchnorm.verify(trained_file(paying(0.1), tmp_path), paying(-0.1)).findings
+    assert (finding.cause, finding.step) == ("different_rewards", 1)
+
+
+def test_a_termination_that_is_reported_as_a_truncation_is_found(tmp_path):
+    cut = edited("CartPole-v1", lambda obs, r, end, _, info: (obs, r, False, end, info))
+    (finding,) = torchnorm.verify(
+        trained_file(lambda: gym.make("CartPole-v1"), tmp_path), cut
+    ).findings
+    assert "is truncated, where in the recording it terminates" in finding.message
+
+
+def test_steps_past_what_looks_like_rounding_are_listed(tmp_path):
+    def thicker():
+        (env := gym.make("Swimmer-v5")).unwrapped.model.opt.viscosity *= 1.1
+        return env
+
+    report = torchnorm.verify(trained_file(lambda: gym.make("Swimmer-v5"), tmp_path), thicker)
+    assert not report.ok or "of the 65 recorded steps" in report.unchecked[0]
+
+
+class GloballySeeded(gym.Env):
+    observation_space, action_space = gym.spaces.Box(-99, 99, (2,)), gym.spaces.Box(-1, 1, (2,))
+
+    def reset(self, seed=None, options=None):
+        np.random.seed(seed)
+        self.state = np.random.randn(2)
+        return np.float32(self.state), {}
+
+    def step(self, action):
+        self.state = 0.9 * self.state + action + np.random.randn(2)
+        return np.float32(self.state), 0.0, False, False, {}
+
+
+def test_environments_that_share_a_generator_raise_no_alarm(tmp_path):
+    report = torchnorm.verify(trained_file(GloballySeeded, tmp_path, num_envs=2), GloballySeeded)
+    assert report.ok and "does not repeat itself" in report.unchecked[0]
+
+
+def test_a_task_that_needs_a_config_is_not_built(tmp_path, monkeypatch):
+    path = trained_file(lambda: gym.make("Pendulum-v1"), tmp_path)
+    monkeypatch.setitem(gym.registry["Pendulum-v1"].kwargs, "env_cfg_entry_point", "a:Cfg")
+    assert "cannot be built without its config" in torchnorm.verify(path).unchecked[0]
+
+
+@pytest.mark.parametrize("env_id", ["Acrobot-v1", "MountainCar-v0", "Swimmer-v5"])
+def test_a_barely_trained_batch_raises_no_alarm(env_id, tmp_path):
+    short_run(
+        "ppo",
+        env_fn=lambda: gym.make_vec(env_id, 16),
+        total_timesteps=1024,
+        num_steps=32,
+        out=tmp_path / "run.pt",
+    ).learn()
+    assert torchnorm.verify(tmp_path / "run.pt", gym.make_vec(env_id, 16)).ok

@@ -10,26 +10,9 @@ from tests.support import cleanrl_agent
 from tests.support.envs import Camera
 from tests.support.runs import as_tensors, observations, short_run
 from tests.support.truth import assert_close, assert_same
-from torchnorm.cli import main
 from torchnorm.cli.commands import COMMANDS
 
 SMALL = "--total-timesteps 300 --num-steps 64 --num-minibatches 2 --hidden-sizes 8 --no-progress"
-
-
-@pytest.fixture
-def cli(capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-
-    def run(command, code=0):
-        try:
-            main(command.split())
-            assert code == 0
-        except SystemExit as ended:
-            assert ended.code == code, capsys.readouterr().err
-        return capsys.readouterr()
-
-    return run
 
 
 def test_stopping_and_resuming_gives_the_unbroken_agent(cli):

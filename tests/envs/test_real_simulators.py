@@ -9,6 +9,7 @@ import torchnorm
 from tests.support.processes import python
 from tests.support.truth import assert_same
 from torchnorm import wrappers
+from torchnorm.agents import PPOAgent
 from torchnorm.files.configs import read_config
 from torchnorm.training import PPO, SAC, resume
 
@@ -136,6 +137,49 @@ def test_a_checkpoint_from_mjlabs_train_command_acts_as_its_own_export(task, tmp
         assert names["observations"]["actor"][33] == f"actions/{joints[0]}"
     else:
         assert names["observations"]["actor"][:2] == ["cart_pos/slider", "pole_angle/0"]
+
+
+class InOtherOrder:
+    """A simulator without names, whose joints are listed by depth, as Isaac Lab lists them."""
+
+    BY_DEPTH = torch.arange(12).view(4, 3)[[1, 0, 3, 2]].T.flatten()
+
+    def __init__(self, env, observations, actions):
+        self.simulator, self.places = env, torch.arange(48)
+        for start in (9, 21) if observations else ():
+            self.places[start : start + 12] = start + self.BY_DEPTH
+        self.driven = self.BY_DEPTH.argsort() if actions else torch.arange(12)
+        for name in ("num_envs", "single_observation_space", "single_action_space"):
+            setattr(self, name, getattr(env, name))
+
+    def show(self, obs):
+        seen = obs["actor"][:, self.places]
+        seen[:, 33:45] = seen[:, 33:45][:, self.driven.argsort()]  # the policy's own last action
+        return {**obs, "actor": seen}
+
+    def reset(self, seed=None):
+        return self.show(self.simulator.reset(seed=seed)[0]), {}
+
+    def step(self, action):
+        obs, *rest = self.simulator.step(action[:, self.driven])
+        return self.show(obs), *rest
+
+
+def test_verify_names_isaac_labs_joint_order_on_mjlabs_go1(tmp_path):
+    env = mjlab_task("go1")
+    spaces, keys = (env.single_observation_space, env.single_action_space), ["actor"]
+    agent = PPOAgent(*spaces, actor_keys=keys, critic_keys=keys)
+    agent.obs_norm.update(env.reset()[0])
+    torchnorm.save(agent, tmp_path / "agent.pt", env=env)
+    for observations, actions in (False, False), (True, False), (False, True), (True, True):
+        other = InOtherOrder(env, observations, actions)
+        report = torchnorm.verify(tmp_path / "agent.pt", other)
+        print(report)
+        places, driven = torch.arange(48), torch.arange(12)
+        for finding in report.findings:
+            order = {"permuted": places, "permuted_actions": driven}[finding.cause]
+            order[list(finding.features)] = torch.tensor(finding.sources)
+        assert places.equal(other.places) and driven.equal(other.driven.argsort())
 
 
 def envpool_cartpoles(**options):

@@ -1,11 +1,14 @@
 """Records the first steps of an SB3 model's training, for `verify` to replay."""
 
+import contextlib
 import math
 import secrets
 import statistics
 import warnings
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecTransposeImage
@@ -14,13 +17,22 @@ from torchnorm.checking.actors import Actor
 from torchnorm.checking.playing import Moment
 from torchnorm.checking.probe import Recorder, probe_sections
 from torchnorm.checking.saved import environment_section, recorded_in
+from torchnorm.checking.step_model import (
+    ROWS_PER_UPDATE,
+    new_step_model,
+    step_model_in,
+    step_model_section,
+    vector_entries,
+)
 from torchnorm.envs.sb3 import record_of_vec_env
 from torchnorm.files import archive
 from torchnorm.importers.sb3.live import LivePolicy
 from torchnorm.importers.sb3.saved_model import PROBE
 from torchnorm.normalizers.inputs import as_tensor
-from torchnorm.spaces import assemble, pick, to_spec
+from torchnorm.spaces import assemble, map_entries, pick, to_spec
 
+ToEnv = Callable[[np.ndarray], np.ndarray]  # from a buffer's actions to the environment's
+_EVERY, _STEPS_PER_UPDATE = 3, 32  # for the step model of an off-policy algorithm
 _DRAWN_SEEDS_START = 1 << 64  # gymnasium seeds an environment that has no seed with 128 random bits
 
 
@@ -81,7 +93,52 @@ class Recording(VecEnvWrapper):
         return assemble(self.obs_spec, iter(entries))
 
 
-def refresh_probe(model: BaseAlgorithm, recording: Recording | None) -> None:
+class StepCollector:
+    """Feeds a step model from a share of the steps, in batches."""
+
+    def __init__(self, model: BaseAlgorithm) -> None:
+        self._spec, stored = to_spec(model.observation_space), None
+        with contextlib.suppress(ValueError):
+            stored = step_model_in(archive.from_text(getattr(model, PROBE, None)))
+        self.model = stored or new_step_model(self._spec, to_spec(model.action_space))
+        self._paths = [path for path, _ in vector_entries(self._spec).leaves()]
+        self._pending: list[tuple[np.ndarray, ...]] = []
+        self._steps = 0
+
+    def _joined(self, obs: Any) -> np.ndarray:
+        return np.concatenate([pick(obs, path) for path in self._paths], -1)
+
+    def add_rollout(self, buffer: Any, to_env: ToEnv) -> None:
+        if self.model is not None:
+            envs = slice(max(ROWS_PER_UPDATE // buffer.buffer_size, 1))
+            obs = self._joined(map_entries(lambda x: x[:, envs], buffer.observations, self._spec))
+            actions, is_whole = (
+                to_env(buffer.actions[:-1, envs]),
+                buffer.episode_starts[1:, envs] == 0,
+            )
+            self.model.update(obs[:-1], actions.reshape(*is_whole.shape, -1), obs[1:], is_whole)
+
+    def add_step(
+        self, obs: Any, action: np.ndarray, to_env: ToEnv, next_obs: Any, dones: Any
+    ) -> None:
+        self._steps += 1
+        if self.model is None or self._steps % _EVERY:
+            return
+        step = (
+            self._joined(obs),
+            np.array(to_env(action)).reshape(len(dones), -1),
+            self._joined(next_obs),
+            ~dones,
+        )
+        self._pending.append(step)
+        if len(self._pending) == _STEPS_PER_UPDATE:
+            self.model.update(*map(np.concatenate, zip(*self._pending, strict=True)))
+            self._pending.clear()
+
+
+def refresh_probe(
+    model: BaseAlgorithm, recording: Recording | None, steps: StepCollector | None
+) -> None:
     """Stores the recorded steps, with the policy's present actions for them, in an attribute.
 
     It is text, which SB3 saves and loads without torchnorm's help.
@@ -100,6 +157,7 @@ def refresh_probe(model: BaseAlgorithm, recording: Recording | None) -> None:
             [episode["r"] for episode in model.ep_info_buffer or ()] or [math.nan]
         )
         sections = environment_section(record, *specs) | probe_sections(trace, actor, recent, True)
+        sections |= step_model_section((steps or StepCollector(model)).model)
         setattr(model, PROBE, archive.to_text({**sections, "steps": int(model.num_timesteps)}))
     except Exception as error:  # nothing here may keep a model from being saved
         vars(model).pop(PROBE, None)

@@ -8,6 +8,9 @@ import inspect
 import warnings
 from typing import Any
 
+import numpy as np
+from gymnasium.spaces import Box
+
 from torchnorm.adapters._peers import importing
 from torchnorm.importers.sb3.inputs import copy_statistics
 from torchnorm.importers.sb3.saved_model import CHANNELS, SavedModel, used_vec_normalize
@@ -40,7 +43,12 @@ with importing("stable_baselines3"):
         share_normalizers,
         without_normalizers,
     )
-    from torchnorm.adapters._sb3_probe import Recording, refresh_probe, seed_of_next_reset
+    from torchnorm.adapters._sb3_probe import (
+        Recording,
+        StepCollector,
+        refresh_probe,
+        seed_of_next_reset,
+    )
     from torchnorm.adapters._sb3_stock import to_stock
 
 __all__ = ["normalized", "to_stock"]
@@ -141,6 +149,7 @@ class _Normalized(BaseAlgorithm):
 
     _is_loading = False
     _recording: Recording | None = None
+    _step_collector: StepCollector | None = None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         given = {name: kwargs.pop(name) for name in _OPTION_NAMES if name in kwargs}
@@ -198,12 +207,12 @@ class _Normalized(BaseAlgorithm):
         return model
 
     def save(self, *args: Any, **kwargs: Any) -> None:
-        refresh_probe(self, self._recording)
+        refresh_probe(self, self._recording, self._step_collector)
         super().save(*args, **kwargs)
 
     def learn(self, *args: Any, **kwargs: Any) -> Any:
         super().learn(*args, **kwargs)  # type: ignore[safe-super]
-        refresh_probe(self, self._recording)
+        refresh_probe(self, self._recording, self._step_collector)
         return self
 
     def set_parameters(self, *args: Any, **kwargs: Any) -> None:
@@ -320,6 +329,7 @@ class _Normalized(BaseAlgorithm):
         )
         if resets_env:
             self._after_env_reset()
+        self._step_collector = self._step_collector or StepCollector(self)
         if is_new:
             self._recording = Recording(self.env, self._last_obs, seed)
             setattr(self, CHANNELS, "last" if self._recording.has_turned_images else "first")
@@ -339,17 +349,10 @@ class _Normalized(BaseAlgorithm):
             self.reward_norm.reset_returns()
 
     def _excluded_save_params(self) -> list[str]:
-        return [
-            *super()._excluded_save_params(),
-            *(
-                "_options",
-                "_given_options",
-                "_is_loading",
-                "_extractor",
-                "_scaled_env",
-                "_recording",
-            ),
-        ]
+        own = (
+            "_options _given_options _is_loading _extractor _scaled_env _recording _step_collector"
+        )
+        return [*super()._excluded_save_params(), *own.split()]
 
 
 class _OnPolicy(_Normalized, OnPolicyAlgorithm):
@@ -368,6 +371,8 @@ class _OnPolicy(_Normalized, OnPolicyAlgorithm):
 
         Statistics without data only clip, so those are updated first.
         """
+        if self._step_collector is not None and not self.rollout_buffer.generator_ready:
+            self._step_collector.add_rollout(self.rollout_buffer, self._as_the_env_took)
         if self.obs_norm is None:
             return super().train()
         if learns_first := is_blank(self.obs_norm):
@@ -375,6 +380,14 @@ class _OnPolicy(_Normalized, OnPolicyAlgorithm):
         super().train()
         if not learns_first:
             self.obs_norm.update(self.rollout_buffer.observations)
+
+    def _as_the_env_took(self, actions: np.ndarray) -> np.ndarray:
+        if not isinstance(self.action_space, Box):
+            return actions
+        actions = actions.reshape(*actions.shape[:2], *self.action_space.shape)
+        if self.policy.squash_output:
+            return self.policy.unscale_action(actions)
+        return actions.clip(self.action_space.low, self.action_space.high)
 
 
 class _OffPolicy(_Normalized, OffPolicyAlgorithm):
@@ -409,6 +422,10 @@ class _OffPolicy(_Normalized, OffPolicyAlgorithm):
             self.obs_norm.update(new_obs)
         if self.reward_norm is not None:
             self.reward_norm.update(reward, dones)
+        if self._step_collector is not None:
+            is_scaled = isinstance(self.action_space, Box)
+            to_env = self.policy.unscale_action if is_scaled else np.asarray
+            self._step_collector.add_step(self._last_obs, buffer_action, to_env, new_obs, dones)
         super()._store_transition(replay_buffer, buffer_action, new_obs, reward, dones, infos)
 
     def train(self, *args: Any, **kwargs: Any) -> None:

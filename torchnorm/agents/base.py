@@ -22,6 +22,7 @@ from torchnorm._compat.torch_internals import (
 )
 from torchnorm.agents.networks import OwnNetworks
 from torchnorm.agents.policy import Policy
+from torchnorm.checking.step_model import StepModel, step_model_in
 from torchnorm.envs.names import Names, checked_names
 from torchnorm.envs.record import Record
 from torchnorm.files import archive
@@ -67,6 +68,7 @@ class Agent(Policy):
     KIND: ClassVar[str]
     _inheritance: dict[str, Any] | None = None  # for agents that release 1 pickled
     _names: Names | None = None
+    _step_models: tuple[StepModel, ...] = ()  # in a tuple, or it would be in `state_dict`
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -103,6 +105,15 @@ class Agent(Policy):
         self._names = checked_names(names, self._obs_spec, self._action_spec)
 
     @property
+    def step_model(self) -> StepModel | None:
+        """Its `StepModel`, from training or from `save(env=)`, which `torchnorm.save` keeps."""
+        return next(iter(self._step_models), None)
+
+    def set_step_model(self, model: StepModel | None) -> None:
+        """Internal."""
+        self._step_models = () if model is None else (model,)
+
+    @property
     def env_record(self) -> Record | None:
         """Internal. The environment that it was last trained on."""
         return self._env_record
@@ -128,7 +139,7 @@ class Agent(Policy):
         """Load the file at `path` into this agent, and return it. A failure changes nothing."""
         content = archive.read(path)
         with files.blaming(path):
-            restore_agent(self, *unpack(content))
+            restore_agent(self, content)
         return self
 
     def _load_from_state_dict(
@@ -188,10 +199,9 @@ def fix_weights(agent: Agent, names: list[str]) -> None:
         parameter.requires_grad_(uncompiled_key(name) not in names)
 
 
-def restore_agent(
-    agent: Agent, description: Description | None, state: Mapping[str, Tensor]
-) -> None:
-    """Loads what `unpack` gave. A failure changes nothing."""
+def restore_agent(agent: Agent, content: Any) -> None:
+    """Loads a file's content. A failure changes nothing."""
+    (description, state), step_model = unpack(content), _step_model_of(content)
     if description is not None:
         _require_same_design(agent, description)
     names = {uncompiled_key(key): key for key in agent.state_dict()}
@@ -199,6 +209,13 @@ def restore_agent(
     copy.deepcopy(agent).load_state_dict(state)  # a trial: torch could fail half way
     agent.load_state_dict(state)
     _restore_records(agent, description or {})
+    agent.set_step_model(step_model)
+
+
+def _step_model_of(content: Any) -> StepModel | None:
+    if isinstance(content, Agent):
+        return content.step_model
+    return step_model_in(content) if archive.is_ours(content) else None
 
 
 def _restore_records(agent: Agent, description: Description) -> None:
@@ -312,7 +329,9 @@ def agent_in(content: Any) -> Agent:
             "it is a state_dict that does not describe its network. Build the module and pass it "
             "as into=, or with --policy; `torchnorm inspect` shows what is inside."
         )
-    return rebuild_agent(description, state)
+    agent = rebuild_agent(description, state)
+    agent.set_step_model(_step_model_of(content))
+    return agent
 
 
 def _structure(agent: nn.Module) -> list[str]:

@@ -86,7 +86,7 @@ class Policy(nn.Module):
     __jit_ignored_attributes__: ClassVar[list[str]] = ["critic", "reward_norm", "value_norm"]
     __jit_unused_properties__: ClassVar[list[str]] = [
         *("obs_spec", "actor_spec", "critic_spec", "action_spec", "env_record", "inheritance"),
-        "names",
+        *("names", "step_model"),
     ]
     # Defaults for agents that release 1 pickled.
     _actor_entries: Entries | None = None

@@ -16,7 +16,7 @@ from torchnorm.agents.base import Agent
 from torchnorm.agents.networks import in_eval_mode
 from torchnorm.envs import making
 from torchnorm.envs.simulators import device_of, require_known, spaces_of
-from torchnorm.envs.source import action_array, take_over
+from torchnorm.envs.source import PLACEHOLDER_RADIUS, action_array, take_over
 from torchnorm.normalizers.alerts import WarnedOnce
 from torchnorm.normalizers.base import frozen, learned_buffers, normalizers_in
 from torchnorm.normalizers.inputs import as_tensor
@@ -212,6 +212,36 @@ class Performance:
                 "episodes of a batch start. Let it take `dones`, a flag for each environment.",
                 UserWarning,
             )
+
+
+class NoisyPerformance(Performance):
+    """A step model needs actions that do not follow from the observation, and some stumbles."""
+
+    def __init__(self, actor: Actor, levels: Iterator[float]) -> None:
+        """`levels` has one for each step, as a share of half an action's range."""
+        super().__init__(actor)
+        self._levels, self._random = levels, np.random.default_rng(0)
+        self._low, self._high = self.action_spec.bounds()
+        radius = (self._high - self._low) / 2
+        self._radius = np.where(radius < PLACEHOLDER_RADIUS, radius, 1)
+
+    def _disturbed(self, actions: np.ndarray) -> np.ndarray:
+        level = next(self._levels)
+        if self.action_spec.kind == "Box":
+            noisy = self._random.normal(actions, level * self._radius).clip(self._low, self._high)
+        else:
+            drawn = self._random.integers(self._low, self._high + 1, np.shape(actions))
+            noisy = np.where(self._random.random(np.shape(actions)) < level, drawn, actions)
+        return np.asarray(noisy, self.action_spec.dtype)
+
+    def act(self, obs: Any) -> tuple[Any, bool]:
+        action, is_sound = super().act(obs)
+        return self._disturbed(action)[()] if is_sound else action, is_sound
+
+    def act_on_batch(self, obs: Any) -> tuple[Tensor, Tensor]:
+        actions, is_sound = super().act_on_batch(obs)
+        noisy = self._disturbed(action_array(actions, self.action_spec))
+        return torch.from_numpy(noisy).to(actions), is_sound
 
 
 def _parameters_of(function: Callable[..., object]) -> dict[str, bool]:

@@ -22,6 +22,11 @@ class Columns:
     def __init__(self, obs_spec: Spec, names: Names | None) -> None:
         leaves = obs_spec.leaves()
         self._names = [feature_names(names, path) for path, _ in leaves]
+        self.given_names = [
+            name
+            for known, (_, leaf) in zip(self._names, leaves, strict=True)
+            for name in known or [""] * leaf.size
+        ]
         self._paths, sizes = [path for path, _ in leaves], [leaf.size for _, leaf in leaves]
         self._entry = np.repeat(np.arange(len(leaves)), sizes)
         self._starts = np.cumsum([0, *sizes])

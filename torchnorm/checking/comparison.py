@@ -1,6 +1,8 @@
 """The second question: given the same seeds and actions, does the environment do the same?"""
 
 import dataclasses
+import pickle
+import random
 from typing import Any
 
 import numpy as np
@@ -42,7 +44,8 @@ def check_environment(
         with actor.without_learning():
             return replay(trace, env, actor.obs_spec, actor.action_spec)
 
-    comparison, first = _Comparison(trace, actor), replay_in(env)
+    generators, comparison, first = _global_generators(), _Comparison(trace, actor), replay_in(env)
+    shares_randomness = _global_generators() != generators
     if (report := comparison.match(first)) and report.ok:
         return report
     if finding := comparison.normalization(first):  # a running normalizer never repeats itself
@@ -61,7 +64,13 @@ def check_environment(
     for one in courses:  # a few steps of a random environment could fit by chance
         if findings := comparison.explain(one, HORIZONS if repeats else HORIZONS[:1]):
             return Report(findings)
-    return comparison.dynamics(courses)
+    # Others have drawn from such a generator during the recording, such as further environments.
+    return None if shares_randomness else comparison.dynamics(courses)
+
+
+def _global_generators() -> tuple[object, ...]:
+    numpys = pickle.dumps(np.random.get_state())
+    return random.getstate(), numpys, torch.get_rng_state().numpy().tobytes()
 
 
 def _start_alike(courses: list[Course]) -> bool:
@@ -95,14 +104,40 @@ class _Comparison:
                 f"not {then:.6g}. The policy acts as before, and its returns are not comparable."
             )
             return Report((Finding("different_rewards", message, step=step),))
-        text = f"The environment gives the {len(course.steps)} recorded observations."
-        if len(rows) < len(course.steps):
-            text = f"The environment gives {len(rows)} recorded observations, until rounding grows."
-        return Report(passed=(text,))
+        if (finding := self._other_ending(course, rows)) is not None:
+            return Report((finding,))
+        unchecked = []
+        if left_out := len(course.steps) - len(rows):
+            unchecked.append(
+                f"{left_out} of the {len(course.steps)} recorded steps. They differ, after a start "
+                "that looks like rounding, which can also hide a change."
+            )
+        if not with_rewards:
+            unchecked.append("The rewards, which do not repeat themselves from a seed.")
+        if self.recorded.terminated is None and self.recorded.ended.any():
+            unchecked.append("Whether episodes terminate or time out, which this file lacks.")
+        text = (
+            f"The environment gives {'' if left_out else 'the '}{len(rows)} recorded observations."
+        )
+        return Report(passed=(text,), unchecked=tuple(unchecked))
+
+    def _other_ending(self, course: Course, rows: np.ndarray) -> Finding | None:
+        then, now = self.recorded.terminated, course.terminated
+        if then is None or now is None or not (differing := rows[(then != now)[rows]]).size:
+            return None
+        step, ways = int(course.steps[differing[0]]), ("is truncated", "terminates")
+        was_terminal = bool(then[differing[0]])
+        message = (
+            f"At step {step} the episode {ways[not was_terminal]}, where in the recording it "
+            f"{ways[was_terminal]}. The policy acts as before, but would train on other values."
+        )
+        return Finding("different_dynamics", message, step=step)
 
     def _first_other_reward(self, course: Course, rows: np.ndarray) -> int | None:
         # A reward may be a small difference of large numbers, which magnifies their rounding.
-        differs = errors(self.recorded.rewards, course.rewards)[rows] > 30 * TOLERANCE
+        sizes = np.abs(recorded := self.recorded.rewards)
+        usual = np.median(sizes[sizes > 0]) if sizes.any() else 0
+        differs = ~(np.abs(course.rewards - recorded) <= 30 * TOLERANCE * (sizes + usual))[rows]
         return int(rows[differs.argmax()]) if differs.any() else None
 
     def normalization(self, course: Course) -> Finding | None:

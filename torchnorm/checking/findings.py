@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from torchnorm.spaces import Path
 
@@ -13,14 +14,11 @@ class Finding:
     """One likely fault, or one difference from what a file recorded.
 
     If `features` lie in several entries of a dict, `key` is empty, and the indices count through
-    all entries in the order of their keys. Only `verify` fills in the fields after `key`.
+    all entries in the order of their keys. The fields after `key` need a replay or a step model.
     """
 
     cause: str
-    """Its kind. `diagnose` gives `never_updated`, `already_normalized`, `permuted`,
-    `changed_units`, `constant_now_moves`, `heavy_clipping` or `skipped_values`. `verify` may also
-    give `different_actions`, `different_spaces`, `different_dynamics` or `different_rewards`.
-    """
+    """Its kind, such as `permuted` or `changed_units`. The manual's page Verify lists them all."""
     message: str
     """What was seen and what to do about it, in words."""
     features: tuple[int, ...] = ()
@@ -28,7 +26,9 @@ class Finding:
     key: Path = ()
     """For a dict or tuple observation, the keys that lead to the entry concerned."""
     sources: tuple[int, ...] = ()
-    """For `permuted`: the recorded feature that each of `features` now holds."""
+    """For `permuted`: training's feature that each of `features` now holds. For `permuted_actions`:
+    training's action whose joint each of them now drives.
+    """
     factors: tuple[float, ...] = ()
     """For `changed_units`: each of `features` is now its recorded value * factor + offset."""
     offsets: tuple[float, ...] = ()
@@ -70,20 +70,36 @@ class Report:
         return "\n".join(self.lines())
 
 
+class FeatureFit(NamedTuple):
+    """How far a feature's steps are from what the step model predicts. In training that is 1."""
+
+    name: str
+    before: float
+    after: float  # the repair
+
+
 @dataclasses.dataclass(frozen=True)
 class Diagnosis(Report):
     """What `diagnose` found. No finding does not prove that nothing is wrong."""
 
     samples: int = 0
     """How many observations were given."""
+    fits: tuple[FeatureFit, ...] = ()
+    """By a step model: each feature's `name`, and its residual `before` and `after` a repair."""
+
+    def __add__(self, other: Report) -> "Diagnosis":
+        both = vars(Report.__add__(self, other))
+        samples = max(self.samples, getattr(other, "samples", 0))
+        return Diagnosis(**both, samples=samples, fits=self.fits + getattr(other, "fits", ()))
 
     def lines(self) -> list[str]:
         """The report as lines of text."""
-        nothing = (
-            f"No fault found in {self.samples} observations. Statistics often miss a swap of two "
-            "similar features, and smaller units."
-        )
-        return [*([finding.message for finding in self.findings] or [nothing]), *self.unchecked]
+        lines = [finding.message for finding in self.findings]
+        if self.passed and not lines:
+            limits = "Statistics often miss a swap of two similar features, and smaller units."
+            how = self.passed[0] if self.fits else limits
+            lines = [f"No fault found in {self.samples} observations. {how}"]
+        return [*lines, *self.unchecked]
 
 
 def listing(items: Sequence[str], separator: str = ", ") -> str:

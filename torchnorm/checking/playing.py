@@ -13,7 +13,7 @@ from torchnorm.envs.serial import step_single
 from torchnorm.envs.simulators import Autoreset, Simulator, simulator_of
 from torchnorm.envs.source import CutEpisode, Episode, entry_text, require_shape, seed_for
 from torchnorm.normalizers.inputs import as_tensor
-from torchnorm.spaces import Spec, pick
+from torchnorm.spaces import Spec, assemble, pick
 
 _CPU = torch.device("cpu")
 
@@ -45,6 +45,8 @@ class Moment(NamedTuple):
     reward: float = 0.0
     ended: bool = False
     episodes: Sequence[Episode] = ()  # all that this step has ended
+    terminated: bool = False
+    breaks: Tensor | None = None  # for a batch: where the step is no part of a running episode
 
     def entries(self, spec: Spec, rows: int | None = 1) -> list[Tensor]:
         """Copies of the first environments' observations, in the order of the space's leaves."""
@@ -92,15 +94,15 @@ class _Single:
 
     def step(self) -> Moment:
         action, is_sound = self._player.act(self._obs)
-        reward, ended = 0.0, False
+        reward, terminated, ended = 0.0, False, False
         if is_sound:
-            self._obs, reward, _, ended = step_single(self._env, action)
+            self._obs, reward, terminated, ended = step_single(self._env, action)
         if is_sound := is_sound and math.isfinite(reward):
             self._total, self._length = self._total + reward, self._length + 1
         self.needs_reset, self.starting = ended or not is_sound, None
         kind = Episode if is_sound else CutEpisode
         episodes = [kind(self._total, self._length, 0, 0)] if self.needs_reset else []
-        return Moment(self._obs, False, None, action, reward, ended, episodes)
+        return Moment(self._obs, False, None, action, reward, ended, episodes, terminated)
 
 
 class _Batch:
@@ -125,7 +127,43 @@ class _Batch:
         starting = ~outcome.played if has_fillers else outcome.ended
         self.starting = starting if starting.any() else None
         first = float(step.reward[0]), bool(step.ended[0])
-        return Moment(step.next_obs, True, None, action, *first, self._source.finished_episodes())
+        episodes = self._source.finished_episodes()
+        return Moment(step.next_obs, True, None, action, *first, episodes, breaks=step.ended)
+
+
+class Steps(NamedTuple):
+    """One environment after the other, each in time order."""
+
+    observations: Any
+    actions: Tensor
+    ended: Tensor  # the next row does not follow from this one
+
+
+def steps_in(moments: Iterable[Moment], spec: Spec, envs: int) -> Steps:
+    """Of the first `envs` environments, and the entries that `spec` has."""
+    entries: list[list[Tensor]] = []
+    actions: list[Tensor] = []
+    ended: list[Tensor] = []
+    was_broken = everywhere = torch.ones(envs, dtype=torch.bool)
+    for moment in moments:
+        if moment.action is None:  # the row before a reset has no action
+            del entries[-1:]
+            ended[-1:], was_broken = [everywhere] * len(ended[-1:]), ~everywhere
+        else:
+            action = as_tensor(moment.action, _CPU).double()
+            actions.append((action[:envs] if moment.is_batch else action).reshape(envs, -1))
+            # After a break, a batch's row is still the old episode's last observation.
+            breaks = ~everywhere if moment.breaks is None else moment.breaks[:envs].cpu()
+            ended.append(breaks | was_broken)
+            was_broken = breaks
+        entries.append(moment.entries(spec, envs))
+    ended[-1] = everywhere
+
+    def by_env(rows: Sequence[Tensor]) -> Tensor:
+        return torch.stack(list(rows), 1).flatten(0, 1)
+
+    observations = assemble(spec, map(by_env, zip(*entries[:-1], strict=True)))
+    return Steps(observations, by_env(actions), by_env(ended))
 
 
 def fixed_seeds() -> Iterator[int]:

@@ -34,6 +34,7 @@ class Trace:
     observations: list[Tensor]  # in the order of the space's leaves
     rewards: Tensor
     ended: Tensor
+    terminated: Tensor | None = None  # None where that is not known, as in older files
 
     def __len__(self) -> int:
         return len(self.seeds)
@@ -130,6 +131,8 @@ def _check(probe: Probe, obs_spec: Spec, action_spec: Spec) -> None:
         *(("observations", entry, leaf.shape) for entry, (_, leaf) in pairs),
         ("actions", trace.actions, action_spec.shape),
     ]
+    if trace.terminated is not None:
+        parts.append(("terminated", trace.terminated, ()))
     if probe.policy_actions is not None:
         parts.append(("policy_actions", probe.policy_actions, action_spec.shape))
     if probe.policy_scores is not None:
@@ -155,6 +158,7 @@ class _Row(NamedTuple):
     observation: list[Tensor]
     reward: Tensor
     ended: Tensor
+    terminated: Tensor | None
 
 
 class Recorder:
@@ -199,17 +203,18 @@ class Recorder:
                 action = as_tensor(moment.action[0] if moment.is_batch else moment.action, _CPU)
             seed = NO_RESET if moment.seed is None else moment.seed
             reward = torch.tensor(moment.reward, dtype=torch.float64)
-            self._add(_Row(seed, action.clone(), entries, reward, torch.tensor(moment.ended)))
+            ended, terminated = torch.tensor([moment.ended, moment.terminated])
+            self._add(_Row(seed, action.clone(), entries, reward, ended, terminated))
 
     def interrupt(self) -> None:
         """The next step will not follow from the last."""
         self.phase = "done" if self._rows or not self._capacity else "wait"
 
     def _add_step(self, seed: int, obs: Any, step: Transition) -> None:
-        outcome = [step.action[0], step.reward[0], step.ended[0]]
-        action, reward, ended = map(torch.clone if seed == NO_RESET else torch.zeros_like, outcome)
+        outcome = [step.action[0], step.reward[0], step.ended[0], step.terminated[0]]
+        action, *rest = map(torch.clone if seed == NO_RESET else torch.zeros_like, outcome)
         entries = [pick(obs, path)[0].clone() for path, _ in self._obs_spec.leaves()]
-        self._add(_Row(seed, action, entries, reward, ended))
+        self._add(_Row(seed, action, entries, *rest))
 
     def _add(self, row: _Row) -> None:
         self._rows.append(row)
@@ -220,12 +225,14 @@ class Recorder:
         if not (rows := self._rows):
             return None
         entries = zip(*(row.observation for row in rows), strict=True)
+        terminated = [row.terminated for row in rows if row.terminated is not None]
         return Trace(
             seeds=torch.tensor([row.seed for row in rows], device="cpu"),
             actions=_stacked(_as_the_env_takes(row.action, self._action_spec) for row in rows),
             observations=list(map(_stacked, entries)),
             rewards=_stacked(row.reward for row in rows),
             ended=_stacked(row.ended for row in rows),
+            terminated=_stacked(terminated) if len(terminated) == len(rows) else None,
         )
 
     def restore(self, trace: Trace | None, phase: str | None) -> None:
@@ -240,7 +247,8 @@ class Recorder:
             ]
             observations = map(list, zip(*entries, strict=True))
             columns = trace.seeds.tolist(), trace.actions, observations, trace.rewards, trace.ended
-            self._rows = list(map(_Row, *columns))
+            terminated = [None] * len(trace) if trace.terminated is None else trace.terminated
+            self._rows = list(map(_Row, *columns, terminated))
             self.phase = "done"
         if phase == "start" or (phase == "follow" and trace is not None):
             self.phase = phase
@@ -254,6 +262,6 @@ def _rows_that_fit(obs_spec: Spec, action_spec: Spec) -> int:
     leaves = [leaf for _, leaf in obs_spec.leaves()]
     scores = 2 * action_spec.size if action_spec.kind == "Box" else sum(action_spec.choices())
     row = sum(leaf.size * np.dtype(leaf.dtype).itemsize for leaf in leaves)
-    row += 2 * 8 * action_spec.size + 4 * scores + 17  # the last for the seed, reward and flag
-    room = MAX_BYTES - _BYTES_PER_TENSOR * (len(leaves) + 8)
+    row += 2 * 8 * action_spec.size + 4 * scores + 18  # the last for the seed, reward and flags
+    room = MAX_BYTES - _BYTES_PER_TENSOR * (len(leaves) + 9)
     return max(0, min(MAX_ROWS, room // row))

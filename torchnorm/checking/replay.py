@@ -29,6 +29,7 @@ class Course:
     rewards: np.ndarray
     ended: np.ndarray
     steps: np.ndarray  # since the last reset
+    terminated: np.ndarray | None
 
     @staticmethod
     def of(trace: Trace) -> "Course":
@@ -36,7 +37,8 @@ class Course:
         rows = np.arange(len(trace))
         last_reset = np.maximum.accumulate(np.where(trace.seeds.numpy() == NO_RESET, 0, rows))
         rewards, ended = trace.rewards.double().numpy(), trace.ended.bool().numpy()
-        return Course(torch.cat(flat, 1).numpy(), rewards, ended, rows - last_reset)
+        terminated = None if trace.terminated is None else trace.terminated.bool().numpy()
+        return Course(torch.cat(flat, 1).numpy(), rewards, ended, rows - last_reset, terminated)
 
     def episodes(self) -> list[np.ndarray]:
         return np.split(np.arange(len(self.steps)), np.flatnonzero(self.steps == 0)[1:])
@@ -64,6 +66,7 @@ def replay(trace: Trace, env: Any, obs_spec: Spec, action_spec: Spec) -> Course:
     recorded = Course.of(trace)
     observations = np.full_like(recorded.observations, np.nan)
     rewards, ended = np.full(len(trace), np.nan), np.ones(len(trace), bool)
+    terminated = np.zeros(len(trace), bool)
     actions = source.action_array(trace.actions.clone(), action_spec)
     for rows in recorded.episodes():
         script, step = _Script(actions[rows[1:]], obs_spec, action_spec), 0
@@ -73,12 +76,13 @@ def replay(trace: Trace, env: Any, obs_spec: Spec, action_spec: Spec) -> Course:
             ):
                 observations[row] = _flat(moment, obs_spec)
                 rewards[row], ended[row], step = moment.reward, moment.ended, step + 1
+                terminated[row] = moment.terminated
         except Exception as error:
             raise RuntimeError(
                 f"The environment failed at step {step} of the probe's replay, where it had "
                 f"worked when the probe was made. {type(error).__name__}: {error}"
             ) from error
-    return Course(observations, rewards, ended, recorded.steps)
+    return Course(observations, rewards, ended, recorded.steps, terminated)
 
 
 def _flat(moment: Moment, spec: Spec) -> np.ndarray:

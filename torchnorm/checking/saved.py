@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import os
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -12,12 +13,13 @@ from torchnorm import files
 from torchnorm._compat.torch_internals import uncompiled, uncompiled_key
 from torchnorm.agents.base import Agent, agent_in, restore_agent, unpack
 from torchnorm.checking.probe import Probe, probe_if_usable, read_probe
+from torchnorm.checking.step_model import StepModel, step_model_in
 from torchnorm.envs.names import Names, checked_names
 from torchnorm.envs.record import Record
 from torchnorm.envs.stack import is_a
 from torchnorm.files import archive
 from torchnorm.files.kinds import Kind, kind_of
-from torchnorm.spaces import Spec
+from torchnorm.spaces import Spec, to_spec
 
 
 def is_sb3_model(thing: object) -> bool:
@@ -64,11 +66,10 @@ def module_in(content: Any, path: files.FilePath, into: nn.Module | None) -> nn.
     with files.blaming(path):
         if into is None:
             return agent_in(content)
-        description, state = unpack(content)
         if isinstance(inner := uncompiled(into), Agent):
-            restore_agent(inner, description, state)
+            restore_agent(inner, content)
         else:
-            _fill(inner, state)
+            _fill(inner, unpack(content)[1])
     return into
 
 
@@ -93,6 +94,7 @@ class Saved:
     specs: tuple[Spec, Spec] | None  # of the observations and the actions
     probe: Probe | None
     names: Names | None = None
+    step_model: StepModel | None = None
     why_no_policy: str | None = None  # that could be compared with the probe
 
 
@@ -110,7 +112,7 @@ def read_saved(
         return _saved_by_sb3(path, to_verify)
     content = read_content(path)
     sections = content if archive.is_ours(content) else {}
-    if into is None and not needs_module and "environment" in sections:
+    if into is None and not needs_module and sections.keys() & {"environment", "step_model"}:
         is_buildable = sections["agent"]["description"] is not None
         module = module_in(content, path, None) if is_buildable else nn.Module()
     else:
@@ -121,7 +123,36 @@ def read_saved(
     with files.blaming(path):
         names = module.names if isinstance(module, Agent) else sections.get("names")
         record, specs, probe = recorded_in(sections, to_verify)
-        return Saved(module, record, specs, probe, checked_names(names, *(specs or (None, None))))
+        names = checked_names(names, *(specs or (None, None)))
+        return Saved(module, record, specs, probe, names, step_model_in(sections))
+
+
+def read_for_diagnosis(source: Any) -> Saved:
+    """Also from an exported file, or one whose module cannot be built. That is then left empty."""
+    if is_sb3_model(source):
+        return read_saved(source, None)
+    if not isinstance(source, str | os.PathLike):
+        raise ValueError(
+            f"diagnose takes an ObsNorm, a module or a file, got {type(source).__name__}."
+        )
+    from torchnorm.importers.exported import FORMATS, read_exported
+
+    with files.blaming(source), files.open_for_reading(source) as file:
+        if (kind := kind_of(file)) in FORMATS:
+            return _saved_in_export(read_exported(file, kind).description)
+    # An SB3 zip that cannot become an agent still has its step model.
+    return read_saved(source, None, needs_module=False, to_verify=kind is Kind.SB3_MODEL)
+
+
+def _saved_in_export(description: dict[str, Any]) -> Saved:
+    if (model := step_model_in(description)) is None:
+        raise ValueError(
+            "it holds no step model. Export a trainer's file, or one from torchnorm.save(env=)."
+        )
+    shapes = description["step_model"]["entries"]
+    spec = to_spec(shapes.get("", shapes))
+    names = checked_names(description.get("names"), spec, to_spec(model.action_size))
+    return Saved(nn.Module(), None, (spec, to_spec(model.action_size)), None, names, model)
 
 
 def recorded_in(
@@ -169,8 +200,10 @@ def _saved_by_sb3(source: Any, to_verify: bool) -> Saved:
                 raise
             warnings.warn(f"The model's recorded steps are left out, since {error}.", stacklevel=4)
         record, specs, probe = recorded_in(sections, to_verify)
+        step_model = step_model_in(sections)
     if isinstance(module, Agent):
+        module.set_step_model(step_model)
         module.env_record, specs = record, specs or (module.actor_spec, module.action_spec)
     if probe is not None and sections["steps"] != steps:
         why_no_policy = why_no_policy or "it has trained on since its actions were recorded."
-    return Saved(module, record, specs, probe, None, why_no_policy)
+    return Saved(module, record, specs, probe, None, step_model, why_no_policy)

@@ -2,18 +2,24 @@
 
 import contextlib
 import itertools
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 
-from torchnorm.checking.actors import Act, Actor, Performance, actor_for, own_randomness
+from torchnorm.checking.actors import (
+    Act,
+    Actor,
+    NoisyPerformance,
+    actor_for,
+    own_randomness,
+)
 from torchnorm.checking.columns import already_normalized
 from torchnorm.checking.comparison import check_environment
-from torchnorm.checking.diagnosis import diagnose
+from torchnorm.checking.diagnosis import diagnose_log, expected_by_actor
+from torchnorm.checking.explanations import YOUNG_SAMPLES
 from torchnorm.checking.findings import Finding, Report, listing
-from torchnorm.checking.playing import fixed_seeds, play
+from torchnorm.checking.playing import fixed_seeds, play, steps_in
 from torchnorm.checking.probe import Probe, has_low_precision
 from torchnorm.checking.saved import Saved, read_saved
 from torchnorm.envs import making
@@ -23,13 +29,14 @@ from torchnorm.envs.record import difference, record_of
 from torchnorm.envs.simulators import is_batched, require_known, simulator_of, spaces_of
 from torchnorm.envs.source import action_array
 from torchnorm.envs.stack import normalized_by
-from torchnorm.normalizers.obs import ObsNorm
-from torchnorm.spaces import Path, assemble, path_text, pick
+from torchnorm.spaces import path_text
 
 _NO_PROBE = "the file has no probe. torchnorm.save(agent, path, env=env) makes one"
 TOLERANCE, COARSE_TOLERANCE = 1e-4, 3e-2  # as shares of the largest output
 TIES = 1 / 16  # the share of discrete actions that rounding may flip, while their scores match
-EPISODES, MAX_STEPS, MAX_VALUES = 10, 2000, 1 << 23  # it plays until the first of these is reached
+# Where it cannot replay, it plays within these limits, with this noise on the actions.
+SINGLE_STEPS, BATCH_STEPS, MOST_ENVS, MAX_VALUES, NOISE = 1000, 200, 32, 1 << 23, 0.3
+_NO_REPLAY = "The environment, step by step"
 
 
 def verify(
@@ -76,7 +83,11 @@ def verify_saved(saved: Saved, env: Any, policy: Act | None) -> Report:
         recipe = making.factory_for(saved.record) if env is None else env
         answer = verify_environment(saved, actor, made, recipe if is_env_maker(recipe) else None)
         report += answer + _caveat(saved, made, answer)
-        return report + _check_statistics(actor, made) if answer.unchecked else report
+        return (
+            report + _check_by_playing(saved, actor, made)
+            if answer.ok and not is_replayed(answer)
+            else report
+        )
 
 
 def actor_of(saved: Saved, env: Any, policy: Act | None) -> Actor:
@@ -141,7 +152,12 @@ def _check_steps(saved: Saved, actor: Actor, env: Any, recipe: MakeEnv | str | N
         if report is not None:
             return report
         reason = "it does not repeat itself from a seed"
-    return Report(unchecked=(f"The environment, step by step: {reason}.",))
+    return Report(unchecked=(f"{_NO_REPLAY}: {reason}.",))
+
+
+def is_replayed(answer: Report) -> bool:
+    """For a report from `verify_environment`."""
+    return not any(text.startswith(_NO_REPLAY) for text in answer.unchecked)
 
 
 def _caveat(saved: Saved, env: Any, answer: Report) -> Report:
@@ -189,42 +205,23 @@ def _differing(recorded: np.ndarray, found: np.ndarray, tolerance: float) -> np.
     return np.asarray(~np.isclose(found, recorded, 0, tolerance * largest + 1e-7).all(1))
 
 
-def _check_statistics(actor: Actor, env: Any) -> Report:
-    if not _normalizers(actor):
+def _check_by_playing(saved: Saved, actor: Actor, env: Any) -> Report:
+    expected = expected_by_actor(actor, saved)
+    if not expected.norms and expected.model is None:
         return Report(unchecked=("Statistics: the policy has no ObsNorm for its observations.",))
-    return diagnose_entries(actor, _played_observations(actor, env))
-
-
-def diagnose_entries(actor: Actor, observations: list[Any]) -> Report:
-    """`diagnose` for the entries that the actor sees, on a list of observations or of batches."""
-    report = Report()
-    for path, norm in _normalizers(actor).items():
-        found = diagnose(norm, [pick(obs, path) for obs in observations])
-        place = f"observation{path_text(path)}: " if path else ""
-        findings = tuple(replace(f, message=place + f.message, key=path) for f in found.findings)
-        passed = f"{place}Statistics show no fault in {found.samples} observations, but miss many."
-        unchecked = tuple(place + text.removeprefix("Not checked: ") for text in found.unchecked)
-        report += Report(findings, () if findings else (passed,), unchecked)
-    return report
-
-
-def _normalizers(actor: Actor) -> dict[Path, ObsNorm]:
-    """The entries of the module's first `ObsNorm` whose shapes match the environment's."""
-    shapes = {path: leaf.shape for path, leaf in actor.obs_spec.leaves()}
-    leaves = (leaf for norm in actor.obs_norms()[:1] for leaf in norm.leaves())
-    return {path: norm for path, norm in leaves if norm.sample().shape == shapes.get(path)}
-
-
-def _played_observations(actor: Actor, env: Any) -> list[Any]:
     spec, simulator = actor.obs_spec, simulator_of(env)
     most_rows = max(MAX_VALUES // sum(leaf.size for _, leaf in spec.leaves()), 64)
-    rows = min(simulator.num_envs if simulator else 1, max(most_rows // MAX_STEPS, 1))
-    seen, episodes = [], 0
+    steps = min(BATCH_STEPS if simulator else SINGLE_STEPS, most_rows)
+    envs = min(simulator.num_envs if simulator else 1, most_rows // steps, MOST_ENVS)
+    player = NoisyPerformance(actor, itertools.repeat(NOISE))  # as training had it
     with actor.without_learning(), own_randomness(actor.device):
-        moments = play(env, Performance(actor), fixed_seeds())
-        for moment in itertools.islice(moments, min(MAX_STEPS, most_rows)):
-            seen.append(assemble(spec, iter(moment.entries(spec, rows))))
-            episodes += sum(one.env < rows for one in moment.episodes)
-            if episodes >= max(EPISODES, 2 * rows):
-                break
-    return seen
+        moments = itertools.islice(play(env, player, fixed_seeds()), steps)
+        found = diagnose_log(expected, *steps_in(moments, spec, envs))
+    unchecked = tuple(text.replace("Not checked: ", "") for text in found.unchecked)
+    # A few rollouts show too little of an environment to tell its range from another.
+    is_young = any(norm.running_count.max() < YOUNG_SAMPLES for norm in expected.norms.values())
+    doubtful = ("already_normalized", "permuted") if is_young and not found.fits else ()
+    findings = tuple(finding for finding in found.findings if finding.cause not in doubtful)
+    if len(findings) < len(found.findings):
+        unchecked += ("The observations lie outside statistics that have seen too few to judge.",)
+    return Report(findings, found.passed, unchecked)

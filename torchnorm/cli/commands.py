@@ -11,7 +11,7 @@ from collections.abc import Callable
 import tyro
 
 import torchnorm
-from torchnorm.cli import importing, inspecting, policies, runs
+from torchnorm.cli import diagnosing, importing, inspecting, policies, runs
 from torchnorm.cli.terminal import say
 from torchnorm.training.algorithms import TRAINERS
 
@@ -20,6 +20,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "resume": runs.resume,
     "eval": policies.evaluate,
     "verify": policies.verify,
+    "diagnose": diagnosing.diagnose,
     "inspect": inspecting.inspect,
     "export": policies.export,
     "import": importing.import_file,

@@ -5,11 +5,11 @@ import urllib.parse
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import numpy as np
 import torch
 
 from torchnorm import files
 from torchnorm.agents.base import Agent, unpack
+from torchnorm.cli import plots
 from torchnorm.cli.terminal import File, printable
 from torchnorm.envs.names import checked_names
 from torchnorm.envs.record import record_text
@@ -30,7 +30,6 @@ from torchnorm.kernels import slots
 from torchnorm.normalizers.state import check_entry, decode_setting, padded
 from torchnorm.spaces import Spec
 
-MOST_PANELS = 12
 _STATISTICS = ("running_mean", "running_var", "running_count", "skipped_count")
 _SHOWN_APART = ("env_id", "system_differences", "names", "normalizers", "imports")
 _NO_STATISTICS = (
@@ -51,7 +50,9 @@ def inspect(file: File, /, json: bool = False, plot: Path | None = None) -> None
         summary = _summarize_file(file)
         text = json_format.dumps(summary) if json else "\n".join(map(printable, _lines(summary)))
     if plot is not None:
-        _draw(summary["normalizers"], plot)
+        if not (summary["normalizers"] or summary.get("curve")):
+            raise ValueError(f"Nothing to plot. {_NO_STATISTICS}")
+        plots.draw_statistics(summary["normalizers"], summary.get("curve") or [], plot)
     print(text)
 
 
@@ -144,6 +145,8 @@ def _summarize(content: Any) -> dict[str, Any]:
         if probe := content.get("probe"):
             steps = len(probe["trace"]["seeds"])
             summary["probe"] = {"observations": steps, "recent_return": probe["recent_return"]}
+        if stored := content.get("step_model"):
+            summary["step_model"] = {"steps": round(stored["count"])}
         if run := content.get("trainer"):
             summary |= {
                 "contents": "trainer",
@@ -224,37 +227,3 @@ def _lines(summary: dict[str, Any]) -> list[str]:
     lines += [f"import ({item['what']}): {item['call']}" for item in summary.get("imports", ())]
     is_answered = any(map(summary.get, ("normalizers", "imports", "normalizer_inside")))
     return lines if is_answered else [*lines, _NO_STATISTICS]
-
-
-def _draw(normalizers: dict[str, dict[str, Any]], path: Path) -> None:
-    try:
-        from matplotlib.figure import Figure
-        from matplotlib.ticker import MaxNLocator
-    except ImportError as error:
-        raise ImportError("--plot needs matplotlib: pip install matplotlib") from error
-    if path.suffix.lower() != ".png":
-        raise ValueError(f"--plot writes a PNG. End its name in .png, not {path.name!r}.")
-    if not normalizers:
-        raise ValueError(f"Nothing to plot. {_NO_STATISTICS}")
-    shown = list(normalizers.items())[:MOST_PANELS]
-    figure = Figure(figsize=(10, 2.6 * len(shown)), layout="constrained")
-    for (left, right), (name, norm) in zip(
-        figure.subplots(len(shown), 2, squeeze=False), shown, strict=True
-    ):
-        features, std = np.arange(len(norm["mean"])), np.array(norm["std"])
-        left.errorbar(features, norm["mean"], std, fmt="o", markersize=3, linewidth=1)
-        left.set_title(f"{printable(name)[:50]}: mean ± std", loc="left", parse_math=False)
-        right.set_title(f"std, from {norm['count']:,.0f} {norm['of']}", loc="left")
-        if std.any():
-            right.semilogy(features[std > 0], std[std > 0], "o", markersize=4)
-        if not std.all():
-            constant = features[std == 0]
-            bottom = right.get_xaxis_transform()
-            right.plot(constant, constant * 0 + 0.03, "rx", transform=bottom, label="constant")
-            right.legend()
-        for axes in (left, right):
-            axes.set(xlabel="feature", xlim=(-0.5, len(features) - 0.5))
-            axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-            axes.grid(alpha=0.3)
-    with files.replacing(path) as file:
-        figure.savefig(file, format="png", dpi=100)

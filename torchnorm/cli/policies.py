@@ -1,7 +1,6 @@
 """The commands that evaluate, verify or export a saved policy."""
 
 import copy
-import dataclasses
 import json as json_format
 import math
 import sys
@@ -13,25 +12,24 @@ from torch import nn
 
 import torchnorm
 from torchnorm.checking.actors import Act, Actor
+from torchnorm.checking.diagnosis import GUESSES, diagnose_log, expected_by_actor
 from torchnorm.checking.evaluation import evaluate_watched
 from torchnorm.checking.playing import Moment
 from torchnorm.checking.saved import Saved, read_saved
 from torchnorm.checking.verification import (
     actor_of,
-    diagnose_entries,
+    is_replayed,
     verify_environment,
     verify_policy,
     verify_saved,
 )
 from torchnorm.cli.named_code import named_env, named_policy
-from torchnorm.cli.terminal import File, printable, say
+from torchnorm.cli.terminal import File, exit_for, print_report, say
 from torchnorm.envs import making
 from torchnorm.envs.making import MakeEnv, new_or_same_env, opened
 from torchnorm.envs.simulators import is_batched
 from torchnorm.spaces import Spec, to_spec
 
-FOUND_A_FAULT, LEFT_UNCHECKED = 3, 4  # exit statuses; 1 is an error, and 2 a wrong command line
-_GUESSES = ("permuted", "changed_units", "already_normalized")  # which a replay settles
 MOST_OBSERVATIONS = 4096
 
 
@@ -101,8 +99,8 @@ def evaluate(
             )
             say(f"recorded return: {recorded:.1f} {how}; now {result.mean_return:.1f}")
         is_settled = _say_what_the_probe_finds(saved, actor, env, make)
-    for finding in diagnose_entries(actor, seen).findings:
-        if not (is_settled and finding.cause in _GUESSES):
+    for finding in diagnose_log(expected_by_actor(actor, saved), seen, None, None).findings:
+        if not (is_settled and finding.cause in GUESSES):
             say(f"diagnosis: {finding.message}")
 
 
@@ -113,15 +111,15 @@ def _say_what_the_probe_finds(saved: Saved, actor: Actor, env: Any, make: MakeEn
     try:
         report = verify_policy(saved, actor)
         # A batch is costly to make, and is not replayed. A single one may remember its episodes.
-        is_replayed = saved.probe.trace.can_be_replayed and not is_batched(env)
-        with new_or_same_env(make if is_replayed else None, env) as fresh:
+        can_replay = saved.probe.trace.can_be_replayed and not is_batched(env)
+        with new_or_same_env(make if can_replay else None, env) as fresh:
             answer = verify_environment(saved, actor, fresh, make)
     except Exception as error:  # the evaluation stands, and so does its exit status
         say(f"verify: not checked: {error}")
         return False
     for line in (report + answer).lines():
         say(f"verify: {line}")
-    return not answer.unchecked
+    return is_replayed(answer)
 
 
 def verify(
@@ -151,14 +149,8 @@ def verify(
     into, part = named_policy(policy)
     saved = read_saved(file, into, to_verify=True)
     report = verify_saved(saved, named_env(env_id, env_fn, env_kwargs, saved.record), part)
-    if json:
-        print(json_format.dumps({"ok": report.ok, **dataclasses.asdict(report)}, default=repr))
-    else:
-        print(*map(printable, report.lines()), sep="\n")
-    if not report.ok:
-        sys.exit(FOUND_A_FAULT)
-    if strict and report.unchecked:
-        sys.exit(LEFT_UNCHECKED)
+    print_report(report, json)
+    exit_for(report, strict)
 
 
 def export(
@@ -200,6 +192,7 @@ def export(
         flat_inputs=flat_inputs,
         opset=opset,
         names=saved.names,
+        step_model=saved.step_model,
     )
     say(f"Wrote {out}, after checking it against the agent.")
 

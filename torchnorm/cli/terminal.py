@@ -1,5 +1,7 @@
 """What reaches a terminal. Text from files must stay text, not become control codes."""
 
+import dataclasses
+import json
 import re
 import sys
 from pathlib import Path
@@ -7,6 +9,9 @@ from typing import Annotated
 
 import tyro
 
+from torchnorm.checking.findings import Report
+
+FOUND_A_FAULT, LEFT_UNCHECKED = 3, 4  # exit statuses; 1 is an error, and 2 a wrong command line
 File = Annotated[Path, tyro.conf.arg(metavar="FILE")]
 
 
@@ -18,3 +23,17 @@ def say(message: str) -> None:
     """One line on stderr."""
     uncoloured = re.sub(r"\x1b\[[0-9;]*m", "", message)  # gymnasium colours its warnings
     print(printable(" ".join(uncoloured.split())), file=sys.stderr)
+
+
+def print_report(report: Report, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps({"ok": report.ok, **dataclasses.asdict(report)}, default=repr))
+    else:
+        print(*map(printable, report.lines()), sep="\n")
+
+
+def exit_for(report: Report, strict: bool) -> None:
+    if not report.ok:
+        sys.exit(FOUND_A_FAULT)
+    if strict and report.unchecked:
+        sys.exit(LEFT_UNCHECKED)

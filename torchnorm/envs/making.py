@@ -57,6 +57,8 @@ def factory_for(record: Record | None) -> MakeEnv:
         limit = -1  # gymnasium's word for no limit
     kwargs = {**record["kwargs"], "max_episode_steps": limit}
     kwargs.pop("render_mode", None)
+    if "env_cfg_entry_point" in gym.registry[env_id].kwargs:  # as Isaac Lab registers its tasks
+        raise ValueError(f"The file's task {env_id!r} cannot be built without its config. {advice}")
     return lambda: make_registered(env_id, **kwargs)
 
 

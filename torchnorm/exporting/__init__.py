@@ -15,11 +15,17 @@ from torch.overrides import TorchFunctionMode
 from torchnorm import files, options
 from torchnorm._compat.torch_internals import uncompiled, validates_distributions
 from torchnorm.agents.base import Agent
+from torchnorm.checking.step_model import StepModel, step_model_of
 from torchnorm.envs.names import Names, checked_names
 from torchnorm.envs.stack import is_a
 from torchnorm.exporting import examples
 from torchnorm.exporting.baking import bake, drop_unused, normalizes
-from torchnorm.exporting.description import describe, json_metadata, metadata_texts
+from torchnorm.exporting.description import (
+    describe,
+    json_metadata,
+    metadata_texts,
+    step_model_facts,
+)
 from torchnorm.exporting.onnx_format import to_onnx
 from torchnorm.exporting.signature import InputNames, Order, Signature
 from torchnorm.exporting.torch_formats import require_no_checkpoint, to_pt2, to_torchscript
@@ -54,6 +60,7 @@ def export(
     opset: int | None = None,
     comma_separated: bool = False,
     names: Names | None = None,
+    step_model: StepModel | None = None,
 ) -> None:
     """Write a policy as an ONNX, `torch.export` or TorchScript file that takes raw observations.
 
@@ -80,6 +87,7 @@ def export(
         opset: The version of ONNX's operators. By default the lowest that has them all.
         comma_separated: Write lists in ONNX's metadata as mjlab does, as `a,b,c`, not as JSON.
         names: The names of features and actions to store. By default an agent's own.
+        step_model: A `StepModel` to store, for `diagnose`. By default the module's own.
     """
     if (suffix := Path(path).suffix.lower()) not in _WRITERS:
         raise ValueError(
@@ -109,6 +117,7 @@ def export(
         drop_unused(baked, signature.observation(example))
         run_module = examples.module_runner(reference, signature)
         facts = {"metadata": metadata, "names": names, "normalizes": normalizes(baked)}
+        facts |= step_model_facts(step_model or step_model_of(module), signature.spec)
         description = describe(signature, run_module, example, real or None, facts)
     order = Order(
         baked,

@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from torchnorm.checking.step_model import StepModel, step_model_section, vector_entries
 from torchnorm.exporting.examples import TOLERANCE, outputs_on
 from torchnorm.exporting.signature import Runner, Signature
 from torchnorm.importers.exported import DESCRIPTION_NAME
+from torchnorm.spaces import Spec
 
 VERSION = 1
 
@@ -54,6 +56,15 @@ def _as_list(value: Any) -> Any:
     if isinstance(value, Tensor | np.ndarray | np.generic):
         return value.tolist()
     raise ValueError(f"it holds a {type(value).__name__}")
+
+
+def step_model_facts(model: StepModel | None, spec: Spec) -> dict[str, Any]:
+    """With the size of each entry that it is for, under the name that a log has it by."""
+    entries = {"/".join(map(str, path)): leaf.size for path, leaf in vector_entries(spec).leaves()}
+    if model is None or model.observation_size != sum(entries.values()):
+        return {}
+    section = step_model_section(model, is_exact=False)
+    return {name: {**stored, "entries": entries} for name, stored in section.items()}
 
 
 def describe(

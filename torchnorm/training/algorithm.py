@@ -11,6 +11,7 @@ from torch import Tensor
 from torchnorm._compat.torch_internals import tracing_gradients
 from torchnorm.agents.base import Agent
 from torchnorm.agents.networks import in_eval_mode
+from torchnorm.checking.step_model import add_steps, new_step_model
 from torchnorm.envs.source import Transition
 from torchnorm.normalizers.base import learned_buffers
 from torchnorm.normalizers.returns import Returns
@@ -80,6 +81,8 @@ class Algorithm(abc.ABC, Generic[AgentT, ConfigT]):
         self.device = next(agent.parameters()).device
         self.rewards = RewardScaler(agent.reward_norm, config.num_envs, self.device)
         self.learning_rate = learning_rate_on(self.device, config.learning_rate)
+        step_model = agent.step_model or new_step_model(agent.actor_spec, agent.action_spec)
+        agent.set_step_model(step_model and step_model.to(self.device))
         self._has_modes = False
         is_small = self.device.type == "cpu" and config.num_envs < LEAST_ENVS_TO_COMPILE
         self._compiles_acting = config.compile and not is_small
@@ -150,6 +153,12 @@ class Algorithm(abc.ABC, Generic[AgentT, ConfigT]):
         yield
         if self._has_modes:
             self.agent.eval()
+
+    def _update_step_model(self, rows: Columns, action: Tensor, is_whole: Tensor) -> None:
+        """From stored `rows`, and their actions as the environments took them."""
+        if (model := self.agent.step_model) is not None and self.ranks.rank == 0:
+            obs, next_obs = (self.storage.observations(rows, which) for which in ("obs", "next"))
+            add_steps(model, self.agent.actor_spec, obs, action, next_obs, is_whole)
 
     def _adam(self, parameters: Iterable[Tensor], eps: float) -> Adam:
         uses_backward = not (self.config.compile or self.agent.is_stock())

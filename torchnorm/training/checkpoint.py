@@ -15,6 +15,7 @@ from torchnorm.agents.base import Agent, agent_content
 from torchnorm.checking.actors import AgentActor
 from torchnorm.checking.comparison import check_environment
 from torchnorm.checking.probe import Trace, probe_sections
+from torchnorm.checking.step_model import step_model_section
 from torchnorm.envs.record import record_of
 from torchnorm.envs.serial import SerialSource
 from torchnorm.envs.source import DIVERGED
@@ -54,6 +55,7 @@ def weights_are_finite(agent: Agent) -> Tensor:
 def agent_sections(trainer: Trainer) -> dict[str, Any]:
     """The agent and its probe, for a file."""
     sections = {"agent": agent_content(trainer.agent)}
+    sections |= step_model_section(trainer.agent.step_model)
     if (trace := trainer.parts.recorder.trace()) is not None:
         try:
             sections |= probe_sections(trace, AgentActor(trainer.agent), trainer.mean_return, True)

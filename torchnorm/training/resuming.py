@@ -9,7 +9,7 @@ from torch import nn
 
 from torchnorm import files, options
 from torchnorm._compat.torch_internals import uncompiled
-from torchnorm.agents.base import Agent, agent_in, fix_weights, restore_agent, unpack
+from torchnorm.agents.base import Agent, agent_in, fix_weights, restore_agent
 from torchnorm.checking.probe import probe_if_usable
 from torchnorm.envs import making
 from torchnorm.envs.making import MakeEnv
@@ -143,7 +143,7 @@ def _loaded_agent(content: dict[str, Any], given: nn.Module | None) -> Agent:
     if given is None:
         return agent_in(content)
     agent: Agent = uncompiled(given)
-    restore_agent(agent, *unpack(content))
+    restore_agent(agent, content)
     fix_weights(agent, content["agent"]["description"]["fixed"])
     return agent
 

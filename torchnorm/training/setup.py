@@ -17,13 +17,13 @@ from torchnorm.envs.making import MakeEnv
 from torchnorm.envs.names import Names, checked_names, names_in, other_order
 from torchnorm.envs.record import Record, difference, record_of
 from torchnorm.envs.simulators import Simulator, device_of, is_batched, simulator_of, spaces_of
+from torchnorm.envs.source import PLACEHOLDER_RADIUS
 from torchnorm.envs.stack import core_of, layers
 from torchnorm.spaces import Spec
 from torchnorm.training.algorithm import AgentT, ConfigT
 from torchnorm.training.callbacks import Callback
 from torchnorm.training.config import Config
 
-PLACEHOLDER_RADIUS = 20  # half the range of an action; real ranges are rarely wider
 _PRIVILEGED = ("critic", "privileged", "privileged_state", "teacher")
 EVALUATION_SEED = 1 << 31  # training episodes' seeds are all below it
 

@@ -123,6 +123,12 @@ class Replay(Storage):
         rows = draws % self.size.clamp(min=1)
         return {name: column.index_select(0, rows) for name, column in self._columns.items()}
 
+    def newest(self, count: int) -> tuple[Columns, Tensor]:
+        """With a flag for each row that has been filled."""
+        ages = torch.arange(count, device=self._device)
+        rows = (self._position - 1 - ages) % self.capacity
+        return {name: column[rows] for name, column in self._columns.items()}, ages < self.size
+
     def saved(self) -> tuple[Columns, int]:
         return dict(self.data[: int(self.size)].items()), int(self._position)
 

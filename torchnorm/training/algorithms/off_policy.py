@@ -13,6 +13,7 @@ from torchnorm import options
 from torchnorm._compat.torch_internals import lerp_each
 from torchnorm.agents.off_policy import OffPolicyAgent
 from torchnorm.agents.policy import OPTIONS
+from torchnorm.checking.step_model import ROWS_PER_UPDATE
 from torchnorm.envs.source import Transition
 from torchnorm.training.algorithm import Algorithm
 from torchnorm.training.config import Config, hyperparameter
@@ -243,7 +244,13 @@ class OffPolicy(Algorithm[AgentT, ConfigT]):
                 metrics |= self.learn_from(self._sample())
         self.counts["unlearned_steps"] = 0
         ends_cycle = self.counts["updates"] % UPDATES_PER_CYCLE < updates
-        return {**metrics, "charts/learning_rate": self.learning_rate} if ends_cycle else {}
+        if not ends_cycle:
+            return {}
+        played = UPDATES_PER_CYCLE * self.config.num_envs
+        rows, exists = self.storage.newest(min(played, ROWS_PER_UPDATE))
+        action = self.agent.actions.to_bounds(rows["action"])
+        self._update_step_model(rows, action, exists & ~rows["terminated"])
+        return {**metrics, "charts/learning_rate": self.learning_rate}
 
     def _sample(self) -> Batch:
         agent, rows = self.agent, self.storage.sample(self.config.batch_size, self.generator)

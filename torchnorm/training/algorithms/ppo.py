@@ -14,6 +14,7 @@ from torchnorm._compat.torch_internals import uncompiled_key
 from torchnorm.agents import PPOAgent
 from torchnorm.agents.networks import call
 from torchnorm.agents.policy import OPTIONS
+from torchnorm.checking.step_model import ROWS_PER_UPDATE
 from torchnorm.envs.source import Transition
 from torchnorm.normalizers.base import is_blank
 from torchnorm.training.algorithm import Algorithm
@@ -148,6 +149,9 @@ class PPOAlgorithm(Algorithm[PPOAgent, PPOConfig]):
             metrics |= self._optimize(inputs, samples)
         if not learns_first:  # the policy must be the one that acted, so that the ratio starts at 1
             self._update_statistics(raw_obs, rollout["valid"])
+        every = -(-len(rollout) // ROWS_PER_UPDATE) | 1  # odd, to reach all of 2**n environments
+        some = {name: column[::every] for name, column in rollout.items()}
+        self._update_step_model(some, agent.actions(some["action"]), ~some["ended"])
         self.ranks.share_buffers(agent)
         return {**metrics, "charts/learning_rate": self.learning_rate}
 

@@ -1,0 +1,163 @@
+"""Checks a log of observations and actions against a step model, and says what it finds."""
+
+import dataclasses
+from typing import NamedTuple
+
+import numpy as np
+
+from torchnorm.checking.findings import Diagnosis, FeatureFit
+from torchnorm.checking.misfit import SENSOR_NOISE, Misfit, Moments, Repair
+from torchnorm.checking.repair_texts import Labels, findings_of
+from torchnorm.checking.repairs import anatomy_of, best_repair
+from torchnorm.checking.step_model import StepModel
+
+MIN_STEPS, MAX_STEPS = 100, 1_000_000
+STEPS_PER_COLUMN = 3  # that a model must have seen
+MOST_REPEATS = 0.3  # the share of steps in which nothing changes
+STILL = 0.1  # the share of training's spread below which a feature is at rest
+LEAST_EXPLAINED = 0.05  # of a feature's change, for its standing still to be a fault
+ECHO = 0.99  # the correlation of a feature with the action that it repeats
+# What a repair must gain. The last two are divided by the steps of the log and of the model.
+LEAST_GAIN, CHANCE_IN_LOG, CHANCE_IN_MODEL = 0.25, 30.0, 500.0
+WELL_TRAINED, IN_RANGE = 10_000, 2.0  # a model of fewer steps says nothing beyond this range
+BAD_FIT = 0.5  # the misfit per feature, beyond training's, of other dynamics
+LEAST_SHARE = 0.25  # of that excess, which a repair must remove
+_LARGEST_VALUE = 1e20
+
+
+class Log(NamedTuple):
+    """In time order, with a row for each step."""
+
+    observations: np.ndarray
+    actions: np.ndarray
+    ended: np.ndarray
+
+
+def check_log(model: StepModel, log: Log, labels: Labels) -> Diagnosis:
+    """If the log could be judged, the result has `fits`."""
+    rows = np.hstack([log.observations[:-1], log.actions[:-1], np.diff(log.observations, axis=0)])
+    is_step, is_finite = ~log.ended[:-1], (np.abs(rows) <= _LARGEST_VALUE).all(1)
+    rows, notes = rows[is_step & is_finite], []
+    if lost := np.count_nonzero(is_step & ~is_finite):
+        notes.append(f"Not checked: {lost} steps with NaN or infinity, which are left out.")
+    mean, covariance = (buffer.cpu().numpy() for buffer in (model.mean, model.covariance))
+    trained = Moments(mean, covariance, model.observation_size, int(model.count))
+    if len(rows) < MIN_STEPS:
+        result = _not_checked(f"the log has {len(rows)} usable steps, and it takes {MIN_STEPS}")
+    elif (~rows[:, trained.inputs :].any(1)).mean() > MOST_REPEATS:
+        result = _not_checked(
+            "rows repeat: the robot stands still, or the rate is above training's"
+        )
+    elif model.count < STEPS_PER_COLUMN * len(mean) or not np.isfinite(covariance).all():
+        result = _not_checked(f"the step model has seen only {float(model.count):.0f} usable steps")
+    else:
+        seen = Moments(rows.mean(0), np.cov(rows.T), trained.features, len(rows))
+        result = _compare(trained, seen, np.ptp(rows, axis=0) == 0, labels)
+    return dataclasses.replace(result, unchecked=(*notes, *result.unchecked))
+
+
+def _not_checked(reason: str) -> Diagnosis:
+    return Diagnosis(
+        unchecked=(f"Not checked: how the features answer the actions, since {reason}.",)
+    )
+
+
+def _compare(trained: Moments, seen: Moments, is_constant: np.ndarray, labels: Labels) -> Diagnosis:
+    names, echoes = labels.columns.given_names, _echoes(trained)
+    is_telling = _telling_inputs(trained, echoes, names)
+    is_stuck = is_constant[: trained.inputs] & (np.arange(trained.inputs) < trained.features)
+    if _stands_still(trained, seen, np.flatnonzero(is_telling[: trained.features]), is_stuck):
+        return _not_checked("the robot stands still, or hardly a feature follows from the last")
+    seen_with_noise = seen.with_noise(SENSOR_NOISE / 2)  # so that no relation is exact
+    whole = Misfit(trained, seen_with_noise, np.flatnonzero(is_telling))
+    dead = whole.features[is_stuck[whole.features] & (whole.explained > LEAST_EXPLAINED)].tolist()
+    misfit = whole.only(np.flatnonzero(is_telling & ~is_stuck))
+    if dead:  # the policy then misbehaves, which a repair would only seem to explain
+        message = f"Stuck at one value: {labels.columns.names(dead)}. Check the sensor."
+        finding = labels.columns.finding("dead_sensor", message, dead)
+        return Diagnosis((finding,), fits=_fits(misfit, misfit.base, labels))
+
+    least = LEAST_GAIN + CHANCE_IN_LOG / seen.steps + CHANCE_IN_MODEL / trained.steps
+    anatomy = anatomy_of(misfit, names, labels.actions)
+    repair, gain, rival = best_repair(misfit, anatomy, trained.spread, least)
+    excess = misfit(misfit.base) - misfit.as_in_training
+    if abs(np.log(repair.rate)) > 0.3:
+        return _not_checked(f"the log's rate seems to be {repair.rate:.2g} times that of training")
+    if repair.rate != 1 or gain < LEAST_SHARE * excess:
+        repair, rival = misfit.base, None
+    findings = findings_of(_with_echoes(repair, echoes, _echoes(seen)), rival, labels)
+    if not findings and excess > BAD_FIT * len(misfit.features):
+        residuals, distances = np.split(misfit.errors(misfit.base), 2)
+        if trained.steps < WELL_TRAINED and distances.mean() > IN_RANGE:
+            return _not_checked("the log lies outside the few steps that the model has seen")
+        worst = misfit.features[np.argsort(-residuals)[:3]].tolist()
+        message = (
+            "The log does not move as training did, and no swap, sign, scale or offset explains "
+            f"that. It fits worst in {labels.columns.names(worst)}. Check gains and delays."
+        )
+        findings = [labels.columns.finding("different_dynamics", message, worst)]
+    passed = (
+        f"The features answer each other and the actions as in training, in {seen.steps} steps."
+    )
+    return Diagnosis(
+        (*findings,), () if findings else (passed,), fits=_fits(misfit, repair, labels)
+    )
+
+
+def _fits(misfit: Misfit, repair: Repair, labels: Labels) -> tuple[FeatureFit, ...]:
+    names = (labels.columns.given_names[i] or labels.columns.name(i) for i in misfit.features)
+    before, after = (np.sqrt(misfit.errors(one)).tolist() for one in (misfit.base, repair))
+    return tuple(map(FeatureFit, names, before, after))
+
+
+def _telling_inputs(trained: Moments, echoes: dict[int, int], names: list[str]) -> np.ndarray:
+    """Those that moved in training, and are neither a copy of an action nor its history."""
+    inputs = slice(trained.inputs)
+    moves = trained.spread[inputs] > 1e-6 * np.abs(trained.mean[inputs]) + 1e-12
+    copies = {_base_term(names[feature]) for feature in echoes} - {None}
+    moves[[i for i, name in enumerate(names) if i in echoes or _base_term(name) in copies]] = False
+    return np.asarray(moves)
+
+
+def _base_term(name: str) -> str | None:
+    """Without the age that a history adds."""
+    return name.partition("/")[0].partition("[")[0] if "/" in name else None
+
+
+def _echoes(moments: Moments) -> dict[int, int]:
+    """The features that only repeat the last action, with that action. They say nothing of it."""
+    values, covariance = np.arange(moments.features), moments.covariance
+    changes, actions = values + moments.inputs, slice(moments.features, moments.inputs)
+    variances = (
+        covariance[values, values] + 2 * covariance[values, changes] + covariance[changes, changes]
+    )
+    with np.errstate(all="ignore"):
+        spreads = np.outer(np.sqrt(variances), moments.spread[actions])
+        alike = np.nan_to_num(
+            (covariance[values, actions] + covariance[changes, actions]) / spreads, posinf=0
+        )
+    return {i: int(row.argmax()) for i, row in enumerate(alike) if row.max() > ECHO}
+
+
+def _with_echoes(repair: Repair, trained: dict[int, int], seen: dict[int, int]) -> Repair:
+    places = {seen[feature]: feature for feature in trained if feature in seen}
+    if len(places) < len(trained) or places.keys() != set(trained.values()):
+        return repair
+    sources = repair.sources.copy()
+    sources[list(trained)] = [places[action] for action in trained.values()]
+    return dataclasses.replace(repair, sources=sources)
+
+
+def _stands_still(
+    trained: Moments, seen: Moments, features: np.ndarray, is_stuck: np.ndarray
+) -> bool:
+    """At rest, a feature is constant or shows only its sensor's noise, which no step follows."""
+    if not features.size:
+        return True
+    changes = features + trained.inputs
+    is_small = seen.spread[features] < STILL * trained.spread[features]
+    was_smooth = trained.spread[changes] < trained.spread[features]
+    is_noise = was_smooth & (seen.spread[changes] > 1.3 * seen.spread[features])
+    return bool(
+        (is_small | is_stuck[features]).mean() > 0.8 or is_noise.sum() > 0.8 * was_smooth.sum()
+    )

@@ -1,0 +1,159 @@
+"""The command that checks a robot's log."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+import numpy as np
+import tyro
+
+from torchnorm import files
+from torchnorm.checking.columns import Columns
+from torchnorm.checking.diagnosis import Expected, diagnose_log, expected_by
+from torchnorm.checking.step_model import vector_entries
+from torchnorm.cli import plots
+from torchnorm.cli.terminal import File, exit_for, print_report, say
+from torchnorm.files.tables import Table, read_log
+from torchnorm.spaces import assemble
+
+_TIME = r"|t|time.*|.*stamp.*|step|index|frame|date.*"
+_ENDED = r"ended|dones?|resets?|terminated|truncated"
+
+
+class Recorded(NamedTuple):
+    observations: Any
+    actions: np.ndarray | None
+    ended: np.ndarray | None
+
+
+def diagnose(
+    file: File,
+    log: Annotated[Path, tyro.conf.arg(metavar="LOG")],
+    /,
+    *,
+    plot: Path | None = None,
+    strict: bool = False,
+    json: bool = False,
+) -> None:
+    """Look for swapped joints, wrong units and dead sensors in a robot's log.
+
+    The exit status is 0 if nothing was found, 3 for a finding, and 1 for an error.
+
+    Args:
+        file: The policy: a torchnorm file, an exported one, or an SB3 zip.
+        log: An .npz with observations, actions and ended. Or an .npy or CSV with a row per step.
+        plot: Draw into this PNG how well each feature fits, before and after the repair.
+        strict: Exit with 4 if nothing was found, but something could not be checked.
+        json: Print the findings as JSON, with the repair as indices and factors.
+    """
+    expected = expected_by(file, None, None)
+    expected = expected._replace(
+        spec=(spec := vector_entries(expected.spec)),
+        norms={path: expected.norms[path] for path, _ in spec.leaves() if path in expected.norms},
+    )
+    with files.blaming(log), files.open_for_reading(log) as opened:
+        content = read_log(opened)
+        recorded = (
+            _from_table(content, expected)
+            if isinstance(content, Table)
+            else _from_arrays(content, expected)
+        )
+        report = diagnose_log(expected, *recorded)
+    print_report(report, json)
+    if plot is not None:
+        plots.draw_fits(report.fits, plot)
+    exit_for(report, strict)
+
+
+def _from_arrays(arrays: dict[str, np.ndarray], expected: Expected) -> Recorded:
+    def first(*names: str) -> np.ndarray | None:
+        return next((arrays[name] for name in names if name in arrays), None)
+
+    keys = ["/".join(map(str, path)) for path, _ in expected.spec.leaves()]
+    if (joined := first("observations", "observation", "obs")) is not None:
+        observations = _split(joined, expected)
+    elif all(key in arrays for key in keys):
+        observations = assemble(expected.spec, (arrays[key] for key in keys))
+    else:
+        raise ValueError(f"it has no array named observations. It has {', '.join(arrays)[:200]}.")
+    flags = [array for name, array in arrays.items() if re.fullmatch(_ENDED, name)]
+    actions = first("actions", "action")
+    return Recorded(observations, actions, np.any(flags, axis=0) if flags else None)
+
+
+def _split(joined: np.ndarray, expected: Expected) -> Any:
+    ends = np.cumsum([leaf.size for _, leaf in expected.spec.leaves()])
+    return assemble(expected.spec, iter(np.split(joined, ends[:-1], axis=-1)))
+
+
+def _from_table(table: Table, expected: Expected) -> Recorded:
+    names = Columns(expected.spec, expected.names).given_names
+    actions = expected.model.action_size if expected.model else 0
+    header = table.header or _assumed_header(table, len(names), actions)
+    ended = [i for i, name in enumerate(header) if re.fullmatch(_ENDED, name, re.I)]
+    if all(names) and set(names) & set(header):
+        features = _by_name(names, header)
+        given = (expected.names or {}).get("actions", [])
+        bare = [name.removeprefix("action/") for name in header]
+        others = [
+            i for i, name in enumerate(header) if i not in features and re.match("act", name, re.I)
+        ]
+        motors = _by_name(given, bare) if set(given) & set(bare) else _in_order(others, header)
+    else:
+        rest = [
+            i
+            for i, name in enumerate(header)
+            if i not in ended and not re.fullmatch(_TIME, name, re.I)
+        ]
+        motors = [i for i in rest if re.match("act", header[i], re.I)]
+        motors = motors if len(motors) == actions else rest[len(names) :]
+        features, motors = (
+            _in_order([i for i in rest if i not in motors], header),
+            _in_order(motors, header),
+        )
+    if len(features) != len(names) or (actions and len(motors) not in (0, actions)):
+        raise ValueError(
+            f"it has {len(features) + len(motors)} columns besides time and ended, and the policy "
+            f"has {len(names)} features and {actions} actions."
+        )
+    for column in {*features, *motors, *ended} & table.faults.keys():
+        raise ValueError(table.faults[column])
+    values = table.values
+    has_ended = np.asarray((values[:, ended] > 0).any(1)) if ended else None
+    return Recorded(
+        _split(values[:, features], expected), values[:, motors] if motors else None, has_ended
+    )
+
+
+def _assumed_header(table: Table, features: int, actions: int) -> list[str]:
+    """Spare columns are a rising time at the start, and flags at the end."""
+    values, width = table.values, table.values.shape[1]
+    header = ["value"] * width
+    if width not in (features, features + actions):
+        if 0 in table.faults or not (np.diff(values[:, 0]) <= 0).any():
+            header[0] = "time"
+        if header.count("value") > features + actions and np.isin(values[:, -1], (0, 1)).all():
+            header[-1] = "ended"
+    return header
+
+
+def _by_name(names: list[str], header: list[str]) -> list[int]:
+    for name in names:
+        if header.count(name) != 1:
+            raise ValueError(
+                f"its header has {name!r} {header.count(name)} times, and needs it once."
+            )
+    columns = [header.index(name) for name in names]
+    if columns != sorted(columns):
+        say("The log's columns are in another order than the policy's, and are matched by name.")
+    return columns
+
+
+def _in_order(columns: list[int], header: list[str]) -> list[int]:
+    """Such as obs_0 to obs_11, which may have been sorted as text."""
+    matches = [re.fullmatch(r"(\D*)(\d+)\]?", header[i]) for i in columns]
+    numbered = {int(match[2]): i for match, i in zip(matches, columns, strict=True) if match}
+    is_one_series = len({match[1] for match in matches if match}) == 1 and len(numbered) == len(
+        columns
+    )
+    return [numbered[n] for n in sorted(numbered)] if is_one_series else columns
