@@ -111,7 +111,7 @@ def actor_losses(trainer, offset):
     trainer.agent.critic.register_forward_hook(lambda _, __, values: values + offset)
     learner, steps = trainer.parts.algorithm, []
     learn_from = learner.learn_from
-    learner.learn_from = lambda batch: steps.append(learn_from(batch)) or steps[-1]
+    learner.learn_from = lambda *given: steps.append(learn_from(*given)) or steps[-1]
     trainer.learn(69)
     return torch.stack([metrics["losses/actor_loss"] for metrics in steps[1::2]])
 

@@ -97,7 +97,7 @@ def test_a_real_gpu_is_never_waited_for_inside_a_cycle(kind, compile):
     torch.cuda.set_sync_debug_mode("error")
     try:
         for _ in range(8):
-            algorithm.record(source.step(algorithm.act(source.observation())))
+            algorithm.count(source.step(algorithm.act(source.observation()), algorithm.record))
         algorithm.update(0.5)
     finally:
         torch.cuda.set_sync_debug_mode("default")

@@ -18,7 +18,8 @@ from torchnorm.envs.source import Transition
 from torchnorm.training import PPO, SAC, TD3, TQC
 from torchnorm.training.algorithms import ppo
 from torchnorm.training.algorithms.off_policy import Batch, Inputs
-from torchnorm.training.algorithms.ppo import Minibatch, advantages, minibatches
+from torchnorm.training.algorithms.ppo import advantages
+from torchnorm.training.minibatches import Minibatch, Samples, deal, minibatch
 from torchnorm.training.optim import Adam, learning_rate_on
 
 RAW = {"normalize_obs": False, "normalize_reward": False}
@@ -73,7 +74,10 @@ def test_one_ppo_update_matches_sb3(env_id, target_kl):
         next_obs, reward, terminated, truncated, _ = outcome
         action = action.astype(int) if is_discrete else action
         values = obs, action, reward, next_obs, terminated, terminated or truncated, True
-        algorithm.storage.add(Transition(*(torch.tensor(np.array([value])) for value in values)))
+        step = Transition(*(torch.tensor(np.array([value])) for value in values))
+        algorithm.storage.reserve(128)
+        algorithm.storage.add(step, step.action, step.reward)
+        algorithm.count(step)
     assert {outcome[2:4] for outcome in tape.outcomes} >= {(True, False), (False, True)}
     metrics = algorithm.update(0.0)
 
@@ -130,6 +134,10 @@ def test_off_policy_updates_match_sb3s_away_from_the_defaults(
     assert_same_updates(ours, options | shared, theirs, their_options | shared, monkeypatch)
 
 
+def algorithm_noise(algorithm):
+    return torch.empty(algorithm.NOISES, 256, 3).normal_(generator=algorithm.generator)
+
+
 def assert_same_updates(ours, options, theirs, their_options, monkeypatch):
     layers = {"policy_kwargs": {"net_arch": [32, 24], **their_options.get("policy_kwargs", {})}}
     theirs = theirs("MlpPolicy", "Hopper-v5", learning_starts=300, seed=0, **their_options | layers)
@@ -152,7 +160,7 @@ def assert_same_updates(ours, options, theirs, their_options, monkeypatch):
     for _ in range(4):
         theirs.train(gradient_steps=1, batch_size=256)
         algorithm.counts["updates"] += 1
-        losses = algorithm.learn_from(mine)
+        losses = algorithm.learn_from(mine, algorithm_noise(algorithm), algorithm._moves_actor())
 
     for name in ("critic_loss", "actor_loss"):
         assert_close(losses[f"losses/{name}"], theirs.logger.name_to_value[f"train/{name}"])
@@ -182,10 +190,11 @@ def test_advantages_match_a_plain_loop_that_bootstraps_only_on_truncation():
 @pytest.mark.parametrize("rows,count", [(24, 4), (23, 4), (21, 4), (9, 1)])
 def test_padded_minibatches_hold_each_valid_row_once_and_ignore_the_others(rows, count):
     index, valid = torch.arange(rows), torch.arange(rows) % 7 != 3
-    columns = dict.fromkeys(("action", "log_prob", "value", "target"), index)
-    samples = TensorDict({**columns, "advantage": index**2 + 1e4 * ~valid, "valid": valid}, [rows])
-    seen = []
-    for batch in minibatches((index, {"a": -index}), samples, count, torch.Generator()):
+    samples = Samples(index, {"a": -index}, *[index] * 4, index**2 + 1e4 * ~valid, valid)
+    dealt, seen = deal(samples, torch.randperm(rows), count), []
+    for turn in range(count):
+        batch = minibatch(samples, dealt, turn)
+        assert_same(list(batch), list(minibatch(samples, dealt, torch.tensor([turn]))))
         assert len(batch.weight) == -(-rows // count)
         assert_same([batch.actor_input, batch.critic_input], [batch.action, {"a": -batch.action}])
         counted = batch.weight > 0
@@ -203,7 +212,7 @@ def test_every_term_of_ppos_loss_is_a_mean_over_only_the_rows_that_count(clip_vl
     torch.nn.init.normal_(algorithm.agent.actor.layers[-1].weight)  # so that entropies differ
     obs, action, counted = torch.randn(24, 4), torch.randint(2, (24, 1)), torch.arange(24) % 3 > 0
     columns = torch.rand(24).log(), *torch.randn(3, 24)
-    found = algorithm._gradient_of(Minibatch(obs, obs, action, *columns, 1.5 * counted))[0]
+    found = algorithm._compute_gradient(Minibatch(obs, obs, action, *columns, 1.5 * counted))[0]
 
     agent, obs = copy.deepcopy(algorithm.agent).double(), obs[counted].double()
     old_log_prob, old_value, target, advantage = (column[counted].double() for column in columns)
@@ -220,9 +229,12 @@ def test_every_term_of_ppos_loss_is_a_mean_over_only_the_rows_that_count(clip_vl
 def test_the_first_gradient_step_starts_from_the_acting_policy_and_the_critics_own_values():
     trainer = short_run("ppo", "Hopper-v5").learn(96)
     agent, algorithm, batches = trainer.agent, trainer.parts.algorithm, []
-    loss, acting = algorithm._gradient_of, PPOAgent(11, agent.action_spec, **agent.build_options())
+    loss, acting = (
+        algorithm._compute_gradient,
+        PPOAgent(11, agent.action_spec, **agent.build_options()),
+    )
     acting.load_state_dict(agent.state_dict())
-    algorithm._gradient_of = lambda batch: (batches.append(batch), loss(batch))[1]
+    algorithm._compute_gradient = lambda batch: (batches.append(batch), loss(batch))[1]
     trainer.learn(48)
     obs = acting.obs_norm.inverse(batches[0].actor_input)
     assert_close(batches[0].old_log_prob, acting.log_prob(obs, batches[0].action), 1e-4)
@@ -260,7 +272,7 @@ def test_a_sampled_batch_is_normalized_with_the_present_statistics_and_stops_at_
     trainer = short_run("sac", "Hopper-v5", callbacks=[seen := Recorder()], batch_size=900).learn(
         140
     )
-    agent, batch = trainer.agent, trainer.parts.algorithm._sample()
+    agent, batch = trainer.agent, trainer.parts.algorithm._sample(torch.randint(1 << 62, (900,)))
     steps = Transition(*map(torch.cat, zip(*seen.steps, strict=True)))
     rows = torch.cdist(batch.obs.actor, agent.obs_norm(steps.obs)).argmin(1)
     assert len(rows.unique()) > 130 and steps.terminated.any()

@@ -6,7 +6,7 @@ override are used elsewhere.
 """
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -83,6 +83,44 @@ def validates_distributions() -> bool:
 
 def lerp_each(starts: list[Tensor], ends: list[Tensor], weight: float) -> None:
     torch._foreach_lerp_(starts, ends, weight)
+
+
+def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
+    if torch.compiler.is_compiling():  # which fuses only single copies with what precedes them
+        for target, source in zip(targets, sources):  # noqa: B905  (torch 2.4 traces no `strict`)
+            target.copy_(source)
+    else:
+        torch._foreach_copy_(targets, sources)
+
+
+def flattened(tensors: list[Tensor]) -> Tensor:
+    flat: Tensor = torch.ops.aten.flatten_dense_tensors.default(tensors)
+    return flat
+
+
+def views_like(flat: Tensor, tensors: list[Tensor]) -> list[Tensor]:
+    views: list[Tensor] = torch.ops.aten.unflatten_dense_tensors.default(flat, tensors)
+    return views
+
+
+def mark_static(tensors: Iterable[Tensor]) -> None:
+    """A CUDA graph then reads and writes these where they are, as it does a module's own."""
+    from torch._dynamo import mark_static_address
+
+    for tensor in tensors:
+        mark_static_address(tensor, guard=False)
+
+
+@contextlib.contextmanager
+def restoring_step_marker() -> Iterator[None]:
+    """Once a step has been marked, torch no longer tells anyone's CUDA graphs' steps apart."""
+    from torch._inductor.cudagraph_trees import MarkStepBox
+
+    before = MarkStepBox.mark_step_counter
+    try:
+        yield
+    finally:
+        MarkStepBox.mark_step_counter = before
 
 
 def add_to_each(tensors: list[Tensor], amount: Tensor) -> None:

@@ -96,7 +96,7 @@ class _Single:
         action, is_sound = self._player.act(self._obs)
         reward, terminated, ended = 0.0, False, False
         if is_sound:
-            self._obs, reward, terminated, ended = step_single(self._env, action)
+            self._obs, reward, terminated, ended, _ = step_single(self._env, action)
         if is_sound := is_sound and math.isfinite(reward):
             self._total, self._length = self._total + reward, self._length + 1
         self.needs_reset, self.starting = ended or not is_sound, None
@@ -110,7 +110,7 @@ class _Batch:
 
     def __init__(self, simulator: Simulator, player: Player, seeds: Iterable[int]) -> None:
         specs, seed = (player.obs_spec, player.action_spec), next(iter(seeds))
-        self._source = BatchSource(simulator, *specs, player.device, seed, is_training=False)
+        self._source = BatchSource(simulator, *specs, player.device, seed)
         self._player = player
         self.needs_reset, self.starting = True, torch.ones(simulator.num_envs, dtype=torch.bool)
 
@@ -121,7 +121,7 @@ class _Batch:
     def step(self) -> Moment:
         action, is_sound = self._player.act_on_batch(self._source.observation())
         # One environment cannot be stopped, so it plays its episode out, uncounted.
-        step = self._source.step(action.nan_to_num(0, 0, 0), is_sound)
+        step = self._source.step(action.nan_to_num(0, 0, 0), is_sound=is_sound)
         outcome = self._source.outcome
         has_fillers = self._source.autoreset is Autoreset.NEXT_STEP
         starting = ~outcome.played if has_fillers else outcome.ended

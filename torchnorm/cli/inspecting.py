@@ -31,7 +31,7 @@ from torchnorm.normalizers.state import check_entry, decode_setting, padded
 from torchnorm.spaces import Spec
 
 _STATISTICS = ("running_mean", "running_var", "running_count", "skipped_count")
-_SHOWN_APART = ("env_id", "system_differences", "names", "normalizers", "imports")
+_SHOWN_APART = ("env_id", "system_differences", "names", "normalizers", "imports", "curve")
 _NO_STATISTICS = (
     "No running means and variances were recognized. They may have been kept in a wrapper, or be "
     "here under other names, or never have existed: see docs/troubleshooting.md."
@@ -44,7 +44,7 @@ def inspect(file: File, /, json: bool = False, plot: Path | None = None) -> None
     Args:
         file: A torchnorm file, a state_dict, an exported policy, or anything that can be imported.
         json: Print everything as JSON, with each feature's mean and spread.
-        plot: Draw each feature's mean and spread into this PNG.
+        plot: Draw a run's learning curve, and each feature's mean and spread, into this PNG.
     """
     with files.blaming(file):
         summary = _summarize_file(file)
@@ -153,6 +153,7 @@ def _summarize(content: Any) -> dict[str, Any]:
                 "steps": run["steps"],
                 "hyperparameters": run["config"],
                 "evaluations": dict(run["evaluations"]) or None,
+                "curve": [(int(steps), float(mean)) for steps, mean in run.get("curve", ())],
             }
         saved, here = content["system"], archive.system_info()
         summary["system"] = saved

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import inspect
 import os
 import shlex
 from collections.abc import Callable, Iterator
@@ -14,6 +15,7 @@ import torch.distributed as dist
 from torchnorm import training
 from torchnorm.cli.named_code import imported, named_env
 from torchnorm.cli.terminal import File, say
+from torchnorm.files import archive
 from torchnorm.training.config import Config
 from torchnorm.training.trainer import Trainer
 
@@ -41,9 +43,12 @@ class Run:
 
 
 def train_command(kind: type[Trainer]) -> Callable[..., None]:
-    def train(out: Path, run: Run, hyperparameters: Config) -> None:
+    def train(out: Path, run: Run, hyperparameters: Config, resume: bool = False) -> None:
         with _placement(run) as where:
-            _learn(kind(out=out, **where, **vars(hyperparameters)), run, out)
+            if resume and out.exists():
+                _learn(_requeued(kind, out, hyperparameters, where), run, out)
+            else:
+                _learn(kind(out=out, **where, **vars(hyperparameters)), run, out)
 
     train.__annotations__["hyperparameters"] = kind.ALGORITHM.CONFIG  # which gives the flags
     together = (
@@ -53,8 +58,27 @@ def train_command(kind: type[Trainer]) -> Callable[..., None]:
 
     Args:
         out: The file for the agent and all that resuming needs.
+        resume: If --out exists, go on with its run, as a job that is requeued must.
     """
     return train
+
+
+def _requeued(kind: type[Trainer], out: Path, given: Config, where: dict[str, Any]) -> Trainer:
+    """The run in `out`, if it is the one that the flags describe."""
+    content = archive.read(out)
+    saved = content.get("trainer") if archive.is_ours(content) else None
+    if saved is None or saved["algorithm"] != kind.ALGORITHM.NAME:
+        raise ValueError(f"{out} holds no run of {kind.__name__}. Choose another --out.")
+    defaults, changeable = vars(type(given)()), inspect.signature(training.resume).parameters
+    stored = vars(type(given)(**saved["config"]))
+    changes = {k: v for k, v in vars(given).items() if v not in (defaults[k], stored[k])}
+    for name in changes.keys() - changeable:
+        raise ValueError(
+            f"The run in {out} has {name}={stored[name]!r}, which cannot change to "
+            f"{changes[name]!r}. For a new run, choose another --out."
+        )
+    where = {**where, "log_dir": where["log_dir"] or saved["log_dir"]}
+    return training.resume(out, out=out, **where, **changes)
 
 
 def resume(
@@ -70,6 +94,7 @@ def resume(
     checkpoint_every: int | None = None,
     num_envs: int | None = None,
     compile: bool | None = None,
+    ent_coef: float | None = None,
 ) -> None:
     """Continue a run exactly where it stopped.
 
@@ -83,6 +108,7 @@ def resume(
         checkpoint_every: New steps between saves.
         num_envs: A new number of environments, with which all episodes start anew.
         compile: Whether to use torch.compile from now on.
+        ent_coef: A new weight of PPO's entropy bonus.
     """
     out = out or file
     with _placement(run) as where:
@@ -96,6 +122,7 @@ def resume(
             checkpoint_every=checkpoint_every,
             num_envs=num_envs,
             compile=compile,
+            ent_coef=ent_coef,
             **where,
         )
         _learn(trainer, run, out)

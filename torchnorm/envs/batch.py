@@ -3,17 +3,21 @@
 Masks stand in for every branch on a value, so a step never waits for a simulator's device.
 """
 
+import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from torchnorm._compat.held import Held, cloned
+from torchnorm._compat.torch_internals import mark_static
 from torchnorm.envs import source
-from torchnorm.envs.episode_log import EpisodeLog, Outcome
+from torchnorm.envs.episode_log import EpisodeLog, Outcome, SimulatorLog
 from torchnorm.envs.own_state import OwnState
 from torchnorm.envs.simulators import Autoreset, RawStep, Simulator
-from torchnorm.envs.source import MAX_ABS, Episode, Transition
+from torchnorm.envs.source import MAX_ABS, Episode, Listener, Transition
 from torchnorm.files.plain_data import heap_tensor
 from torchnorm.normalizers.alerts import WarnedOnce
 from torchnorm.normalizers.inputs import as_tensor
@@ -30,8 +34,10 @@ class _Rows(NamedTuple):
 
     def where(self, mask: Tensor, other: "_Rows") -> "_Rows":
         """These rows where `mask` is true, and the other's elsewhere."""
-        pairs = zip(self.entries, other.entries, strict=True)
-        entries = [torch.where(_per_row(mask, ours), ours, theirs) for ours, theirs in pairs]
+        entries = [
+            torch.where(_per_row(mask, ours), ours, other.entries[i])
+            for i, ours in enumerate(self.entries)
+        ]
         return _Rows(entries, torch.where(mask, self.good, other.good))
 
     def equals(self, other: "_Rows", row: int) -> bool:
@@ -43,11 +49,38 @@ def _per_row(mask: Tensor, like: Tensor) -> Tensor:
     return mask.view(-1, *[1] * (like.ndim - 1))
 
 
+class _State(NamedTuple):
+    """What one step leaves for the next."""
+
+    rows: _Rows
+    is_filler: Tensor  # the next step only resets
+
+
+class _Played(NamedTuple):
+    """A step as the simulator gave it, in tensors. Observations are lists of their entries."""
+
+    obs: list[Tensor]
+    reward: Tensor
+    terminated: Tensor
+    truncated: Tensor
+    final_obs: list[Tensor] | None  # where `obs` is of the next episode already
+    first_obs: list[Tensor] | None  # of the next episode, after a reset by hand
+
+
+@dataclasses.dataclass(frozen=True)
+class Training:
+    """What a trainer asks of its batch."""
+
+    whole_history: bool = False
+    needs_final_obs: bool = False  # a time-out is valid only if its last observation is known
+    staggers: bool = False
+    compiled: Callable[[Any], Any] | None = None  # makes a graph of a function
+
+
 class BatchSource:
     """A `Source` for one batched environment.
 
-    With `needs_final_obs`, a time-out is valid only if its last observation is known. Unless it
-    `is_training`, observations pass as they are, and only a reward that is not finite is bad.
+    Without `training`, observations pass as they are, and only a reward that is not finite is bad.
     """
 
     outcome: Outcome[Tensor]  # of the last step
@@ -59,23 +92,28 @@ class BatchSource:
         action_spec: Spec,
         device: torch.device,
         seed: int,
-        whole_history: bool = False,
-        needs_final_obs: bool = False,
-        is_training: bool = True,
+        training: Training | None = None,
     ) -> None:
         self.simulator, self.num_envs = simulator, simulator.num_envs
         self._obs_spec, self._leaves, self._action_spec = obs_spec, obs_spec.leaves(), action_spec
+        self._dtypes = [source.tensor_dtype(leaf) for _, leaf in self._leaves]
+        self._limits = [source.largest_value(leaf) for _, leaf in self._leaves]
         self._device, self._seed = device, seed
-        self._whole_history, self._needs_final_obs = whole_history, needs_final_obs
-        self._is_training, self.autoreset = is_training, simulator.autoreset()
+        self._is_training, self._training = training is not None, training or Training()
+        self.autoreset, self._is_finite = simulator.autoreset(), simulator.has_finite_horizon()
         self._own_state, self._log = OwnState(simulator.env), EpisodeLog(self.num_envs)
-        self._log.lacks_final_obs = is_training and self.autoreset is Autoreset.SAME_STEP
+        self._log.lacks_final_obs = (
+            self._is_training and self.autoreset is Autoreset.SAME_STEP and not self._is_finite
+        )
         self._is_assumed = simulator.known_autoreset() is None
         self._log.assumed = self.autoreset if self._is_assumed else None
         self._warned, self._overwritten_finals = WarnedOnce(), 0
-        self._rows: _Rows | None = None
+        self._state: Held[_State] = Held(is_static=False)
+        self._graph: Callable[..., tuple[Transition, Tensor]] | None = None
         self._actions: list[Tensor] = []
-        self.is_disturbed = self._is_inside_simulator = False
+        self._info: Any = {}
+        self._figures = SimulatorLog()
+        self.is_disturbed = self._is_inside_simulator = self._has_begun = False
 
     @property
     def skipped_steps(self) -> int:
@@ -85,40 +123,53 @@ class BatchSource:
     def skipped_steps(self, count: int) -> None:
         self._log.skipped_steps = count
 
-    def _reset(self) -> _Rows:
+    @torch.no_grad()
+    def _reset(self) -> None:
         self._is_inside_simulator = True
         obs = self.simulator.reset(self._seed)
         self._is_inside_simulator = False
+        if self._training.staggers:
+            self.simulator.stagger(self._seed)
         first = pick(obs, self._leaves[0][0])
         self._gives_tensors = isinstance(first, Tensor)
         self._env_device = first.device if self._gives_tensors else torch.device("cpu")
-        self._is_filler = torch.zeros(self.num_envs, dtype=torch.bool, device=self._env_device)
-        self._actions, self._steps = [], 0
+        self._actions, self._steps, entries = [], 0, self._entries(obs)
         self._log.start_over(self.simulator.in_mid_episode())
-        self._rows = self._read(obs)
-        return self._rows
+        nowhere = torch.zeros(self.num_envs, dtype=torch.bool, device=self._env_device)
+        if not all(dtype.is_floating_point for dtype in self._dtypes):
+            self._log.has_lost_values = nowhere.any()
+        is_beside = self._gives_tensors and self._env_device.type == self._device.type
+        if self._training.compiled is not None and is_beside:
+            self._graph = self._graph or self._training.compiled(self._record_step)
+            self._state.is_static = True
+            mark_static([] if (flag := self._log.has_lost_values) is None else [flag])
+        self._state.set(_State(self._read(entries), nowhere))
+        self._has_begun = True
 
-    def _read(self, obs: Any) -> _Rows:
-        """Copies, since simulators reuse their tensors."""
-        raw, good = [], None
-        for path, leaf in self._leaves:
-            values = as_tensor(pick(obs, path), self._env_device).detach()
-            source.require_shape(
-                source.entry_text(path), values.shape, (self.num_envs, *leaf.shape)
-            )
-            raw.append(values)
-            if values.is_floating_point() and self._is_training:
-                fine = _is_in_range(
-                    values.reshape(self.num_envs, -1).abs().amax(1), source.largest_value(leaf)
-                )
-                good = fine if good is None else good & fine
-        good = torch.ones_like(self._is_filler) if good is None else good
+    def _entries(self, obs: Any) -> list[Tensor]:
         entries = []
-        for values, (_, leaf) in zip(raw, self._leaves, strict=True):
+        for path, leaf in self._leaves:
+            entries.append(entry := as_tensor(pick(obs, path), self._env_device).detach())
+            if entry.shape != (expected := (self.num_envs, *leaf.shape)):
+                source.require_shape(source.entry_text(path), entry.shape, expected)
+        return entries
+
+    def _read(self, raw: list[Tensor]) -> _Rows:
+        """Copies, since simulators reuse their tensors."""
+        good = None
+        for i, values in enumerate(raw):
+            if values.is_floating_point() and self._is_training:
+                largest = values.reshape(self.num_envs, -1).abs().amax(1)
+                fine = _is_in_range(largest, self._limits[i])
+                good = fine if good is None else good & fine
+        good = raw[0].new_ones(self.num_envs, dtype=torch.bool) if good is None else good
+        entries = []
+        for i, values in enumerate(raw):
             values = torch.where(_per_row(good, values), values, 0)
-            entries.append(entry := values.to(source.tensor_dtype(leaf)))
-            if entry.dtype != values.dtype and not entry.is_floating_point():
-                self._log.note_cast((entry != values).any())
+            entries.append(entry := values.to(self._dtypes[i]))
+            is_cast = entry.dtype != values.dtype and not entry.is_floating_point()
+            if is_cast and self._log.has_lost_values is not None:
+                self._log.has_lost_values.logical_or_((entry != values).any())
         return _Rows(entries, good)
 
     def _column(self, name: str, values: Any) -> Tensor:
@@ -128,14 +179,17 @@ class BatchSource:
         return column.reshape(-1)
 
     def _as_observation(self, rows: _Rows) -> Any:
-        return assemble(self._obs_spec, map(self._to_training_device, rows.entries))
+        entries = [self._to_training_device(entry) for entry in rows.entries]
+        return assemble(self._obs_spec, iter(entries))
 
     def _to_training_device(self, tensor: Tensor) -> Tensor:
         # Only a copy towards an accelerator may run ahead of the host.
         return tensor.to(self._device, non_blocking=self._device.type != "cpu")
 
     def observation(self) -> Any:
-        return self._as_observation(self._rows or self._reset())
+        if not self._has_begun:
+            self._reset()
+        return self._as_observation(self._state.value.rows)
 
     def _step_env(self, action: Tensor) -> RawStep:
         given: Tensor | np.ndarray
@@ -150,66 +204,110 @@ class BatchSource:
         self._is_inside_simulator = False
         return result
 
-    def step(self, action: Tensor, is_sound: Tensor | None = None) -> Transition:
+    def step(
+        self, action: Tensor, record: Listener | None = None, is_sound: Tensor | None = None
+    ) -> Transition:
         """Where `is_sound` is false, the step counts as bad."""
-        before = self._rows or self._reset()
+        if not self._has_begun:
+            self._reset()
         self._steps += 1
-        if self._whole_history:
+        if self._training.whole_history:
             self._actions.append(action.clone())
-        obs, reward, terminated, truncated, info = self._step_env(action)
-        terminated = self._column("terminated", terminated) != 0
-        ended = terminated | self._column("truncated", truncated).bool()
-        reward, played = self._column("reward", reward), ~self._is_filler
-        timed_out = ended & ~terminated
-        self._rows = last = self._read(obs)
-        usable = played
-        if self._is_assumed and self.simulator.final_obs(info) is not None:
+        with torch.no_grad():  # some simulators have a network inside
+            played = self._play(action)
+            if self._graph is not None and record is not None:
+                step, outcome = self._graph(played, action, record)
+                self.outcome = Outcome(*outcome.clone())  # the next replay overwrites it
+            else:
+                step, columns = self._digest(played, action, is_sound)
+                self.outcome = Outcome(*columns)
+                if record is not None:
+                    record(step)
+        self._log.add(self.outcome)
+        return step
+
+    def _play(self, action: Tensor) -> _Played:
+        """All that a step needs of the simulator and of the host."""
+        raw = self._step_env(action)
+        self._info = raw.info
+        if self._is_training:
+            self._figures.add(self.simulator.log(raw))
+        obs, reward = self._entries(raw.obs), self._column("reward", raw.reward)
+        flags = self._column("terminated", raw.terminated), self._column("truncated", raw.truncated)
+        if self._is_assumed and self.simulator.final_obs(raw.info) is not None:
             # Only a simulator that has reset already needs to give those.
             self.autoreset, self._is_assumed, self._log.assumed = Autoreset.SAME_STEP, False, None
+        if self.autoreset is Autoreset.SAME_STEP:
+            return _Played(obs, reward, *flags, self._final_entries(raw.info, obs), None)
+        played = _Played(obs, reward, *flags, None, None)
+        if self.autoreset is Autoreset.DISABLED and (ended := torch.logical_or(*flags)).any():
+            played = cloned(played)  # a reset may overwrite all of it
+            first = self.simulator.reset_some(ended if self._gives_tensors else ended.numpy())
+            return played._replace(first_obs=self._entries(first))
+        return played
+
+    def _record_step(
+        self, played: _Played, action: Tensor, record: Listener
+    ) -> tuple[Transition, Tensor]:
+        step, outcome = self._digest(played, action, None)
+        record(step)
+        return step, torch.stack([column.double() for column in outcome])
+
+    def _digest(
+        self, played: _Played, action: Tensor, is_sound: Tensor | None
+    ) -> tuple[Transition, list[Tensor]]:
+        """The transition, and the columns of its `Outcome`. It reads no value."""
+        before, is_filler = cloned(self._state.value) if self._graph else self._state.value
+        terminated = played.terminated != 0
+        ended = terminated | played.truncated.bool()
+        timed_out, is_real = ended & ~terminated, ~is_filler
+        terminated = ended if self._is_finite else terminated
+        rows = last = self._read(played.obs)
+        usable = is_real
         if self.autoreset is Autoreset.NEXT_STEP:
-            self._is_filler = ended
-        elif self.autoreset is Autoreset.DISABLED:
-            if ended.any():
-                reward = reward.clone()  # a reset may clear it
-                mask = ended.clone() if self._gives_tensors else ended.numpy().copy()
-                self._rows = self._read(self.simulator.reset_some(mask)).where(ended, last)
-        elif (final := self._final_rows(info, last)) is not None:
+            is_filler = ended
+        elif played.first_obs is not None:
+            rows = self._read(played.first_obs).where(ended, last)
+        elif played.final_obs is not None:
+            final = self._read(played.final_obs)
             if not self._gives_tensors and self._is_training:
-                self._check_final_rows(before, final, last, ended)
-            last = final.where(ended, last)
-        else:
-            last = before.where(ended, last)
-            usable = ~timed_out if self._needs_final_obs else played
+                self._check_final_rows(before, final, rows, ended)
+            last = final.where(ended, rows)
+        elif self.autoreset is Autoreset.SAME_STEP:
+            last = before.where(ended, rows)
+            usable = terminated | ~ended if self._training.needs_final_obs else is_real
+        self._state.set(_State(rows, is_filler))
+        reward = played.reward.double()
         has_reward = _is_in_range(reward.abs()) if self._is_training else reward.isfinite()
-        sound = has_reward & played & before.good & last.good
+        sound = has_reward & is_real & before.good & last.good
         if is_sound is not None:
             sound &= is_sound.to(self._env_device)
-        reward, valid = torch.where(has_reward, reward, 0).double(), sound & usable
-        self.outcome = Outcome(reward, played, ended, timed_out, played & ~sound)
-        self._log.add(self.outcome)
-        flags = map(self._to_training_device, (terminated & valid, ended | ~valid, valid))
-        return Transition(
+        reward, valid = torch.where(has_reward, reward, 0), sound & usable
+        step = Transition(
             self._as_observation(before),
             action,
             self._to_training_device(
-                reward * played if self.autoreset is Autoreset.NEXT_STEP else reward
+                reward * is_real if self.autoreset is Autoreset.NEXT_STEP else reward
             ),
             self._as_observation(last),
-            *flags,
+            self._to_training_device(terminated & valid),
+            self._to_training_device(ended | ~valid),
+            self._to_training_device(valid),
         )
+        return step, [reward, is_real, ended, timed_out, is_real & ~sound]
 
-    def _final_rows(self, info: Any, others: _Rows) -> _Rows | None:
+    def _final_entries(self, info: Any, others: list[Tensor]) -> list[Tensor] | None:
         """The last observations of the episodes that have just ended, if they are given."""
         final = self.simulator.final_obs(info)
         # Some simulators give them only in steps that end an episode.
         self._log.lacks_final_obs &= final is None
         if not (isinstance(final, np.ndarray) and final.dtype == object):
-            return None if final is None else self._read(final)
+            return None if final is None else self._entries(final)
         entries = []  # gymnasium gives one observation or None per environment
-        for (path, _), other in zip(self._leaves, others.entries, strict=True):
+        for (path, _), other in zip(self._leaves, others, strict=True):
             unused = other[0].numpy()
             entries.append(np.stack([unused if one is None else pick(one, path) for one in final]))
-        return self._read(assemble(self._obs_spec, iter(entries)))
+        return self._entries(assemble(self._obs_spec, iter(entries)))
 
     def _check_final_rows(self, before: _Rows, final: _Rows, first: _Rows, ended: Tensor) -> None:
         """gymnasium's batches keep a last observation without copying it, and then reset."""
@@ -224,7 +322,13 @@ class BatchSource:
             )
 
     def is_on_host(self) -> bool:
-        return self._rows is not None and not self._gives_tensors
+        return self._has_begun and not self._gives_tensors
+
+    def info(self) -> Any:
+        return self._info
+
+    def figures(self) -> dict[str, float]:
+        return self._figures.means()
 
     def finished_episodes(self) -> list[Episode]:
         skipped, episodes = self.skipped_steps, self._log.read()
@@ -236,19 +340,19 @@ class BatchSource:
         if self._is_inside_simulator:
             self.simulator.recover()
             self._is_inside_simulator = False
-        self._rows, self._seed = None, source.seed_for(self._seed, steps)
+        self._has_begun, self._seed = False, source.seed_for(self._seed, steps)
 
     def state_dict(self) -> dict[str, Any]:
-        if self._rows is None:
-            return {"kind": "batch", "seed": self._seed}
-        heap = bytearray()
+        always = {"kind": "batch", "seed": self._seed, "lasting": self.simulator.lasting_state()}
+        if not self._has_begun:
+            return always
+        heap, (rows, is_filler) = bytearray(), self._state.value
         return {
-            "kind": "batch",
-            "seed": self._seed,
+            **always,
             "steps": self._steps,
-            "obs": [entry.cpu() for entry in self._rows.entries],
-            "good": self._rows.good.cpu(),
-            "is_filler": self._is_filler.cpu(),
+            "obs": [entry.cpu() for entry in rows.entries],
+            "good": rows.good.cpu(),
+            "is_filler": is_filler.cpu(),
             "episodes": self._log.state_dict(),
             "own_state": self._own_state.save(heap),
             "heap": heap_tensor(heap),
@@ -259,7 +363,7 @@ class BatchSource:
         if state["kind"] == "batch" and self._restore(state):
             return []
         # A seed of its own, or the run would play its first episodes again.
-        self._rows = None
+        self._has_begun = False
         self._seed = source.seed_for(state.get("seed", self._seed), state.get("steps", 0))
         return list(range(self.num_envs))
 
@@ -278,12 +382,12 @@ class BatchSource:
         if not (has_own_state and self._own_state.load(*own_state)):
             for action in actions:
                 self.step(action)
-            assert self._rows is not None
-            if not all(map(torch.equal, self._rows.entries, saved)):
+            if not all(map(torch.equal, self._state.value.rows.entries, saved)):
                 return False
-        self._rows, self._actions = _Rows(saved, state["good"].to(self._env_device)), actions
-        self._steps = state["steps"]
-        self._is_filler = state["is_filler"].to(self._env_device)
+            self._figures.means()  # which were reported already
+        good, is_filler = (state[name].to(self._env_device) for name in ("good", "is_filler"))
+        self._state.set(_State(_Rows(saved, good), is_filler))
+        self._actions, self._steps = actions, state["steps"]
         self._log.load_state_dict(state["episodes"])
         return True
 

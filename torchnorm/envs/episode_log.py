@@ -1,7 +1,10 @@
 """Adds up a batch's episodes. Steps stay on the device until `read`, which fetches all at once."""
 
 import dataclasses
-from typing import Generic, TypeVar
+from collections import defaultdict, deque
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
@@ -14,6 +17,7 @@ from torchnorm.normalizers.alerts import WarnedOnce
 
 STUCK_AFTER = 30  # time-outs in a row; chance would not give as many
 MANY_EPISODES = 20
+MOST_LOGGED_STEPS = 1000
 _NO_FINAL_OBS = (
     "The environment gives no last observation of an episode that times out. PPO uses the value "
     "of the step before, and off-policy algorithms leave that step out."
@@ -25,7 +29,7 @@ Column = TypeVar("Column", Tensor, np.ndarray)
 
 @dataclasses.dataclass(frozen=True)
 class Outcome(Generic[Column]):
-    """What happened in one step, with a value for each environment."""
+    """What happened in one step, with a value for each environment. Flags may be numbers."""
 
     reward: Column
     played: Column  # not a filler step
@@ -51,7 +55,7 @@ class EpisodeLog:
         self.assumed: Autoreset | None = None  # a mode that the simulator does not state
         self._after_ends, self._others = _Rewards(), _Rewards()
         self._steps: list[Outcome[Tensor]] = []
-        self._lost_values: list[Tensor] = []
+        self.has_lost_values: Tensor | None = None  # set in place, by a cast to integers
         self._warned = WarnedOnce()
         self._num_envs = num_envs
         self.start_over()
@@ -68,20 +72,16 @@ class EpisodeLog:
     def add(self, outcome: Outcome[Tensor]) -> None:
         self._steps.append(outcome)
 
-    def note_cast(self, has_lost_values: Tensor) -> None:
-        self._lost_values.append(has_lost_values)
-
     def read(self) -> list[Episode]:
         if not self._steps:
             return []
         on_device = zip(*(vars(step).values() for step in self._steps), strict=True)
-        columns = [torch.stack(column).cpu().numpy() for column in on_device]
+        rewards, *flags = (torch.stack(column).cpu().numpy() for column in on_device)
         self._steps.clear()
         episodes = []
-        for i, row in enumerate(zip(*columns, strict=True)):
-            episodes += self._add_up(Outcome(*row), steps_ago=len(columns[0]) - 1 - i)
-        lost_values, self._lost_values = self._lost_values, []
-        if lost_values and torch.stack(lost_values).any():
+        for i, row in enumerate(zip(rewards, *np.array(flags, bool), strict=True)):
+            episodes += self._add_up(Outcome(*row), steps_ago=len(rewards) - 1 - i)
+        if self.has_lost_values:
             self._warned.warn("cast", source.LOSSY_CAST)
         return episodes
 
@@ -150,3 +150,33 @@ class EpisodeLog:
         self._steps.clear()
         for name, array in self._arrays().items():
             array[:] = state[name].numpy()
+
+
+class SimulatorLog:
+    """A simulator's own figures. They stay on its device until `means` fetches all at once."""
+
+    def __init__(self) -> None:
+        self._steps: deque[dict[Any, Any]] = deque(maxlen=MOST_LOGGED_STEPS)
+
+    def add(self, figures: Mapping[Any, Any]) -> None:
+        if figures:
+            self._steps.append(dict(figures))
+
+    def means(self) -> dict[str, float]:
+        """Of the steps since the last call. Whatever is no number is passed over."""
+        tensors, on_host = defaultdict(list), defaultdict(list)
+        while self._steps:
+            for key, value in self._steps.pop().items():
+                if isinstance(value, Tensor) and not value.is_complex():
+                    tensors[str(key), value.device].append(value.detach().flatten())
+                elif (
+                    isinstance(value, Real | np.ndarray) and np.asarray(value).dtype.kind in "fiub"
+                ):
+                    on_host[str(key)].append(np.ravel(value))
+        for device in {device for _, device in tensors}:
+            joined = {key: torch.cat(part) for (key, at), part in tensors.items() if at == device}
+            fetched = torch.cat(list(joined.values())).float().cpu()
+            for key, part in zip(joined, fetched.split([*map(len, joined.values())]), strict=True):
+                on_host[key].append(part.numpy())
+        series = {key: np.concatenate(parts, dtype=float) for key, parts in sorted(on_host.items())}
+        return {key: float(np.nanmean(x)) for key, x in series.items() if not np.isnan(x).all()}

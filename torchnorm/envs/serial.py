@@ -13,7 +13,7 @@ from torch import Tensor
 
 from torchnorm.envs import source
 from torchnorm.envs.own_state import OwnState, has_box2d_world, visible_state
-from torchnorm.envs.source import MAX_ABS, CutEpisode, Episode, Transition
+from torchnorm.envs.source import MAX_ABS, CutEpisode, Episode, Listener, Transition
 from torchnorm.files.plain_data import heap_tensor
 from torchnorm.normalizers.alerts import WarnedOnce
 from torchnorm.spaces import Spec, assemble, pick
@@ -42,6 +42,7 @@ class _LoggedEnv:
         self.total = 0.0
         self.obs: Entries = []
         self.has_lost_values = False
+        self.info: Any = {}
 
     def _read(self, obs: Any) -> Entries | None:
         """Copies, since environments reuse their arrays. None if a value is bad."""
@@ -86,7 +87,7 @@ class _LoggedEnv:
         """A bad value ends the episode. The caller starts the next one."""
         self.actions += action.tobytes()
         self.lengths[-1] += 1
-        raw_obs, reward, terminated, ended = step_single(self.env, action)
+        raw_obs, reward, terminated, ended, self.info = step_single(self.env, action)
         obs = self._read(raw_obs)
         if obs is None or not abs(reward) <= MAX_ABS:
             return _Step(self.obs, 0.0, False, True, False)
@@ -102,7 +103,7 @@ class _LoggedEnv:
             for _ in range(length):
                 action = next(actions)
                 if not ended:
-                    obs, reward, _, ended = step_single(self.env, action)
+                    obs, reward, _, ended, _ = step_single(self.env, action)
                     total += reward
         entries = self._read(obs)
         return (
@@ -124,14 +125,14 @@ def _doubt_about(logged: _LoggedEnv, saved: dict[str, str]) -> str | None:
     return None
 
 
-def step_single(env: Any, action: Any) -> tuple[Any, float, bool, bool]:
-    """The observation, the reward, and whether the episode has terminated and whether ended."""
+def step_single(env: Any, action: Any) -> tuple[Any, float, bool, bool, Any]:
+    """As `env.step` gives it, but with whether the episode has ended in place of `truncated`."""
     if len(result := env.step(action)) != 5:
         raise TypeError("env.step must return (obs, reward, terminated, truncated, info).")
-    obs, reward, terminated, truncated, _ = result
+    obs, reward, terminated, truncated, info = result
     terminated = bool(terminated is not None and one_number("terminated", terminated))
     ended = bool(truncated is not None and one_number("truncated", truncated)) or terminated
-    return obs, one_number("reward", reward), terminated, ended
+    return obs, one_number("reward", reward), terminated, ended, info
 
 
 def one_number(name: str, value: Any) -> float:
@@ -181,7 +182,7 @@ class SerialSource:
             self._obs = self._batch([logged.obs for logged in self._envs])
         return self._obs
 
-    def step(self, action: Tensor) -> Transition:
+    def step(self, action: Tensor, record: Listener | None = None) -> Transition:
         obs, actions = self.observation(), source.action_array(action, self._action_spec)
         if not math.isfinite(sum(actions.ravel().tolist())):
             raise RuntimeError(f"The policy gives NaN actions. {source.DIVERGED}")
@@ -193,7 +194,16 @@ class SerialSource:
         if any(ended):
             self._end_episodes(steps)
         flags = map(self._tensor, (terminated, ended, valid))
-        return Transition(obs, action, self._tensor(reward, np.float64), next_obs, *flags)
+        step = Transition(obs, action, self._tensor(reward, np.float64), next_obs, *flags)
+        if record is not None:
+            record(step)
+        return step
+
+    def info(self) -> list[Any]:
+        return [logged.info for logged in self._envs]
+
+    def figures(self) -> dict[str, float]:
+        return {}
 
     def _end_episodes(self, steps: list[_Step]) -> None:
         self._obs = None

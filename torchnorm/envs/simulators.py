@@ -3,17 +3,23 @@
 import contextlib
 import enum
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from torchnorm import options
 from torchnorm.envs.stack import attribute, core_of, has_attribute, is_a, is_from
 from torchnorm.spaces import Spec, to_spec
 
 FINAL_OBS_KEYS = ("final_obs", "final_observation")
+STEP_COUNTER = "common_step_counter"  # which drives the curricula of Isaac Lab and mjlab
+_OLD_VEC_ENV = (
+    "This looks like a VecEnv of rsl_rl 2 or older, and torchnorm takes those of rsl_rl 3 to 6. "
+    "Pass the simulator without that wrapper."
+)
 
 
 class Autoreset(enum.Enum):
@@ -35,7 +41,7 @@ class RawStep(NamedTuple):
 
 
 class Simulator:
-    """A batch with gymnasium's `reset` and `step`, such as Isaac Lab. Other kinds say what differs.
+    """A batch with gymnasium's `reset` and `step`, as most are. Other kinds say what differs.
 
     `env` is the outermost wrapper, and `core` is what lies inside all wrappers.
     """
@@ -43,6 +49,7 @@ class Simulator:
     takes_wrappers = True  # whether a gymnasium wrapper can go around it
     likely_autoreset = Autoreset.SAME_STEP
     has_workers = False
+    ends_on_success = False  # so that a learner must not take the end for a loss of all reward
 
     def __init__(self, env: Any) -> None:
         self.env, self.core = env, core_of(env)
@@ -100,9 +107,40 @@ class Simulator:
         """For a batch that does not reset its environments itself."""
         return self.env.reset(options={"reset_mask": mask})[0]
 
+    def _episode_clock(self) -> Tensor | None:
+        """How many steps each episode has had, in the simulator's own tensor."""
+        elapsed = attribute(self.env, "episode_length_buf")
+        return elapsed if isinstance(elapsed, Tensor) else None
+
+    def stagger(self, seed: int) -> None:
+        """Let the episodes that have just begun time out at different steps."""
+        elapsed, limit = self._episode_clock(), attribute(self.env, "max_episode_length")
+        if elapsed is not None and options.is_number(limit) and limit > 1 and self.num_envs > 1:
+            starts = np.random.default_rng(seed).integers(int(limit), size=elapsed.shape)
+            elapsed.copy_(elapsed.where(elapsed > 0, torch.from_numpy(starts).to(elapsed)))
+
     def in_mid_episode(self) -> np.ndarray | bool:
-        """The environments whose episodes `reset` has left running."""
-        return False
+        """After `reset`: the environments whose episodes will be shorter than a whole one."""
+        elapsed = self._episode_clock()
+        return False if elapsed is None else elapsed.cpu().numpy() > 0
+
+    def has_finite_horizon(self) -> bool:
+        """Whether the time limit is a part of the task, so that nothing follows a time-out."""
+        return getattr(getattr(self.core, "cfg", None), "is_finite_horizon", False) is True
+
+    def lasting_state(self) -> dict[str, int]:
+        """What outlasts episodes, and does not depend on the number of environments."""
+        count = getattr(self.core, STEP_COUNTER, None)
+        return {STEP_COUNTER: count} if isinstance(count, int) else {}
+
+    def restore_lasting_state(self, state: Mapping[str, int]) -> None:
+        if STEP_COUNTER in state and self.lasting_state():
+            setattr(self.core, STEP_COUNTER, options.count_or_zero("counter", state[STEP_COUNTER]))
+
+    def log(self, step: RawStep) -> Mapping[Any, Any]:
+        """The simulator's own figures, such as each term of the reward. NaN stands for none."""
+        log = step.info.get("log") if isinstance(step.info, Mapping) else None
+        return log if isinstance(log, Mapping) else {}
 
     def step(self, action: Any) -> RawStep:
         if len(result := self.env.step(action)) != 5:
@@ -194,8 +232,18 @@ class Mjlab(Simulator):
         return self.env.reset(env_ids=mask.nonzero().flatten())[0]
 
 
+class IsaacLab(Simulator):
+    def is_of_this_kind(self) -> bool:
+        return is_from(self.core, "isaaclab") and super().is_of_this_kind()
+
+    def step(self, action: Any) -> RawStep:
+        return super().step(action[:, None] if action.ndim == 1 else action)  # Discrete ones
+
+
 class ManiSkill(Simulator):
     """Only its vector wrapper resets environments."""
+
+    ends_on_success = True
 
     def is_of_this_kind(self) -> bool:
         is_maniskill = is_from(self.core, "mani_skill") or hasattr(
@@ -218,6 +266,12 @@ class ManiSkill(Simulator):
     def reset_some(self, mask: Any) -> Any:
         return self.env.reset(options={"env_idx": mask.nonzero().flatten()})[0]
 
+    def log(self, step: RawStep) -> Mapping[Any, Any]:
+        if (success := step.info.get("final_info", step.info).get("success")) is None:
+            return {}
+        ended = step.terminated | step.truncated
+        return {"charts/success_rate": success.float().where(ended, torch.nan)}
+
 
 class RslRl(Simulator):
     """rsl_rl's `VecEnv`, as the simulators' wrappers for that library give one."""
@@ -233,7 +287,8 @@ class RslRl(Simulator):
         return all(has_attribute(self.env, name) for name in names)
 
     def require_usable(self) -> None:
-        pass
+        if isinstance(self.env.get_observations(), tuple):
+            raise TypeError(_OLD_VEC_ENV)
 
     def spaces(self) -> tuple[Spec, Spec]:
         return _spec_of_batch(self.env.get_observations()), to_spec(int(self.env.num_actions))
@@ -252,13 +307,9 @@ class RslRl(Simulator):
             self.env.reset()
         return self.env.get_observations()
 
-    def in_mid_episode(self) -> np.ndarray | bool:
-        elapsed = None if self.can_reset else getattr(self.env, "episode_length_buf", None)
-        return False if elapsed is None else elapsed.cpu().numpy() > 0
-
     def step(self, action: Any) -> RawStep:
         if len(result := self.env.step(action)) != 4:
-            raise TypeError("env.step must return (obs, reward, dones, info).")
+            raise TypeError(f"env.step must return (obs, reward, dones, info). {_OLD_VEC_ENV}")
         obs, reward, dones, info = result
         terminated = dones = torch.as_tensor(dones)
         if "time_outs" in info:
@@ -276,7 +327,8 @@ def _spec_of_batch(batch: Any) -> Spec:
 
 
 # The first that fits is taken.
-KINDS = [RslRl, ManiSkill, Mjlab, EnvPool, SyncVector, AsyncVector, GymnasiumVector, Simulator]
+KINDS: list[type[Simulator]] = [RslRl, ManiSkill, IsaacLab, Mjlab, EnvPool]
+KINDS += [SyncVector, AsyncVector, GymnasiumVector, Simulator]
 
 
 def simulator_of(env: Any) -> Simulator | None:
@@ -325,11 +377,11 @@ def device_of(env: Any) -> torch.device | None:
     return torch.device(device) if isinstance(device, str | torch.device) else None
 
 
-def reset_mask(envs: int, options: dict[str, Any] | None, env_ids: Any) -> Any:
+def reset_mask(envs: int, given: dict[str, Any] | None, env_ids: Any) -> Any:
     """Which environments a reset touches, or None for all. Read it first: `reset` removes it."""
-    options = options or {}
-    indices = options.get("env_idx") if env_ids is None else env_ids
+    given = given or {}
+    indices = given.get("env_idx") if env_ids is None else env_ids
     if indices is None:
-        return options.get("reset_mask")
+        return given.get("reset_mask")
     indices = torch.as_tensor(indices).long()
     return torch.zeros(envs, dtype=torch.bool, device=indices.device).index_fill(0, indices, 1)

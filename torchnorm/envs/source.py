@@ -1,7 +1,7 @@
 """What a trainer needs of its environments, whatever kind they are."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -62,6 +62,9 @@ class CutEpisode(Episode):
     """An episode up to a bad value, such as a reward of NaN."""
 
 
+Listener = Callable[[Transition], None]
+
+
 class Source(Protocol):
     """Steps environments as one batch for a trainer.
 
@@ -74,13 +77,20 @@ class Source(Protocol):
 
     def observation(self) -> Any: ...
 
-    def step(self, action: Tensor) -> Transition: ...
+    def step(self, action: Tensor, record: Listener | None = None) -> Transition:
+        """`record` is given the transition, inside the source's own graph if it has one."""
+
+    def info(self) -> Any:
+        """What the environments gave with the last step."""
+
+    def figures(self) -> dict[str, float]:
+        """The means of the simulator's own log since the last call."""
 
     def is_on_host(self) -> bool:
         """Whether `finished_episodes` is cheap enough for every step."""
 
     def finished_episodes(self) -> list[Episode]:
-        """Those since the last call, oldest first. The only read from a device."""
+        """Those since the last call, oldest first. Like `figures`, it reads from the device."""
 
     def restart(self, steps: int) -> None:
         """Abandon the running episodes, for ones that a run of `steps` has not played."""

@@ -8,7 +8,12 @@ from typing import Any, ClassVar, Generic, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from torchnorm._compat.torch_internals import tracing_gradients
+from torchnorm._compat.held import Held, tensors_in
+from torchnorm._compat.torch_internals import (
+    mark_static,
+    restoring_step_marker,
+    tracing_gradients,
+)
 from torchnorm.agents.base import Agent
 from torchnorm.agents.networks import in_eval_mode
 from torchnorm.checking.step_model import add_steps, new_step_model
@@ -17,7 +22,7 @@ from torchnorm.normalizers.base import learned_buffers
 from torchnorm.normalizers.returns import Returns
 from torchnorm.normalizers.reward import RewardNorm
 from torchnorm.training.config import Config
-from torchnorm.training.optim import Adam, compiled, learning_rate_on
+from torchnorm.training.optim import Adam, allowing_tf32, compiled, learning_rate_on
 from torchnorm.training.ranks import Ranks
 from torchnorm.training.storage import Columns, Storage
 
@@ -33,31 +38,31 @@ class RewardScaler:
 
     def __init__(self, norm: RewardNorm | None, num_envs: int, device: torch.device) -> None:
         self._norm = norm
-        self._returns = Returns(torch.zeros(num_envs, dtype=torch.float64, device=device))
+        self.returns = Returns(torch.zeros(num_envs, dtype=torch.float64, device=device))
 
     def observe(self, step: Transition) -> Tensor:
         """Learn from one step's rewards, and return them scaled."""
         if self._norm is None:
             return step.reward
         flags = step.terminated, step.ended, step.valid
-        scaled: Tensor = self._norm.advance(self._returns, step.reward, *flags)
-        self._returns.values.mul_(step.valid)  # a row that is left out ends its episode too
+        scaled: Tensor = self._norm.advance(self.returns, step.reward, *flags)
+        self.returns.values.mul_(step.valid)  # a row that is left out ends its episode too
         return scaled
 
     def end_episodes(self, envs: list[int]) -> None:
-        self._returns.values[envs] = 0
+        self.returns.values[envs] = 0
 
     def state_dict(self) -> dict[str, Any]:
         """With the statistics, since each rank's differ between two syncs."""
         norm = self._norm
         return {
-            "returns": self._returns.values.cpu(),
+            "returns": self.returns.values.cpu(),
             "statistics": norm and {name: b.cpu() for name, b in learned_buffers(norm).items()},
             "history": norm and norm.sync_history.statistics(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._returns.assign(state["returns"])
+        self.returns.assign(state["returns"])
         if self._norm is not None:
             self._norm.overwrite_learned(state["statistics"])
             self._norm.sync_history.restore(state["history"])
@@ -85,7 +90,11 @@ class Algorithm(abc.ABC, Generic[AgentT, ConfigT]):
         agent.set_step_model(step_model and step_model.to(self.device))
         self._has_modes = False
         is_small = self.device.type == "cpu" and config.num_envs < LEAST_ENVS_TO_COMPILE
-        self._compiles_acting = config.compile and not is_small
+        self.compiles_steps = config.compile and not is_small
+        # The policy's own form of the last action, and the environment's.
+        self._chosen: Held[tuple[Tensor, Tensor]] = Held(self.compiles_steps)
+        self._scheduled_rate: float | None = None
+        self._keep_in_place(self.learning_rate, self.rewards.returns.values)
 
     @abc.abstractmethod
     def act(self, obs: Any) -> Tensor:
@@ -93,7 +102,11 @@ class Algorithm(abc.ABC, Generic[AgentT, ConfigT]):
 
     @abc.abstractmethod
     def record(self, step: Transition) -> None:
-        """The outcome of the last `act`."""
+        """The outcome of the last `act`. It changes only tensors, so it can be in a graph."""
+
+    @abc.abstractmethod
+    def count(self, step: Transition) -> None:
+        """What `record` leaves to the host."""
 
     @abc.abstractmethod
     def is_due(self, steps: int) -> bool: ...
@@ -144,6 +157,9 @@ class Algorithm(abc.ABC, Generic[AgentT, ConfigT]):
                 stack.enter_context(in_eval_mode(self.agent))
             if self.config.compile:
                 stack.enter_context(tracing_gradients())
+                stack.enter_context(restoring_step_marker())
+            if self.config.tf32:
+                stack.enter_context(allowing_tf32())
             yield
 
     @contextlib.contextmanager
@@ -162,22 +178,27 @@ class Algorithm(abc.ABC, Generic[AgentT, ConfigT]):
 
     def _adam(self, parameters: Iterable[Tensor], eps: float) -> Adam:
         uses_backward = not (self.config.compile or self.agent.is_stock())
-        return Adam(parameters, self.learning_rate, eps, uses_backward)
+        optimizer = Adam(parameters, self.learning_rate, eps, uses_backward)
+        self._keep_in_place(optimizer.state)
+        return optimizer
 
-    def _schedule(self, progress: float) -> None:
+    def _keep_in_place(self, *trees: Any) -> None:
+        """For tensors outside modules that graphs use."""
+        if self.config.compile:
+            mark_static(tensors_in(trees))
+
+    def _schedule(self, progress: float, factor: float = 1.0) -> None:
         share = max(1 - progress, 0.0) if self.anneals() else 1.0
-        self.learning_rate.fill_(self.config.learning_rate * share)
+        if (rate := self.config.learning_rate * share * factor) != self._scheduled_rate:
+            self.learning_rate.fill_(rate)
+            self._scheduled_rate = rate
 
     def _acting(self) -> contextlib.AbstractContextManager[object]:
         # Inference mode is faster, but CUDA graphs cannot share its tensors with training's.
-        return torch.no_grad() if self._compiles_acting else torch.inference_mode()
+        return torch.no_grad() if self.compiles_steps else torch.inference_mode()
 
-    def _for_acting(self, function: Callable[P, T]) -> Callable[P, T]:
-        return compiled(function, self.device) if self._compiles_acting else function
+    def for_steps(self, function: Callable[P, T]) -> Callable[P, T]:
+        return compiled(function, self.device) if self.compiles_steps else function
 
     def _compiled(self, function: Callable[P, T]) -> Callable[P, T]:
         return compiled(function, self.device) if self.config.compile else function
-
-    def _kept(self, result: Tensor) -> Tensor:
-        """Copies a compiled function's result if the next replay of its graph would spoil it."""
-        return result.clone() if self.config.compile and result.is_cuda else result

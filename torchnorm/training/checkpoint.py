@@ -74,6 +74,7 @@ def _shared_state(trainer: Trainer) -> dict[str, object]:
         "steps": trainer.steps,
         "goal": min(parts.counters.goal, trainer.steps),
         "evaluations": trainer.evaluations,
+        "curve": parts.counters.curve,
         "device": parts.algorithm.device.type,
         "log_dir": parts.log_dir and str(parts.log_dir),
         "environment": record_of(envs.members[0]) if is_at_hand else None,
@@ -95,6 +96,8 @@ def _own_state(trainer: Trainer) -> tuple[dict[str, object], dict[str, Tensor]]:
         "skipped_steps": trainer.skipped_steps,
         "position": position,
     }
+    if parts.ranks.size > 1:  # a pickled CUDA tensor would arrive on its own rank's GPU
+        columns = {name: column.to("cpu", copy=True) for name, column in columns.items()}
     return state, columns
 
 
@@ -112,6 +115,7 @@ def _restore_state(trainer: Trainer, content: dict[str, Any], trace: Trace | Non
     own, prefix = saved["ranks"][rank], f"{rank}/"
     trainer.steps, parts.counters.goal = saved["steps"], saved["goal"]
     trainer.evaluations = list(saved["evaluations"])
+    parts.counters.curve = list(saved.get("curve", ()))
     parts.counters.recent_returns.extend(own["recent_returns"])
     parts.counters.recent_lengths.extend(own["recent_lengths"])
     parts.counters.recent_cuts.extend(own.get("recent_cuts", ()))
@@ -128,13 +132,28 @@ def _restore_state(trainer: Trainer, content: dict[str, Any], trace: Trace | Non
         yield from _restore_transitions(trainer, columns, own)
     if then == now:
         yield from _restore_episodes(trainer, own, trace)
-        return
-    parts.source.restart(trainer.steps)
-    parts.recorder.interrupt()
-    yield (
-        f"It had {then[0]} process(es) with {then[1]} environment(s) each, and now has "
-        f"{now[0]} with {now[1]}, so new episodes start."
-    ) + ("" if has_replay else " The unfinished rollout is dropped.")
+    else:
+        parts.source.restart(trainer.steps)
+        parts.recorder.interrupt()
+        yield (
+            f"It had {then[0]} process(es) with {then[1]} environment(s) each, and now has "
+            f"{now[0]} with {now[1]}, so new episodes start."
+            + ("" if has_replay else " The unfinished rollout is dropped.")
+            + _what_is_kept(own["source"])
+        )
+    if parts.envs.simulator is not None and own["source"]:
+        parts.envs.simulator.restore_lasting_state(own["source"].get("lasting", {}))
+
+
+def _what_is_kept(saved: dict[str, Any] | None) -> str:
+    """Of a simulator whose episodes are lost."""
+    if saved and saved.get("lasting"):
+        return (
+            " The simulator's step counter, which drives curricula, goes on. All its other state, "
+            "such as the level of each environment's terrain, starts anew."
+        )
+    has_own_state = saved and (saved.get("own_state") or any(saved.get("own_states", ())))
+    return " What the environment's state_dict() gave is dropped." if has_own_state else ""
 
 
 def _restore_transitions(
@@ -171,6 +190,7 @@ def _restore_episodes(trainer: Trainer, own: dict[str, Any], trace: Trace | None
     yield (
         f"{which} did not return to the saved state, so new episodes start there. "
         + (cause or source.why_not_restored())
+        + _what_is_kept(own["source"])
     )
 
 

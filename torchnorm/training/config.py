@@ -23,6 +23,14 @@ ALIASES = {
     "clip_param": "clip_coef",
     "clip_range_vf": "clip_vloss",
     "desired_kl": "adaptive_kl",
+    "entropy_coef": "ent_coef",
+    "value_loss_coef": "vf_coef",
+    "num_mini_batches": "num_minibatches",
+    "use_clipped_value_loss": "clip_vloss",
+    "init_noise_std": "init_std",
+    "actor_hidden_dims": "hidden_sizes",
+    "critic_hidden_dims": "critic_sizes",
+    "init_at_random_ep_len": "stagger_episodes",
     "lam": "gae_lambda",
     "lr": "learning_rate",
     "policy_lr": "learning_rate",
@@ -83,13 +91,23 @@ class Config:
     as gymnasium's batched version of the environment (native).
     """
     compile: bool = False
-    """Act and compute gradients through torch.compile, with CUDA graphs on a GPU."""
+    """Act, record and learn through torch.compile, as CUDA graphs on a GPU."""
+    tf32: bool = False
+    """Let a GPU multiply matrices in TF32 while it learns, which is faster and less exact."""
     learning_rate: float = hyperparameter(3e-4, options.positive)
     """Adam's step size."""
     anneal_lr: bool = False
     """Let the learning rate fall linearly to 0."""
     gamma: float = hyperparameter(0.99, options.fraction)
     """The discount of future rewards."""
+    bootstrap_terminated: bool | None = hyperparameter(None, options.flag)
+    """Value the future after every end of an episode, as after a time-out. Use it where success
+    ends an episode whose rewards are positive. By default it is on for ManiSkill alone.
+    """
+    stagger_episodes: bool = True
+    """Start at random episode lengths, in a simulator that has episode_length_buf."""
+    critic_sizes: tuple[int, ...] | None = hyperparameter(None, OPTIONS["critic_sizes"])
+    """The widths of the critic's hidden layers. By default hidden_sizes."""
     normalize_obs: bool = True
     """Normalize observations by their running mean and standard deviation."""
     normalize_reward: bool = True
@@ -98,8 +116,10 @@ class Config:
     """The entries of a Dict observation that the actor sees; by default all."""
     critic_keys: tuple[str, ...] | None = hyperparameter(None, OPTIONS["critic_keys"])
     """The entries of a Dict observation that the critic sees; by default all."""
-    checkpoint_every: int = hyperparameter(50_000, options.count_or_zero)
-    """Steps between saves; 0 saves only at the start and the end."""
+    checkpoint_every: int | None = hyperparameter(None, options.count_or_zero)
+    """Steps between saves; 0 saves only at the start and the end. By default 50,000, or 500 steps
+    of every environment if that is more.
+    """
     eval_every: int = hyperparameter(0, options.count_or_zero)
     """Steps between evaluations on a separate environment; 0 for none."""
     eval_episodes: int = hyperparameter(5, options.count)

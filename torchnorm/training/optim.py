@@ -1,6 +1,8 @@
 """What makes a gradient step fast: a lean Adam, `torch.compile`, and layers for large batches."""
 
-from collections.abc import Callable, Iterable, Sequence
+import contextlib
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
@@ -16,6 +18,7 @@ _ON_THE_CPU = {
     "cpp_wrapper": True,  # Python between the kernels would cost as much as they do
     "cpp.use_decompose_tanh": True,  # through exp, which is several times faster
 }
+BETA_1, BETA_2 = 0.9, 0.999
 LEAST_ROWS = 1024  # with fewer, the further calls cost more than they save
 
 
@@ -97,6 +100,9 @@ class Adam:
     def step(self, gradients: Sequence[Tensor], skip: Tensor | None = None) -> None:
         """Nothing changes where `skip`, a float32 on the device, is 1."""
         for group in self._groups:
+            if torch.compiler.is_compiling():
+                self._traced_step(group, [gradients[i] for i in group.places], skip)
+                continue
             add_to_each(group.steps, self._one if skip is None else 1 - skip)
             fused_adam(
                 group.weights,
@@ -106,14 +112,31 @@ class Adam:
                 [],
                 group.steps,
                 lr=self._learning_rate,
-                beta1=0.9,
-                beta2=0.999,
+                beta1=BETA_1,
+                beta2=BETA_2,
                 eps=self._eps,
                 weight_decay=0.0,
                 amsgrad=False,
                 maximize=False,
                 found_inf=skip,
             )
+
+    def _traced_step(self, group: _Group, gradients: list[Tensor], skip: Tensor | None) -> None:
+        """The same in plain ops, which the compiler fuses with those that made the gradients."""
+        steps = torch.stack(group.steps) + 1
+        sizes = (self._learning_rate / -(steps.double() * math.log(BETA_1)).expm1()).float()
+        roots = (-(steps.double() * math.log(BETA_2)).expm1()).rsqrt().float()
+        for i, gradient in enumerate(gradients):
+            mean = BETA_1 * group.means[i] + (1 - BETA_1) * gradient
+            square = BETA_2 * group.squares[i] + (1 - BETA_2) * gradient.square()
+            weight = group.weights[i] - sizes[i] * mean / (square.sqrt() * roots[i] + self._eps)
+            for old, new in (
+                (group.weights[i], weight),
+                (group.steps[i], steps[i]),
+                (group.means[i], mean),
+                (group.squares[i], square),
+            ):
+                old.copy_(new if skip is None else torch.where(skip > 0, old, new))
 
     def load_state(self, saved: dict[int, dict[str, Tensor]]) -> None:
         for i, entry in saved.items():
@@ -135,6 +158,16 @@ def compiled(function: Callable[P, T], device: torch.device) -> Callable[P, T]:
         return graphed(*arguments, **keywords)
 
     return replay
+
+
+@contextlib.contextmanager
+def allowing_tf32() -> Iterator[None]:
+    matmul = torch.backends.cuda.matmul
+    before, matmul.allow_tf32 = matmul.allow_tf32, True
+    try:
+        yield
+    finally:
+        matmul.allow_tf32 = before
 
 
 class _Tanh(torch.autograd.Function):

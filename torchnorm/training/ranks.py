@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import TypeVar
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
@@ -18,6 +19,8 @@ class Ranks:
             raise RuntimeError("distributed=True needs torch.distributed.init_process_group first.")
         self.rank = dist.get_rank() if distributed else 0
         self.size = dist.get_world_size() if distributed else 1
+        if self.size > 1:  # an exchange lies between two graphs
+            self._sum = torch.compiler.disable(dist.all_reduce)
 
     def share_weights(self, module: nn.Module) -> None:
         if self.size > 1:
@@ -33,7 +36,7 @@ class Ranks:
 
     def average(self, tensor: Tensor) -> None:
         if self.size > 1:
-            dist.all_reduce(tensor.div_(self.size))
+            self._sum(tensor.div_(self.size))
 
     def sync(self, module: nn.Module) -> None:
         if self.size > 1:

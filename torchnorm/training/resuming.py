@@ -21,6 +21,8 @@ from torchnorm.training.callbacks import Callback
 from torchnorm.training.checkpoint import restore_run
 from torchnorm.training.trainer import Trainer
 
+_AS_IN_OLDER_FILES = {"bootstrap_terminated": False, "stagger_episodes": False}
+
 
 def resume(
     path: files.FilePath,
@@ -34,6 +36,7 @@ def resume(
     checkpoint_every: int | None = None,
     num_envs: int | None = None,
     compile: bool | None = None,
+    ent_coef: float | None = None,
     eval_env_fn: MakeEnv | None = None,
     agent: nn.Module | None = None,
     callbacks: Iterable[Callback] = (),
@@ -61,6 +64,7 @@ def resume(
         checkpoint_every: A new number of steps between saves to `out`.
         num_envs: With a new number all episodes start anew. A batched simulator sets it itself.
         compile: Whether to use `torch.compile` from here on.
+        ent_coef: A new weight of PPO's entropy bonus.
         eval_env_fn: A function that makes the environment for evaluations.
         agent: A subclassed or modified agent to load into.
         callbacks: They are not stored in the file, so give them again.
@@ -80,7 +84,7 @@ def resume(
         saved, loaded = content["trainer"], _loaded_agent(content, agent)
         kind = TRAINERS[saved["algorithm"]]
         # Through the dataclass, so that a file can name hyperparameters and no other argument.
-        config = dict(vars(kind.ALGORITHM.CONFIG(**saved["config"])))
+        config = dict(vars(kind.ALGORITHM.CONFIG(**{**_AS_IN_OLDER_FILES, **saved["config"]})))
         specs = loaded.actor_spec, loaded.action_spec
         probe = probe_if_usable(content["probe"], *specs) if "probe" in content else None
         trace = None if probe is None else probe.trace
@@ -89,6 +93,8 @@ def resume(
             f"total_timesteps is the length of the whole run, which is at step "
             f"{saved['steps']} already; got {total_timesteps}."
         )
+    if ent_coef is not None and kind.ALGORITHM.HAS_REPLAY:
+        raise ValueError(f"ent_coef can change only in a run of PPO, and this is {kind.__name__}.")
     if env_id is None and env_fn is None:
         env_fn = making.factory_for(loaded.env_record)
     else:
@@ -105,6 +111,7 @@ def resume(
         "checkpoint_every": checkpoint_every,
         "num_envs": num_envs,
         "compile": compile,
+        "ent_coef": ent_coef,
     }
     config |= {name: value for name, value in changes.items() if value is not None}
     same_file = out is not None and files.resolved(out) == files.resolved(path)

@@ -13,18 +13,21 @@ from torchnorm._compat.torch_internals import uncompiled
 from torchnorm.agents.base import Agent
 from torchnorm.checking.evaluation import evaluate
 from torchnorm.envs import making
+from torchnorm.envs.batch import BatchSource, Training
 from torchnorm.envs.making import MakeEnv
 from torchnorm.envs.names import Names, checked_names, names_in, other_order
 from torchnorm.envs.record import Record, difference, record_of
+from torchnorm.envs.serial import SerialSource
 from torchnorm.envs.simulators import Simulator, device_of, is_batched, simulator_of, spaces_of
-from torchnorm.envs.source import PLACEHOLDER_RADIUS
+from torchnorm.envs.source import PLACEHOLDER_RADIUS, Source, seed_for
 from torchnorm.envs.stack import core_of, layers
 from torchnorm.spaces import Spec
-from torchnorm.training.algorithm import AgentT, ConfigT
+from torchnorm.training.algorithm import AgentT, Algorithm, ConfigT
 from torchnorm.training.callbacks import Callback
 from torchnorm.training.config import Config
 
 _PRIVILEGED = ("critic", "privileged", "privileged_state", "teacher")
+LEAST_PERIOD, LEAST_PERIOD_PER_ENV = 50_000, 500  # steps between saves, by default
 EVALUATION_SEED = 1 << 31  # training episodes' seeds are all below it
 
 
@@ -154,7 +157,7 @@ def names_for(agent: Agent, envs: Environments, given: Names | None) -> Names | 
 
 def config_for(agent: Agent, kind: type, config: ConfigT, given: Collection[str]) -> ConfigT:
     """`config` with the agent's own options. Raises if one that the user gave contradicts them."""
-    names = [name for name in _agent_options(kind, config) if name != "gamma"]
+    names = [name for name in _agent_options(kind, config) if name not in ("gamma", "init_std")]
     own = {name: agent.build_options().get(name) for name in names}
     for name in own.keys() & given:
         if getattr(config, name) not in (None, own[name]):
@@ -169,6 +172,35 @@ def config_for(agent: Agent, kind: type, config: ConfigT, given: Collection[str]
     return dataclasses.replace(config, **{**defaults, **own})
 
 
+def config_in(envs: Environments, config: ConfigT, processes: int) -> ConfigT:
+    """`config` with all that depends on the environments filled in."""
+    bootstraps, period = config.bootstrap_terminated, config.checkpoint_every
+    if bootstraps is None:
+        bootstraps = envs.simulator is not None and envs.simulator.ends_on_success
+    if period is None:
+        period = max(LEAST_PERIOD, LEAST_PERIOD_PER_ENV * envs.num_envs * processes)
+    config = dataclasses.replace(
+        config, num_envs=envs.num_envs, bootstrap_terminated=bootstraps, checkpoint_every=period
+    )
+    config.check_sizes()
+    return config
+
+
+def make_source(envs: Environments, algorithm: Algorithm, key: tuple[int, int]) -> Source:
+    agent, config, device = algorithm.agent, algorithm.config, algorithm.device
+    specs = agent.obs_spec, agent.action_spec
+    if envs.simulator is None:
+        return SerialSource(envs.members, *specs, device, key, config.whole_history)
+    envs.simulator.restore_lasting_state((agent.inheritance or {}).get("simulator") or {})
+    training = Training(
+        config.whole_history,
+        algorithm.NEEDS_FINAL_OBS,
+        config.stagger_episodes,
+        algorithm.for_steps if algorithm.compiles_steps else None,
+    )
+    return BatchSource(envs.simulator, *specs, device, seed_for(*key), training)
+
+
 class Evaluator:
     """A single environment is made anew each time. A batch is costly to make, and is kept."""
 
@@ -176,11 +208,27 @@ class Evaluator:
         self._env_fn, self._in_training = env_fn, in_training
         self._batch: Any = None
 
-    def mean_return(self, agent: Agent, episodes: int) -> float:
+    def _env(self) -> Any:
         env = self._env_fn() if self._batch is None else self._batch
         if any(core_of(env) is core_of(other) for other in self._in_training):
             raise ValueError("eval_env_fn must give another environment than the one in training.")
         self._batch = env if is_batched(env) else None
+        return env
+
+    def try_out(self) -> None:
+        """So that a run fails at its start, and not at its first evaluation."""
+        try:
+            env = self._env()
+        except RuntimeError as error:
+            raise RuntimeError(
+                f"eval_env_fn failed: {error} Isaac Lab allows one simulation in a process. There, "
+                "leave out eval_every, and evaluate the saved file in another process."
+            ) from error
+        if self._batch is None:
+            env.close()
+
+    def mean_return(self, agent: Agent, episodes: int) -> float:
+        env = self._env()
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*have seen no data")  # before PPO's first update
             to_close = self._batch is None  # which `evaluate` does to what a function gives it

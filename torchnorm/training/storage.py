@@ -10,6 +10,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
+from torchnorm._compat.torch_internals import copy_each, mark_static
 from torchnorm.envs.source import Transition, tensor_dtype
 from torchnorm.files.bulk import Stored, copy_into
 from torchnorm.spaces import Spec, assemble, pick
@@ -36,8 +37,10 @@ class Storage:
         }
         return TensorDict(columns, [rows])
 
-    def _columns_of(self, step: Transition) -> Columns:
-        columns = {name: getattr(step, name) for name in ("action", "reward", *self._flags)}
+    def _columns_of(self, step: Transition, action: Tensor, reward: Tensor) -> Columns:
+        """`action` and `reward` are in the learner's units."""
+        columns = {name: getattr(step, name) for name in self._flags}
+        columns["action"], columns["reward"] = action, reward
         for before, after, path in self._entries:
             columns[before], columns[after] = pick(step.obs, path), pick(step.next_obs, path)
         return columns
@@ -55,45 +58,71 @@ class Storage:
 
 
 class Rollout(Storage):
-    """Keeps each step as it came, and joins them once, so that a step costs no copy."""
+    """Step by step, with the environments of one step side by side.
 
-    def __init__(self, spec: Spec, action: Tensor, num_envs: int) -> None:
+    If it `is_static`, `add` finds its rows by a cursor on the device, and so can be in a graph.
+    """
+
+    def __init__(self, spec: Spec, action: Tensor, num_envs: int, is_static: bool) -> None:
         super().__init__(spec, action, ("terminated", "ended", "valid"))
-        self._num_envs = num_envs
-        self._steps: list[Columns] = []
+        self._num_envs, self._is_static, self._length = num_envs, is_static, 0
+        self._data = self._allocate(0)
+        self._columns: Columns = {}
+        self._steps: list[list[Tensor]] = []  # views of each step's rows
+        self._next_rows = torch.arange(num_envs, device=self._device)
 
     def __len__(self) -> int:
         """Steps per environment."""
-        return len(self._steps)
+        return self._length
 
-    def add(self, step: Transition) -> None:
-        self._steps.append(self._columns_of(step))
+    def reserve(self, steps: int) -> None:
+        """Make room for a rollout of this many steps, and for the next step in any case."""
+        if (steps := max(steps, self._length + 1)) <= len(self._steps):
+            return
+        filled, self._data = self.data(), self._allocate(steps * self._num_envs)
+        self.data().update_(filled)
+        self._columns = {name: self._data[name] for name in self._types}
+        pieces = (column.split(self._num_envs) for column in self._columns.values())
+        self._steps = list(map(list, zip(*pieces, strict=True)))
+        if self._is_static:
+            mark_static([*self._columns.values(), self._next_rows])
+
+    def add(self, step: Transition, action: Tensor, reward: Tensor) -> None:
+        """Call `advance` afterwards."""
+        values = self._columns_of(step, action, reward)
+        if not self._is_static:
+            copy_each(self._steps[self._length], [values[name] for name in self._types])
+            return
+        for name, column in self._columns.items():
+            column[self._next_rows] = values[name].to(column.dtype)
+        self._next_rows.add_(self._num_envs)
+
+    def advance(self) -> None:
+        self._length += 1
 
     def data(self) -> TensorDict:
-        """Step by step, with the environments of one step side by side."""
-        data = self._allocate(len(self) * self._num_envs)
-        for name in self._types if self._steps else ():
-            data[name].copy_(torch.cat([step[name] for step in self._steps]))
-        return data
+        return self._data[: self._length * self._num_envs]
 
     def clear(self) -> None:
-        self._steps = []
+        self._go_to(0)
+
+    def _go_to(self, step: int) -> None:
+        self._length, start = step, step * self._num_envs
+        torch.arange(start, start + self._num_envs, out=self._next_rows)
 
     def end_episodes(self, envs: list[int]) -> None:
         """So that their advantages do not reach into the episodes that follow."""
-        if self._steps and envs:
-            last = self._steps[-1]
-            last["ended"] = last["ended"].clone()
-            last["ended"][envs] = True
+        self._go_to(self._length)  # a step that failed may have moved the cursor
+        if self._length and envs:
+            self.data()["ended"][-self._num_envs :][envs] = True
 
     def saved(self) -> tuple[Columns, int]:
-        return dict(self.data().items()), len(self) * self._num_envs
+        return dict(self.data().items()), self._length * self._num_envs
 
     def restore(self, columns: Mapping[str, Tensor | Stored], position: int) -> None:
-        data = self._allocate(columns["reward"].shape[0])
-        copy_into(dict(data.items()), columns)
-        steps = data.split(self._num_envs) if len(data) else []
-        self._steps = [dict(step.items()) for step in steps]
+        self.reserve(steps := columns["reward"].shape[0] // self._num_envs)
+        self._go_to(steps)
+        copy_into(dict(self.data().items()), columns)
 
 
 class Replay(Storage):
@@ -108,18 +137,21 @@ class Replay(Storage):
         self.size = torch.zeros((), dtype=torch.int64, device=self._device)
         self._position = torch.zeros_like(self.size)
 
-    def add(self, step: Transition) -> None:
+    def add(self, step: Transition, action: Tensor, reward: Tensor) -> None:
         counts = step.valid.cumsum(0)
         places = (self._position + counts - 1) % self.capacity
         places = torch.where(step.valid, places, self.capacity)
-        for name, values in self._columns_of(step).items():
+        for name, values in self._columns_of(step, action, reward).items():
             column = self._columns[name]
             column[places] = values.to(column.dtype)
         self._position.add_(counts[-1]).remainder_(self.capacity)
         self.size.add_(counts[-1]).clamp_(max=self.capacity)
 
-    def sample(self, count: int, generator: torch.Generator) -> Columns:
-        draws = torch.randint(1 << 62, (count,), generator=generator, device=self._device)
+    def tensors(self) -> list[Tensor]:
+        return [*self._columns.values(), self.size, self._position]
+
+    def sample(self, draws: Tensor) -> Columns:
+        """`draws` are random integers, far larger than the buffer."""
         rows = draws % self.size.clamp(min=1)
         return {name: column.index_select(0, rows) for name, column in self._columns.items()}
 

@@ -3,14 +3,12 @@
 import contextlib
 import dataclasses
 import math
-import os
-import signal
 import statistics
-import threading
+import sys
 import time
 import warnings
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -18,24 +16,25 @@ import torch
 from torch import Tensor, nn
 
 from torchnorm import files, options
+from torchnorm._compat.held import cloned
 from torchnorm.checking.probe import Recorder
 from torchnorm.envs import making
-from torchnorm.envs.batch import BatchSource
 from torchnorm.envs.making import MakeEnv
 from torchnorm.envs.names import Names
-from torchnorm.envs.serial import SerialSource
-from torchnorm.envs.source import DIVERGED, CutEpisode, Episode, Source, seed_for, take_over
+from torchnorm.envs.source import DIVERGED, CutEpisode, Episode, Source, take_over
 from torchnorm.training import checkpoint, setup
 from torchnorm.training.algorithm import AgentT, Algorithm, ConfigT
 from torchnorm.training.callbacks import Callback, ProgressBar, TensorBoard
-from torchnorm.training.config import Config
 from torchnorm.training.out_file import OutFile
 from torchnorm.training.randomness import Randomness
 from torchnorm.training.ranks import Ranks
 from torchnorm.training.setup import Environments, Evaluator
+from torchnorm.training.signals import deferred_signals, exit_for
 
 Self = TypeVar("Self", bound="Trainer")
 RECENT_EPISODES = 100
+_COMPILING = "Compiling: the first steps and the first update can take a minute or two."
+CURVE_RESOLUTION = 200  # a new point of the curve comes after a 200th more steps, at the earliest
 _STOP_REQUEST = 1 << 10  # above every signal's number
 
 
@@ -45,6 +44,12 @@ class Counters:
         self.recent_returns: deque[float] = deque(maxlen=RECENT_EPISODES)
         self.recent_lengths: deque[int] = deque(maxlen=RECENT_EPISODES)
         self.recent_cuts: deque[bool] = deque(maxlen=RECENT_EPISODES)  # of all that have ended
+        self.curve: list[tuple[int, float]] = []  # steps, and the mean return then
+
+    def extend_curve(self, steps: int) -> None:
+        last = self.curve[-1][0] if self.curve else 0
+        if self.recent_returns and steps - last > steps // CURVE_RESOLUTION:
+            self.curve.append((steps, statistics.fmean(self.recent_returns)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -133,14 +138,16 @@ class Trainer(Generic[AgentT, ConfigT]):
             self.agent = setup.checked_agent(agent, kind.AGENT, envs)
         names = setup.names_for(self.agent, envs, names)
         config = setup.config_for(self.agent, kind.AGENT, config, hyperparameters)
-        config = dataclasses.replace(config, num_envs=envs.num_envs)
-        config.check_sizes()
+        config = setup.config_in(envs, config, ranks.size)
+        self._evaluator = Evaluator(eval_env_fn or env_fn, envs.members)
+        if config.eval_every and eval_env_fn:
+            ranks.on_first(self._evaluator.try_out)
         ranks.share_weights(self.agent.to(device))
 
         key = config.seed, ranks.rank
         randomness = Randomness(key, device, envs.simulator is not None)
         algorithm = kind(self.agent, config, ranks, randomness.generator)
-        source = self._make_source(envs, config, device, key)
+        source = setup.make_source(envs, algorithm, key)
         for env in envs.members:
             take_over(env, source)
         recorder = Recorder(self.agent.actor_spec, self.agent.action_spec)
@@ -150,22 +157,12 @@ class Trainer(Generic[AgentT, ConfigT]):
         if self.agent.reward_norm is not None:
             self.agent.reward_norm.gamma = config.gamma
         self.agent.env_record, self.agent.inheritance, self.agent.names = envs.record, None, names
-        self._evaluator = Evaluator(eval_env_fn or env_fn, envs.members)
         self._total_envs = envs.num_envs * ranks.size
         self._unreported: list[Episode] = []
-        self._mid_step = False
+        self._mid_step = self._has_compiled = False
         self._in_unshared_callback = False  # the other ranks cannot join a save then
         self.steps = 0
         self.evaluations: list[tuple[int, float]] = []
-
-    def _make_source(
-        self, envs: Environments, config: Config, device: torch.device, key: tuple[int, int]
-    ) -> Source:
-        specs, history = (self.agent.obs_spec, self.agent.action_spec), config.whole_history
-        if envs.simulator is None:
-            return SerialSource(envs.members, *specs, device, key, history)
-        needs_final_obs = self.ALGORITHM.NEEDS_FINAL_OBS
-        return BatchSource(envs.simulator, *specs, device, seed_for(*key), history, needs_final_obs)
 
     @property
     def config(self) -> ConfigT:
@@ -185,6 +182,11 @@ class Trainer(Generic[AgentT, ConfigT]):
     def skipped_steps(self) -> int:
         """How many steps were left out because of a NaN, an infinity or a huge value."""
         return self.parts.source.skipped_steps
+
+    @property
+    def info(self) -> Any:
+        """The `info` of the last step: a batch's own, or a list with each single environment's."""
+        return self.parts.source.info()
 
     @property
     def rank(self) -> int:
@@ -210,7 +212,7 @@ class Trainer(Generic[AgentT, ConfigT]):
         """
         goal, counters, self._wants_to_stop = self._next_goal(steps), self.parts.counters, False
         with contextlib.ExitStack() as stack:
-            signals = stack.enter_context(_deferred_signals())
+            signals = stack.enter_context(deferred_signals())
             if (out := self.parts.out) is not None:
                 self.parts.ranks.on_first(lambda: stack.enter_context(out.locked()))
             stack.enter_context(self.parts.randomness.forked())
@@ -231,7 +233,7 @@ class Trainer(Generic[AgentT, ConfigT]):
         if is_over and (cause := self.parts.algorithm.why_nothing_was_learned()):
             warnings.warn(f"This run has learned nothing. {cause}", stacklevel=2)
         if number := reason % _STOP_REQUEST or max(signals, default=0):
-            raise _exit_for(number)
+            raise exit_for(number)
         return self
 
     def stop(self) -> None:
@@ -261,8 +263,10 @@ class Trainer(Generic[AgentT, ConfigT]):
             obs = source.observation()
             with randomness.for_networks(is_stock):
                 action = algorithm.act(obs)
-            step = source.step(action)
-            algorithm.record(step)
+            step = source.step(action, algorithm.record)
+            algorithm.count(step)
+            if algorithm.compiles_steps and self._callbacks:
+                step = cloned(step)  # which may keep it, while graphs write over their tensors
             self.parts.recorder.record(step, source)
             self.steps += self._total_envs
             if algorithm.is_due(self.steps):
@@ -277,7 +281,7 @@ class Trainer(Generic[AgentT, ConfigT]):
             if metrics:
                 self._notify("on_update", self._read_metrics(metrics))
             self._notify("on_step", step)
-            if self.has_just_passed(config.checkpoint_every):
+            if self.has_just_passed(config.checkpoint_every or 0):
                 self._save_to_out()
         return reason
 
@@ -305,6 +309,9 @@ class Trainer(Generic[AgentT, ConfigT]):
             self._listeners.append(TensorBoard(self.parts.log_dir, self._total_envs))
         if self._progress and self.rank == 0:
             self._listeners.append(ProgressBar(goal))
+            if self.config.compile and not self._has_compiled:
+                print(_COMPILING, file=sys.stderr)
+        self._has_compiled = True
         for listener in self._listeners:
             listener.on_start(self)
             stack.callback(listener.on_end, self)
@@ -333,7 +340,9 @@ class Trainer(Generic[AgentT, ConfigT]):
             raise RuntimeError(f"The weights hold NaN or infinity. {DIVERGED}")
         (steps, start), now = self._cycle_start, time.perf_counter()
         self._cycle_start = self.steps, now
+        self.parts.counters.extend_curve(self.steps)
         return {
+            **self.parts.source.figures(),
             **dict(zip(metrics, values, strict=True)),
             "charts/mean_return": self.mean_return,
             "charts/mean_length": statistics.fmean(
@@ -388,46 +397,3 @@ class Trainer(Generic[AgentT, ConfigT]):
         self._restart_if_disturbed()
         self._collect_episodes()
         checkpoint.save_run(self, path, to_out)
-
-
-@contextlib.contextmanager
-def _deferred_signals() -> Iterator[list[int]]:
-    """Yields the signals received so far. A second Ctrl-C is not held back.
-
-    At the end, a handler of the user's gets its signal, as a cluster's requeue needs.
-    """
-    received: list[int] = []
-
-    owner = os.getpid()
-
-    def note(number: int, frame: object) -> None:
-        if os.getpid() != owner:  # a worker that was forked meanwhile must not outlive its end
-            signal.signal(number, signal.SIG_DFL)
-            signal.raise_signal(number)
-        if number == signal.SIGINT and number in received:
-            raise KeyboardInterrupt
-        received.append(number)
-
-    def pass_on() -> None:
-        for number in dict.fromkeys(received):
-            handler = signal.getsignal(number)
-            if callable(handler) and handler is not signal.default_int_handler:
-                signal.raise_signal(number)
-
-    with contextlib.ExitStack() as restore:
-        restore.callback(pass_on)
-        if threading.current_thread() is threading.main_thread():
-            for number in _signal_numbers():
-                previous = signal.signal(number, note)
-                restore.callback(signal.signal, number, previous or signal.SIG_DFL)
-        yield received
-
-
-def _signal_numbers() -> list[int]:
-    hangup = getattr(signal, "SIGHUP", None)  # Windows has none, and nohup ignores it
-    is_heeded = hangup is not None and signal.getsignal(hangup) != signal.SIG_IGN
-    return [signal.SIGINT, signal.SIGTERM, *([signal.SIGHUP] if is_heeded else [])]
-
-
-def _exit_for(number: int) -> BaseException:
-    return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)

@@ -85,6 +85,7 @@ class OffPolicy(Algorithm[AgentT, ConfigT]):
 
     HAS_REPLAY = NEEDS_FINAL_OBS = True
     TARGETS: ClassVar[tuple[str, ...]] = ("critic",)
+    NOISES: ClassVar[int]
     _COUNTERS = ("random_steps", "waiting_steps", "unlearned_steps", "updates", "warm_up")
     storage: Replay
 
@@ -116,11 +117,14 @@ class OffPolicy(Algorithm[AgentT, ConfigT]):
         self.counts = dict.fromkeys(self._COUNTERS, 0)
         self.counts["random_steps"] = config.learning_starts
         self.counts["waiting_steps"] = config.learning_starts
-        self._policy = self._for_acting(self._explore)
-        self._compute_policy = self._compiled(self._policy_gradients)
-        self._compute_critic = self._compiled(self._critic_gradients)
+        self._policy = self.for_steps(self._act_by_policy)
+        self._next_gradient_step = self._compiled(self._gradient_step)
         self._imported_critic: nn.Module | None = None
         self._imported_share = torch.zeros((), device=self.device)
+        self._acting_noise = self._empty_actions(config.num_envs).zero_()
+        self._choose(self._acting_noise)
+        self._draws = torch.empty(0), torch.empty(0)
+        self._keep_in_place(self.storage.tensors(), self._imported_share, self._acting_noise)
         if agent.inheritance is not None:
             self._inherit(agent.inheritance)
 
@@ -139,8 +143,12 @@ class OffPolicy(Algorithm[AgentT, ConfigT]):
         """What the actor tries to raise: one number for each row of a critic's output."""
 
     @abc.abstractmethod
-    def learn_from(self, batch: Batch) -> dict[str, Tensor]:
-        """One gradient step."""
+    def learn_from(self, batch: Batch, noise: Tensor, moves_actor: bool) -> dict[str, Tensor]:
+        """One gradient step. `noise` has `NOISES` tables, each in the shape of the actions."""
+
+    def _moves_actor(self) -> bool:
+        """Whether the gradient step that `counts` has reached trains the actor too."""
+        return True
 
     def _policy_parameters(self) -> list[Tensor]:
         return list(self.agent.actor.parameters())
@@ -168,11 +176,10 @@ class OffPolicy(Algorithm[AgentT, ConfigT]):
         imported = self._value_for_actor(self._imported_critic(obs.critic, action))
         return value + self._imported_share * (imported - value)
 
-    def _ease_in(self) -> None:
-        """The schedules of an imported agent's first gradient steps."""
+    def _ease_in(self, progress: float) -> None:
+        """The schedules, with those of an imported agent's first gradient steps."""
         updates, warm_up = self.counts["updates"], self.counts["warm_up"]
-        if updates < warm_up:
-            self.learning_rate.mul_((updates + 1) / warm_up)
+        self._schedule(progress, (updates + 1) / warm_up if updates < warm_up else 1.0)
         if updates < (handover := WARM_UPS_PER_HANDOVER * warm_up):
             self._imported_share.fill_(1 - updates / handover)
         else:
@@ -188,23 +195,28 @@ class OffPolicy(Algorithm[AgentT, ConfigT]):
     def _empty_actions(self, rows: int) -> Tensor:
         return torch.empty(rows, self.agent.actions.size, device=self.device)
 
-    def _noise(self, rows: int) -> Tensor:
-        return self._empty_actions(rows).normal_(generator=self.generator)
+    def _choose(self, unit: Tensor) -> None:
+        self._chosen.set((unit, self.agent.actions.to_bounds(unit)))
+
+    def _act_by_policy(self, obs: Any, noise: Tensor) -> None:
+        self._choose(self._explore(obs, noise))
 
     def act(self, obs: Any) -> Tensor:
-        envs = self.config.num_envs
-        with self._acting():
-            if self.counts["random_steps"] > 0:
-                self._unit = self._empty_actions(envs).uniform_(-1, 1, generator=self.generator)
-            else:
-                self._unit = self._kept(self._policy(obs, self._noise(envs)))
-            return self.agent.actions.to_bounds(self._unit)
+        if self.counts["random_steps"] > 0:
+            self._choose(self._acting_noise.uniform_(-1, 1, generator=self.generator))
+        else:
+            noise = self._acting_noise.normal_(generator=self.generator)
+            with self._acting():
+                self._policy(obs, noise)
+        return self._chosen.value[1]
 
     def record(self, step: Transition) -> None:
         if self.agent.obs_norm is not None:
             self.agent.obs_norm.update(step.obs, step.valid)
         self.rewards.observe(step)
-        self.storage.add(step._replace(action=self._unit))
+        self.storage.add(step, self._chosen.value[0], step.reward)
+
+    def count(self, step: Transition) -> None:
         self._ended, counts, envs = step.ended, self.counts, self.config.num_envs
         for name in ("random_steps", "waiting_steps"):
             counts[name] = max(counts[name] - envs, 0)
@@ -232,8 +244,7 @@ class OffPolicy(Algorithm[AgentT, ConfigT]):
         return self.counts["unlearned_steps"]
 
     def update(self, progress: float) -> dict[str, Tensor]:
-        self._schedule(progress)
-        self._ease_in()
+        self._ease_in(progress)
         updates = self.config.gradient_steps or self.unlearned_steps()
         metrics: dict[str, Tensor] = {}
         for optimizer in self.optimizers.values():
@@ -241,7 +252,7 @@ class OffPolicy(Algorithm[AgentT, ConfigT]):
         with self._training_mode():
             for _ in range(updates):
                 self.counts["updates"] += 1
-                metrics |= self.learn_from(self._sample())
+                metrics = self._next_gradient_step(*self._draw_anew(), self._moves_actor())
         self.counts["unlearned_steps"] = 0
         ends_cycle = self.counts["updates"] % UPDATES_PER_CYCLE < updates
         if not ends_cycle:
@@ -252,33 +263,40 @@ class OffPolicy(Algorithm[AgentT, ConfigT]):
         self._update_step_model(rows, action, exists & ~rows["terminated"])
         return {**metrics, "charts/learning_rate": self.learning_rate}
 
-    def _sample(self) -> Batch:
-        agent, rows = self.agent, self.storage.sample(self.config.batch_size, self.generator)
-        obs, next_obs = (
-            Inputs(*agent.network_inputs(self.storage.observations(rows, which)))
-            for which in ("obs", "next")
-        )
+    def _draw_anew(self) -> tuple[Tensor, Tensor]:
+        """What is random in a gradient step. A graph would not follow our generator."""
+        shape = self.NOISES, self.config.batch_size, self.agent.actions.size
+        if self._draws[1].shape != shape:
+            noise = torch.empty(shape, device=self.device)
+            self._draws = noise.new_empty(shape[1], dtype=torch.int64), noise
+            self._keep_in_place(self._draws)
+        rows, noise = self._draws
+        rows.random_(1 << 62, generator=self.generator)
+        noise.normal_(generator=self.generator)
+        return rows, noise
+
+    def _gradient_step(self, draws: Tensor, noise: Tensor, moves_actor: bool) -> dict[str, Tensor]:
+        return self.learn_from(self._sample(draws), noise, moves_actor)
+
+    def _sample(self, draws: Tensor) -> Batch:
+        agent, rows = self.agent, self.storage.sample(draws)
+        obs = Inputs(*agent.network_inputs(self.storage.observations(rows, "obs")))
+        next_obs = Inputs(*agent.network_inputs(self.storage.observations(rows, "next")))
         reward = rows["reward"] if agent.reward_norm is None else agent.reward_norm(rows["reward"])
-        return Batch(obs, rows["action"], reward, next_obs, self.config.gamma * ~rows["terminated"])
+        goes_on = ~rows["terminated"]
+        goes_on = torch.ones_like(goes_on) if self.config.bootstrap_terminated else goes_on
+        return Batch(obs, rows["action"], reward, next_obs, self.config.gamma * goes_on)
 
     def _train_critic(self, batch: Batch, noise: Tensor) -> Tensor:
         """One step. Like `_train_policy`, it returns the loss to report."""
-        gradients, loss = self._compute_critic(batch, noise)
-        self.optimizers["critic"].step(gradients)
-        return self._kept(loss)
+        loss, optimizer = self._critic_loss(batch, noise), self.optimizers["critic"]
+        optimizer.step(optimizer.gradients(loss))
+        return loss.detach()
 
     def _train_policy(self, obs: Inputs, noise: Tensor | None = None) -> Tensor:
-        gradients, loss = self._compute_policy(obs, noise)
-        self.optimizers["policy"].step(gradients)
-        return self._kept(loss)
-
-    def _critic_gradients(self, batch: Batch, noise: Tensor) -> tuple[list[Tensor], Tensor]:
-        loss = self._critic_loss(batch, noise)
-        return self.optimizers["critic"].gradients(loss), loss.detach()
-
-    def _policy_gradients(self, obs: Inputs, noise: Tensor | None) -> tuple[list[Tensor], Tensor]:
-        loss, reported = self._actor_loss(obs, noise)
-        return self.optimizers["policy"].gradients(loss), reported.detach()
+        (loss, reported), optimizer = self._actor_loss(obs, noise), self.optimizers["policy"]
+        optimizer.step(optimizer.gradients(loss))
+        return reported.detach()
 
     @torch.no_grad()
     def _move_targets(self) -> None:

@@ -1,16 +1,16 @@
 """Proximal policy optimization."""
 
 import dataclasses
-from collections.abc import Iterator
 from contextlib import nullcontext
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import torch
 from tensordict import TensorDict
 from torch import Tensor
 
 from torchnorm import options
-from torchnorm._compat.torch_internals import uncompiled_key
+from torchnorm._compat.held import Held
+from torchnorm._compat.torch_internals import flattened, uncompiled_key, views_like
 from torchnorm.agents import PPOAgent
 from torchnorm.agents.networks import call
 from torchnorm.agents.policy import OPTIONS
@@ -19,6 +19,7 @@ from torchnorm.envs.source import Transition
 from torchnorm.normalizers.base import is_blank
 from torchnorm.training.algorithm import Algorithm
 from torchnorm.training.config import Config, hyperparameter
+from torchnorm.training.minibatches import Deal, Minibatch, Samples, deal, minibatch
 from torchnorm.training.optim import LEAST_ROWS, LargeBatches
 from torchnorm.training.ranks import Ranks
 from torchnorm.training.storage import Rollout
@@ -39,6 +40,10 @@ class PPOConfig(Config):
     """How the actor's output becomes a Box action: scale (the default) maps -1..1 onto the bounds,
     tanh squashes it first, and clip only clips it.
     """
+    init_std: float = hyperparameter(1.0, options.positive)
+    """The standard deviation with which a new agent samples Box actions."""
+    clip_actions: float | None = hyperparameter(None, options.positive)
+    """A limit on Box actions, on both sides, which does not scale them."""
     anneal_lr: bool = True
     """Let the learning rate fall linearly to 0."""
     adaptive_kl: float | None = hyperparameter(None, options.positive)
@@ -74,17 +79,6 @@ class PPOConfig(Config):
             )
 
 
-class Minibatch(NamedTuple):
-    actor_input: Any
-    critic_input: Any
-    action: Tensor
-    old_log_prob: Tensor
-    old_value: Tensor
-    target: Tensor
-    advantage: Tensor  # standardized within the minibatch
-    weight: Tensor  # 0 for rows that are not valid or only pad, and 1 on average
-
-
 class PPOAlgorithm(Algorithm[PPOAgent, PPOConfig]):
     NAME, CONFIG, AGENT = "ppo", PPOConfig, PPOAgent
     storage: Rollout
@@ -96,26 +90,37 @@ class PPOAlgorithm(Algorithm[PPOAgent, PPOConfig]):
         head, envs = self.agent.actions, self.config.num_envs
         self.optimizer = self._adam(self.agent.parameters(), eps=1e-5)
         self._noise = self.optimizer.parameters[0].new_zeros(envs, head.size)
-        self.storage = Rollout(self.agent.obs_spec, head.mode(self._noise)[0], envs)
+        with torch.no_grad():
+            sample, _ = self._chosen.set((head.mode(self._noise), head(head.mode(self._noise))))
+        self.storage = Rollout(self.agent.obs_spec, sample[0], envs, self.compiles_steps)
         if averages := (agent.inheritance or {}).get("adam"):
             names = enumerate(uncompiled_key(name) for name, _ in agent.named_parameters())
             self.optimizer.load_state({i: averages[name] for i, name in names if name in averages})
-        self._policy = self._for_acting(self._explore)
-        self._gradient_of = self._compiled(self._compute_gradient)
+        self._samples: Held[Samples] = Held(config.compile)
+        self._dealt: Held[Deal] = Held(config.compile)
+        self._turn = torch.zeros(1, dtype=torch.int64, device=self.device)
+        self._stopped = torch.zeros((), device=self.device)  # 1 once `target_kl` is passed
+        self._keep_in_place(self._noise, self._turn, self._stopped)
+        self._policy, self._deal = self.for_steps(self._explore), self._compiled(deal)
+        self._next_gradient_step = self._compiled(self._gradient_step)
 
-    def _explore(self, obs: Any, noise: Tensor) -> tuple[Tensor, Tensor]:
+    def _explore(self, obs: Any, noise: Tensor) -> None:
         head = self.agent.actions
         sample = head.sample(self.agent.actor_output(obs), noise)
-        return sample, call(head, sample)
+        self._chosen.set((sample, call(head, sample)))
 
     def act(self, obs: Any) -> Tensor:
+        self.storage.reserve(self.config.num_steps)
         noise = self.agent.actions.fill_noise(self._noise, self.generator)
         with self._acting():
-            self._sample, action = map(self._kept, self._policy(obs, noise))
-        return action
+            self._policy(obs, noise)
+        return self._chosen.value[1]
 
     def record(self, step: Transition) -> None:
-        self.storage.add(step._replace(action=self._sample, reward=self.rewards.observe(step)))
+        self.storage.add(step, self._chosen.value[0], self.rewards.observe(step))
+
+    def count(self, step: Transition) -> None:
+        self.storage.advance()
 
     def is_due(self, steps: int) -> bool:
         return len(self.storage) >= self.config.num_steps
@@ -142,11 +147,10 @@ class PPOAlgorithm(Algorithm[PPOAgent, PPOConfig]):
         rows = len(rollout) // self.config.num_minibatches
         is_large = self.device.type == "cpu" and rows >= LEAST_ROWS
         with torch.no_grad(), LargeBatches() if is_large else nullcontext():
-            inputs = agent.network_inputs(raw_obs)
-            samples, metrics = self._prepare_samples(rollout, *inputs)
+            metrics = self._prepare_samples(rollout, *agent.network_inputs(raw_obs))
         is_large = is_large and not self.config.compile
         with self._training_mode(), LargeBatches() if is_large else nullcontext():
-            metrics |= self._optimize(inputs, samples)
+            metrics |= self._optimize()
         if not learns_first:  # the policy must be the one that acted, so that the ratio starts at 1
             self._update_statistics(raw_obs, rollout["valid"])
         every = -(-len(rollout) // ROWS_PER_UPDATE) | 1  # odd, to reach all of 2**n environments
@@ -162,12 +166,14 @@ class PPOAlgorithm(Algorithm[PPOAgent, PPOConfig]):
 
     def _prepare_samples(
         self, rollout: TensorDict, actor_input: Any, critic_input: Any
-    ) -> tuple[TensorDict, dict[str, Tensor]]:
+    ) -> dict[str, Tensor]:
         """Adds values, advantages and log-probabilities, by the same weights that acted."""
         agent, config, valid = self.agent, self.config, rollout["valid"]
         output, own_value = agent.actor(actor_input), agent.critic(critic_input)[:, 0]
         value = own_value if agent.value_norm is None else agent.value_norm.inverse(own_value)
         next_value = agent.value(self.storage.observations(rollout, "next"))
+        if config.bootstrap_terminated:
+            rollout["terminated"].zero_()
         advantage = advantages(
             rollout, value, next_value, config.num_steps, config.gamma, config.gae_lambda
         )
@@ -180,10 +186,10 @@ class PPOAlgorithm(Algorithm[PPOAgent, PPOConfig]):
             agent.value_norm.update(target, valid)
             self.ranks.sync(agent.value_norm)
             target = agent.value_norm(target)
-        samples = rollout.select("action", "valid")
-        samples["log_prob"] = agent.actions.log_prob(output, rollout["action"])
-        samples.update({"value": own_value, "target": target, "advantage": advantage})
-        return samples, metrics
+        inputs = actor_input, None if critic_input is actor_input else critic_input
+        taken = rollout["action"], agent.actions.log_prob(output, rollout["action"])
+        self._samples.set(Samples(*inputs, *taken, own_value, target, advantage, valid))
+        return metrics
 
     def _compute_gradient(self, batch: Minibatch) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The flat gradient, the policy and value losses, and the log probability ratios."""
@@ -204,34 +210,47 @@ class PPOAlgorithm(Algorithm[PPOAgent, PPOConfig]):
         loss = policy_loss.add(value_loss, alpha=config.vf_coef)
         if config.ent_coef:
             loss = loss - config.ent_coef * (agent.actions.entropy(output) * weight).mean()
-        parts = [gradient.flatten() for gradient in self.optimizer.gradients(loss)]
-        return torch.cat(parts), policy_loss.detach(), value_loss.detach(), log_ratio.detach()
+        gradient = flattened(self.optimizer.gradients(loss))
+        return gradient, policy_loss.detach(), value_loss.detach(), log_ratio.detach()
 
-    def _optimize(self, inputs: tuple[Any, Any], samples: TensorDict) -> dict[str, Tensor]:
+    def _gradient_step(self, turn: int | Tensor) -> tuple[Tensor, ...]:
+        """Gives the two losses and the log ratios: from a graph as one tensor, for one copy."""
+        batch = minibatch(self._samples.value, self._dealt.value, turn)
+        gradient, policy_loss, value_loss, log_ratio = self._compute_gradient(batch)
+        if self.config.target_kl or self.config.adaptive_kl:
+            self._react_to_kl(_approximate_kl(log_ratio, batch.weight))
+        self.ranks.average(gradient)
+        norm = torch.linalg.vector_norm(gradient)
+        gradient = gradient * (self.config.max_grad_norm / (norm + 1e-6)).clamp_(max=1)
+        stopped = None if self.config.target_kl is None else self._stopped
+        self.optimizer.step(views_like(gradient, self.optimizer.learning), skip=stopped)
+        if isinstance(turn, int):
+            return policy_loss, value_loss, log_ratio
+        turn.copy_((turn + 1) % self.config.num_minibatches)
+        return (torch.cat([policy_loss[None], value_loss[None], log_ratio]),)
+
+    def _pass(self) -> list[tuple[Tensor, ...]]:
+        """Once over the rollout, in a new order."""
+        samples, count = self._samples.value, self.config.num_minibatches
+        order = torch.randperm(len(samples.valid), generator=self.generator, device=self.device)
+        self._dealt.set(self._deal(samples, order, count))
+        if not self.config.compile:
+            return [self._gradient_step(turn) for turn in range(count)]
+        rows = [self._next_gradient_step(self._turn)[0].clone() for _ in range(count)]
+        return [(row[0], row[1], row[2:]) for row in rows]
+
+    def _optimize(self) -> dict[str, Tensor]:
         """The metrics are of the last pass over the rollout."""
-        config, optimizer = self.config, self.optimizer
-        optimizer.find_learning()
-        # Views of one vector, which is exchanged and clipped at once.
-        sizes = [weight.numel() for weight in optimizer.learning]
-        clipped = self._noise.new_empty(sum(sizes))
-        gradients = list(map(Tensor.view_as, clipped.split(sizes), optimizer.learning))
-        stopped = None if config.target_kl is None else torch.zeros((), device=self.device)
+        config, stopped = self.config, self._stopped
+        self.optimizer.find_learning()
+        self._turn.zero_()
+        stopped.zero_()
         for _ in range(config.update_epochs):
-            history = []
-            for batch in minibatches(inputs, samples, config.num_minibatches, self.generator):
-                gradient, *measures = self._gradient_of(batch)
-                history.append((*map(self._kept, measures), batch.weight))
-                if config.target_kl or config.adaptive_kl:
-                    self._react_to_kl(_approximate_kl(measures[-1], batch.weight), stopped)
-                self.ranks.average(gradient)
-                norm = torch.linalg.vector_norm(gradient)
-                torch.mul(
-                    gradient, (config.max_grad_norm / (norm + 1e-6)).clamp_(max=1), out=clipped
-                )
-                optimizer.step(gradients, skip=stopped)
-            if stopped is not None and stopped.is_cpu and stopped:  # a GPU idles through the rest
+            history = self._pass()
+            if stopped.is_cpu and stopped:  # a GPU idles through the rest
                 break
-        policy_loss, value_loss, log_ratio, weight = map(torch.stack, zip(*history, strict=True))
+        policy_loss, value_loss, log_ratio = map(torch.stack, zip(*history, strict=True))
+        weight = self._dealt.value.weight
         is_clipped = (log_ratio.exp() - 1).abs() > config.clip_coef
         return {
             "losses/policy_loss": policy_loss.mean(),
@@ -240,15 +259,16 @@ class PPOAlgorithm(Algorithm[PPOAgent, PPOConfig]):
             "losses/clip_fraction": (is_clipped * weight).mean(),
         }
 
-    def _react_to_kl(self, kl: Tensor, stopped: Tensor | None) -> None:
+    def _react_to_kl(self, kl: Tensor) -> None:
+        stopped = self._stopped
         self.ranks.average(kl)
         if (wanted := self.config.adaptive_kl) is not None:
             rate = self.learning_rate
             slower = (rate / ADAPTIVE_FACTOR).clamp(min=SLOWEST)
             faster = (rate * ADAPTIVE_FACTOR).clamp(max=FASTEST)
             adapted = slower.where(kl > 2 * wanted, faster.where(kl < wanted / 2, rate))
-            rate.copy_(adapted if stopped is None else rate.where(stopped > 0, adapted))
-        if stopped is not None and self.config.target_kl is not None:
+            rate.copy_(rate.where(stopped > 0, adapted))
+        if self.config.target_kl is not None:
             stopped.masked_fill_(kl > 1.5 * self.config.target_kl, 1)
 
     def end_episodes(self, envs: list[int]) -> None:
@@ -295,42 +315,3 @@ def advantages(
         carry[:-reach] = carry[:-reach] * carry[reach:]
         reach *= 2
     return advantage.flatten()
-
-
-def minibatches(
-    inputs: tuple[Any, Any], samples: TensorDict, count: int, generator: torch.Generator
-) -> Iterator[Minibatch]:
-    """One pass over `samples`, in a random order. `inputs` are the actor's and the critic's."""
-    valid = samples["valid"]
-    total, size = len(valid), -(-len(valid) // count)
-    order = torch.randperm(total, generator=generator, device=valid.device)
-    slots = torch.arange(count * size, device=valid.device).view(count, size)
-    padded = (slots[:, :1] >= (total % count or count) * size) & (slots % size == size - 1)
-    rows = order[(~padded).flatten().cumsum(0).view_as(slots) - 1]
-    shuffled = samples[rows]
-    counted = shuffled["valid"] & ~padded
-    counts = counted.sum(1, keepdim=True)
-    weight = counted * (size / counts.clamp(min=1).double()).float()
-    advantage = _standardized(shuffled["advantage"], counted, counts)
-    columns = [shuffled[name] for name in ("action", "log_prob", "value", "target")]
-    for chosen, *values in zip(rows, *columns, advantage, weight, strict=True):
-        actor_input = _select(inputs[0], chosen)
-        critic_input = actor_input if inputs[1] is inputs[0] else _select(inputs[1], chosen)
-        yield Minibatch(actor_input, critic_input, *values)
-
-
-def _standardized(values: Tensor, counted: Tensor, counts: Tensor) -> Tensor:
-    """Row by row. Values that don't count are set to the mean, where they add no spread."""
-    mean = (values * counted).sum(1, keepdim=True) / counts.clamp(min=1)
-    values = torch.where(counted, values, mean)
-    std, mean = torch.std_mean(values, 1, keepdim=True)
-    std = std * ((values.shape[1] - 1) / (counts - 1).clamp(min=1).double()).sqrt().float()
-    return (values - mean) / (std + 1e-8)
-
-
-def _select(observations: Any, rows: Tensor) -> Any:
-    if isinstance(observations, Tensor):
-        return observations.index_select(0, rows)
-    if isinstance(observations, dict):
-        return {key: _select(entry, rows) for key, entry in observations.items()}
-    return tuple(_select(entry, rows) for entry in observations)

@@ -35,11 +35,14 @@ ConfigT = TypeVar("ConfigT", bound=SACConfig)
 class SoftActorCritic(OffPolicy[AgentT, ConfigT]):
     """What TQC shares with SAC."""
 
+    NOISES = 2
+
     def _policy_parameters(self) -> list[Tensor]:
         is_learned = self.config.ent_coef == "auto"
         alpha = 1.0 if is_learned else float(self.config.ent_coef)
         start = math.log(alpha) if alpha else -math.inf
         self.log_alpha = torch.full((), start, device=self.device, requires_grad=is_learned)
+        self._keep_in_place(self.log_alpha)
         return [*super()._policy_parameters(), self.log_alpha]
 
     def _inherit(self, found: dict[str, Any]) -> None:
@@ -83,10 +86,9 @@ class SoftActorCritic(OffPolicy[AgentT, ConfigT]):
         # The log temperature, not the temperature itself, whose loss has made runs diverge.
         return loss - self.log_alpha * (log_prob.detach().mean() + wanted), loss
 
-    def learn_from(self, batch: Batch) -> dict[str, Tensor]:
-        noise, next_noise = (self._noise(len(batch.reward)) for _ in range(2))
-        critic_loss = self._train_critic(batch, next_noise)
-        actor_loss = self._train_policy(batch.obs, noise)
+    def learn_from(self, batch: Batch, noise: Tensor, moves_actor: bool) -> dict[str, Tensor]:
+        critic_loss = self._train_critic(batch, noise[1])
+        actor_loss = self._train_policy(batch.obs, noise[0])
         self._move_targets()
         return {
             "losses/critic_loss": critic_loss,

@@ -34,7 +34,13 @@ class TD3Config(OffPolicyConfig):
 class TD3Algorithm(OffPolicy[TD3Agent, TD3Config]):
     NAME, CONFIG, AGENT = "td3", TD3Config, TD3Agent
     TARGETS = ("actor", "critic")
-    _last_actor_loss: Tensor | None = None  # a cycle may end on a step that leaves the actor alone
+    NOISES = 1
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        # A cycle may end on a step that leaves the actor alone.
+        self._last_actor_loss = torch.full((), torch.nan, device=self.device)
+        self._keep_in_place(self._last_actor_loss)
 
     def _explore(self, obs: Any, noise: Tensor) -> Tensor:
         action = self.agent.actor_output(obs).tanh()
@@ -58,14 +64,14 @@ class TD3Algorithm(OffPolicy[TD3Agent, TD3Config]):
         loss = -self._action_value(obs, action).mean()
         return loss, loss
 
-    def learn_from(self, batch: Batch) -> dict[str, Tensor]:
-        noise = self._noise(len(batch.reward))
-        critic_loss = self._train_critic(batch, noise)
-        if self.counts["updates"] % self.config.policy_delay == 0:
-            self._last_actor_loss = self._train_policy(batch.obs)
+    def _moves_actor(self) -> bool:
+        return self.counts["updates"] % self.config.policy_delay == 0
+
+    def learn_from(self, batch: Batch, noise: Tensor, moves_actor: bool) -> dict[str, Tensor]:
+        critic_loss = self._train_critic(batch, noise[0])
+        if moves_actor:
+            self._last_actor_loss.copy_(self._train_policy(batch.obs))
             self._move_targets()
-        if self._last_actor_loss is None:
-            self._last_actor_loss = torch.full_like(critic_loss, torch.nan)
         return {"losses/critic_loss": critic_loss, "losses/actor_loss": self._last_actor_loss}
 
 
