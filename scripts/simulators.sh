@@ -3,12 +3,12 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-for package in mjlab==1.6.1 envpool==1.2.5; do
+for package in mjlab==1.6.1 envpool==1.2.5 mani_skill==3.0.1; do
     name=${package%==*}
     folder=.venv-$name
     if [ ! -e "$folder/.ready" ]; then
         "${PYTHON:-python3}" -m venv "$folder"
-        "$folder/bin/pip" install --quiet --no-compile --editable . pytest torch==2.13.0 "$package"
+        "$folder/bin/pip" install --quiet --no-compile --editable . pytest tensorboard torch==2.13.0 "$package"
         touch "$folder/.ready"
     fi
     "$folder/bin/python" -c "import $name"  # the tests would skip without it

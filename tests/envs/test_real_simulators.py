@@ -1,12 +1,14 @@
-"""Training on mjlab and envpool. `make test-simulators` gives each an environment of its own."""
+"""Training on mjlab, envpool and ManiSkill. `make test-simulators` installs each by itself."""
 
 import os
+from unittest import mock
 
 import pytest
 import torch
 
 import torchnorm
 from tests.support.processes import python
+from tests.support.runs import Recorder
 from tests.support.truth import assert_same
 from torchnorm import wrappers
 from torchnorm.agents import PPOAgent
@@ -180,6 +182,59 @@ def test_verify_names_isaac_labs_joint_order_on_mjlabs_go1(tmp_path):
             order = {"permuted": places, "permuted_actions": driven}[finding.cause]
             order[list(finding.features)] = torch.tensor(finding.sources)
         assert places.equal(other.places) and driven.equal(other.driven.argsort())
+
+
+def test_mjlabs_go1_keeps_its_curriculum_and_its_logs_over_a_resume(tmp_path):
+    seen, run = Recorder(), {"out": tmp_path / "run.pt", "progress": False}
+    options = {"actor_keys": ["actor"], "num_steps": 6, "num_minibatches": 2, "hidden_sizes": [8]}
+    PPO(env_fn=lambda: mjlab_task("go1"), **run, **options).learn(16 * 12)
+    env = mjlab_task("go1", num_envs=8)
+    with pytest.warns(UserWarning, match="step counter, which drives curricula, goes on"):
+        trainer = resume(run["out"], env_fn=lambda: env, callbacks=[seen], **run)
+    assert env.common_step_counter == 12
+    trainer.learn(8)
+    env.episode_length_buf[0] = env.max_episode_length  # it logs when an episode ends
+    trainer.learn(8 * 5)
+    assert env.common_step_counter == 18 and len(env.episode_length_buf.unique()) > 4
+    series = [name for name in seen.metrics[-1] if not name.startswith(("charts/", "losses/"))]
+    print(f"Go1 logs {len(series)} series")
+    assert {name.partition("/")[0] for name in series} >= {"Episode_Reward", "Curriculum"}
+
+
+def test_the_mjlab_example_trains_goes_on_and_exports(tmp_path):
+    pytest.importorskip("mjlab")
+    for iterations in (1, 2):
+        flags = "--num-envs", 8, "--iterations", iterations, "--out", tmp_path / "run.pt"
+        python("examples/ppo_mjlab.py", *flags, env={"MUJOCO_GL": "disable"})
+    assert torch.load(tmp_path / "run.pt")["trainer"]["steps"] == 2 * 8 * 32
+    assert (tmp_path / "run.onnx").exists()
+
+
+@pytest.fixture
+def mani_skill_cubes(monkeypatch):
+    """One environment without visuals, which is all that runs where there is no Vulkan."""
+    pytest.importorskip("mani_skill.envs")
+    import gymnasium as gym
+    import sapien
+    from mani_skill.vector.wrappers.gymnasium import ManiSkillVectorEnv
+
+    monkeypatch.setattr(sapien.render, "RenderMaterial", mock.MagicMock())
+    for name in dir(sapien.ActorBuilder):
+        if name.startswith("add_") and "visual" in name:
+            monkeypatch.setattr(sapien.ActorBuilder, name, lambda builder, *_, **__: builder)
+    options = {"obs_mode": "state", "render_backend": "none", "max_episode_steps": 10}
+    return lambda **more: ManiSkillVectorEnv(gym.make("PushCube-v1", **options, **more))
+
+
+@pytest.mark.parametrize("reward_mode", ["normalized_dense", "sparse"])
+def test_ppo_bootstraps_and_logs_success_on_mani_skill(mani_skill_cubes, reward_mode):
+    env, seen = mani_skill_cubes(reward_mode=reward_mode), Recorder()
+    options = {"num_steps": 40, "num_minibatches": 2, "callbacks": [seen], "progress": False}
+    trainer = PPO(env_fn=lambda: env, **options).learn(35)
+    env.base_env.goal_region.set_pose(env.base_env.obj.pose)
+    trainer.learn(5)
+    assert trainer.config.bootstrap_terminated and seen.steps[35].terminated
+    assert seen.metrics[0]["charts/success_rate"] == 1 / 4
 
 
 def envpool_cartpoles(**options):

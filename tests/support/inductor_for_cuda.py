@@ -74,6 +74,7 @@ def recorded_graphs():
         "ppo": {"num_steps": 3},
         "sac": {"buffer_size": 4096, "anneal_lr": False},
     }.items():
+        torch.compiler.reset()
         algorithm.compiled = lambda f, device, kind=kind: recording(f, f"{kind} {f.__name__}")
         trainer = short_run(kind, env_fn=lambda: Pendulums(envs, "cpu"), compile=True, **options)
         trainer.learn(envs * (3 if kind == "ppo" else 8))

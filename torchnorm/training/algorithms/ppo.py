@@ -1,7 +1,9 @@
 """Proximal policy optimization."""
 
 import dataclasses
+from collections.abc import Callable
 from contextlib import nullcontext
+from operator import itemgetter
 from typing import Any, Literal
 
 import torch
@@ -9,7 +11,7 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from torchnorm import options
-from torchnorm._compat.held import Held
+from torchnorm._compat.held import Held, mapped, tensors_in
 from torchnorm._compat.torch_internals import flattened, uncompiled_key, views_like
 from torchnorm.agents import PPOAgent
 from torchnorm.agents.networks import call
@@ -26,6 +28,7 @@ from torchnorm.training.storage import Rollout
 from torchnorm.training.trainer import Trainer
 
 ADAPTIVE_FACTOR, SLOWEST, FASTEST = 1.5, 1e-5, 1e-2
+PIECE = 2048  # rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -169,9 +172,10 @@ class PPOAlgorithm(Algorithm[PPOAgent, PPOConfig]):
     ) -> dict[str, Tensor]:
         """Adds values, advantages and log-probabilities, by the same weights that acted."""
         agent, config, valid = self.agent, self.config, rollout["valid"]
-        output, own_value = agent.actor(actor_input), agent.critic(critic_input)[:, 0]
+        output = self._in_pieces(agent.actor, actor_input)
+        own_value = self._in_pieces(agent.critic, critic_input)[:, 0]
         value = own_value if agent.value_norm is None else agent.value_norm.inverse(own_value)
-        next_value = agent.value(self.storage.observations(rollout, "next"))
+        next_value = self._in_pieces(agent.value, self.storage.observations(rollout, "next"))
         if config.bootstrap_terminated:
             rollout["terminated"].zero_()
         advantage = advantages(
@@ -190,6 +194,14 @@ class PPOAlgorithm(Algorithm[PPOAgent, PPOConfig]):
         taken = rollout["action"], agent.actions.log_prob(output, rollout["action"])
         self._samples.set(Samples(*inputs, *taken, own_value, target, advantage, valid))
         return metrics
+
+    def _in_pieces(self, network: Callable[[Any], Tensor], inputs: Any) -> Tensor:
+        """On a CPU, the layers' outputs for a whole rollout would fit in no cache."""
+        if self.device.type != "cpu":
+            return network(inputs)
+        starts = range(0, len(tensors_in(inputs)[0]), PIECE)
+        pieces = (mapped(itemgetter(slice(start, start + PIECE)), inputs) for start in starts)
+        return torch.cat([network(piece) for piece in pieces])
 
     def _compute_gradient(self, batch: Minibatch) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The flat gradient, the policy and value losses, and the log probability ratios."""
