@@ -105,10 +105,12 @@ COMPILED = {
     "observe": [0, 0, 1],
     "reward step": [0, 0, 1],
     "ppo _explore": [5, 3, 0],
-    "ppo _compute_gradient": [23, 16, 0],
-    "sac _explore": [5, 3, 0],
-    "sac _critic_gradients": [20, 23, 0],
-    "sac _policy_gradients": [18, 18, 0],
+    "ppo _record_step": [3, 0, 1],
+    "ppo deal": [1, 0, 0],
+    "ppo _gradient_step": [42, 16, 0],
+    "sac _act_by_policy": [5, 3, 0],
+    "sac _record_step": [5, 0, 2],
+    "sac _gradient_step": [73, 41, 0],
 }
 
 

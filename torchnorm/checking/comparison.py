@@ -9,13 +9,13 @@ import numpy as np
 import torch
 
 from torchnorm.checking.actors import Actor
-from torchnorm.checking.columns import (
-    Columns,
+from torchnorm.checking.column_changes import (
     already_normalized,
     are_about,
     explain_columns,
     is_normalized_as_it_runs,
 )
+from torchnorm.checking.columns import Columns
 from torchnorm.checking.findings import Finding, Report
 from torchnorm.checking.probe import Trace
 from torchnorm.checking.replay import (

@@ -14,7 +14,7 @@ from torchnorm.checking.actors import (
     actor_for,
     own_randomness,
 )
-from torchnorm.checking.columns import already_normalized
+from torchnorm.checking.column_changes import already_normalized
 from torchnorm.checking.comparison import check_environment
 from torchnorm.checking.diagnosis import diagnose_log, expected_by_actor
 from torchnorm.checking.explanations import YOUNG_SAMPLES

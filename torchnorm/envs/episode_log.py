@@ -169,10 +169,9 @@ class SimulatorLog:
             for key, value in self._steps.pop().items():
                 if isinstance(value, Tensor) and not value.is_complex():
                     tensors[str(key), value.device].append(value.detach().flatten())
-                elif (
-                    isinstance(value, Real | np.ndarray) and np.asarray(value).dtype.kind in "fiub"
-                ):
-                    on_host[str(key)].append(np.ravel(value))
+                elif isinstance(value, Real | np.ndarray):
+                    if (numbers := np.asarray(value)).dtype.kind in "fiub":
+                        on_host[str(key)].append(numbers.ravel())
         for device in {device for _, device in tensors}:
             joined = {key: torch.cat(part) for (key, at), part in tensors.items() if at == device}
             fetched = torch.cat(list(joined.values())).float().cpu()
