@@ -213,6 +213,10 @@ def merge_into(
     count, mean, var, weight = _flat(count), _flat(mean), _flat(var), _flat(weight)
     count.add_(weight)
     share, delta = weight / count.clamp(min=_SMALLEST_WEIGHT), _flat(new_mean) - mean
+    if not torch.compiler.is_compiling():
+        mean.lerp_(_flat(new_mean), share)  # at a share of 1, a huge old mean rounds nothing
+        var.addcmul_(delta, delta * share).lerp_(_flat(new_var), share)
+        return
     # Stacked, or torch 2.4's Inductor applies the merge twice to a buffer that two modules share.
     old = torch.stack([mean, var.addcmul(delta, delta * share)])
     merged = old.lerp(torch.stack([_flat(new_mean), _flat(new_var)]), share)

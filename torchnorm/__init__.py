@@ -17,6 +17,8 @@ from torchnorm.normalizers.stats import RunningMeanStd
 from torchnorm.normalizers.tying import tie
 from torchnorm.normalizers.value import PercentileScale, PopArt, ValueNorm
 from torchnorm.saving import load, save
+from torchnorm.tuning.keeping import keeping_outputs
+from torchnorm.tuning.remapping import remap
 
 __version__ = "0.2.0"
 __all__ = [
@@ -33,9 +35,11 @@ __all__ = [
     "evaluate",
     "export",
     "frozen",
+    "keeping_outputs",
     "load",
     "names_of",
     "prepare_ddp",
+    "remap",
     "save",
     "sync",
     "tie",

@@ -111,7 +111,7 @@ def test_damaged_safetensors_are_refused(tmp_path):
 
 
 def test_a_run_says_that_it_is_no_safetensors_file(tmp_path):
-    with pytest.warns(UserWarning, match="save trainer.agent"):
+    with pytest.warns(UserWarning, match="save the agent alone"):
         torchnorm.save(short_run("ppo", "CartPole-v1"), tmp_path / "run.safetensors")
     assert "trainer" in torch.load(io.BytesIO((tmp_path / "run.safetensors").read_bytes()))
 

@@ -11,6 +11,7 @@ import torchnorm
 from tests.support.runs import saved_state
 from tests.support.truth import assert_close, assert_same
 from torchnorm import training
+from torchnorm._compat.held import cloned
 from torchnorm.importers import agent_from_sb3
 
 pytestmark = pytest.mark.filterwarnings("ignore:No statistics")
@@ -111,13 +112,13 @@ def actor_losses(trainer, offset):
     trainer.agent.critic.register_forward_hook(lambda _, __, values: values + offset)
     learner, steps = trainer.parts.algorithm, []
     learn_from = learner.learn_from
-    learner.learn_from = lambda *given: steps.append(learn_from(*given)) or steps[-1]
+    learner.learn_from = lambda *given: steps.append(cloned(learn_from(*given))) or steps[-1]
     trainer.learn(69)
     return torch.stack([metrics["losses/actor_loss"] for metrics in steps[1::2]])
 
 
 @pytest.mark.parametrize("algorithm,trainer_type", OFF_POLICY)
-def test_the_actor_goes_over_from_the_imported_critic_to_the_trained_one(
+def test_the_actor_goes_over_from_the_first_critic_to_the_trained_one(
     algorithm, trainer_type, going_on
 ):
     model = small(algorithm, **REPLAY | {"learning_rate": 1e-12})  # so that no weight moves

@@ -69,7 +69,7 @@ def test_a_compiled_run_resumes_exactly_with_dropout(kind, tmp_path, compiling):
     )
     if traces_gradients():
         assert not counters["graph_break"]
-        assert counters["stats"]["unique_graphs"] == (2 if kind == "ppo" else 3)
+        assert counters["stats"]["unique_graphs"] == {"ppo": 4, "td3": 4}.get(kind, 3)
 
 
 @pytest.mark.parametrize("kind", TRAINERS)

@@ -1,10 +1,11 @@
 """How every agent is described, saved and loaded whole."""
 
+import contextlib
 import copy
 import functools
 import warnings
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from multiprocessing.context import get_spawning_popen
 from typing import Any, ClassVar, SupportsIndex, TypeVar
 
@@ -26,6 +27,7 @@ from torchnorm.checking.step_model import StepModel, step_model_in
 from torchnorm.envs.names import Names, checked_names
 from torchnorm.envs.record import Record
 from torchnorm.files import archive
+from torchnorm.kernels.torch_internals import is_readable
 from torchnorm.normalizers.base import Normalizer
 from torchnorm.normalizers.state import check_state
 from torchnorm.spaces import Spec
@@ -35,6 +37,7 @@ Description = dict[str, Any]
 
 STOCK: dict[str, type["Agent"]] = {}  # the built-in agents, by their `KIND`
 DESCRIPTION_VERSION = 1
+_ROLES = "actor", "critic"
 _METADATA_KEY = "torchnorm_agent"
 _PARALLEL = "module."  # what DistributedDataParallel and DataParallel put before each key
 
@@ -68,6 +71,7 @@ class Agent(Policy):
     KIND: ClassVar[str]
     _inheritance: dict[str, Any] | None = None  # for agents that release 1 pickled
     _names: Names | None = None
+    _first_weights: dict[str, list[float]] | None = None
     _step_models: tuple[StepModel, ...] = ()  # in a tuple, or it would be in `state_dict`
 
     def __init_subclass__(cls) -> None:
@@ -94,6 +98,19 @@ class Agent(Policy):
         self._has_own_networks = any(network is not None for network in own)
         self._stock_structure = [] if self._has_own_networks else _structure(self)
         self._stock_attachments = _attachments(self)
+        self._first_weights = {role: _fingerprint(getattr(self, role)) for role in _ROLES}
+
+    def has_learned(self, role: str) -> bool:
+        """Internal. Whether the actor's or the critic's weights have changed since it was built."""
+        return (self._first_weights or {}).get(role) != _fingerprint(getattr(self, role))
+
+    @contextlib.contextmanager
+    def staying_stock(self) -> Iterator[None]:
+        """Internal. Around changes to its layers that its options follow."""
+        was_unmodified = _structure(self) == self._stock_structure
+        yield
+        if was_unmodified:
+            self._stock_structure = _structure(self)
 
     @property
     def names(self) -> Names | None:
@@ -170,8 +187,16 @@ class Agent(Policy):
             "environment": self._env_record,
             "inheritance": self._inheritance,
             "names": self._names,
+            "first_weights": self._first_weights,
             "training": self.training,
         }
+
+    def restore_records(self, description: Description) -> None:
+        """Internal. What a description says of the agent's past."""
+        self._env_record = description.get("environment")
+        self._inheritance = description.get("inheritance")
+        self._first_weights = description.get("first_weights")
+        self.names = description.get("names") or self.names
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         """Plain data, which a default `torch.load` accepts.
@@ -208,7 +233,7 @@ def restore_agent(agent: Agent, content: Any) -> None:
     state = {names.get(key, key): value for key, value in _without_root(state).items()}
     copy.deepcopy(agent).load_state_dict(state)  # a trial: torch could fail half way
     agent.load_state_dict(state)
-    _restore_records(agent, description or {})
+    agent.restore_records(description or {})
     agent.set_step_model(step_model)
 
 
@@ -218,10 +243,12 @@ def _step_model_of(content: Any) -> StepModel | None:
     return step_model_in(content) if archive.is_ours(content) else None
 
 
-def _restore_records(agent: Agent, description: Description) -> None:
-    agent.env_record = description.get("environment")
-    agent.inheritance = description.get("inheritance")
-    agent.names = description.get("names") or agent.names
+def _fingerprint(network: nn.Module) -> list[float]:
+    """Exact on every device, and changed by any training."""
+    weights = [weight.detach() for weight in network.parameters()]
+    return [
+        float(weight.abs().max()) for weight in weights if weight.numel() and is_readable(weight)
+    ]
 
 
 def _prepare_load(
@@ -234,7 +261,7 @@ def _prepare_load(
         if isinstance(child, Normalizer):
             check_state(child, state, f"{prefix}{name}.")
     if description:
-        _restore_records(agent, description)
+        agent.restore_records(description)
 
 
 def _require_same_design(agent: Agent, description: Description) -> None:
@@ -285,7 +312,7 @@ def rebuild_agent(description: Description, state: Mapping[str, Tensor]) -> Agen
         agent.load_state_dict(OrderedDict(state), assign=True)
     fix_weights(agent, description["fixed"])
     _warn_about_missing(description["attachments"], agent)
-    _restore_records(agent, description)
+    agent.restore_records(description)
     return agent.train(description["training"])
 
 

@@ -67,10 +67,17 @@ class Encoder(nn.Module):
         images = [(p, leaf) for p, leaf in spec.leaves() if image_channel_dim(leaf) is not None]
         self.image_paths: list[Path] = [path for path, _ in images]
         self.images = nn.ModuleList(ImageEncoder(leaf, normalized) for _, leaf in images)
+        self.take_vectors(spec)
+
+    def take_vectors(self, spec: Spec) -> None:
+        """Makes the part that has no weights."""
         rest = _without_images(spec)
         self.concat = ConcatObs(rest) if rest.leaves() else None
-        self.out_features = IMAGE_FEATURES * len(images)
-        self.out_features += self.concat.out_features if self.concat else 0
+        self.out_features = sum(self.widths().values())
+
+    def widths(self) -> dict[Path, int]:
+        vectors = self.concat.widths() if self.concat else {}
+        return vectors | dict.fromkeys(self.image_paths, IMAGE_FEATURES)
 
     def forward(self, observation: Any) -> Tensor:
         concat = self._modules.get("concat")
@@ -209,10 +216,23 @@ class LayoutEncoder(nn.Module):
 
     def __init__(self, spec: Spec, layout: Layout) -> None:
         super().__init__()
-        entries = [EntryEncoder(reading, reading.leaf(spec)) for reading in layout]
-        self.entries = nn.ModuleList(entries)
+        self.entries, self.paths = nn.ModuleList(), list[Path]()
+        self.take_layout(spec, layout)
+
+    def take_layout(self, spec: Spec, layout: Layout) -> None:
+        """The entries that have weights stay."""
+        pairs = zip(self.paths, self.entries, strict=True)
+        kept = {path: entry for path, entry in pairs if entry.layers is not None}
+        self.entries = nn.ModuleList(
+            kept.get(reading.path) or EntryEncoder(reading, reading.leaf(spec))
+            for reading in layout
+        )
         self.paths = [reading.path for reading in layout]
-        self.out_features = sum(entry.out_features for entry in entries)
+        self.out_features = sum(self.widths().values())
+
+    def widths(self) -> dict[Path, int]:
+        entries: Any = self.entries
+        return {path: entry.out_features for path, entry in zip(self.paths, entries, strict=True)}
 
     def forward(self, observation: Any) -> Tensor:
         pairs = zip(self.paths, self.entries, strict=True)

@@ -83,10 +83,13 @@ class Policy(nn.Module):
     critic: nn.Module
     # A scripted agent only acts. TorchScript follows `forward.__wrapped__` to `_scripted_forward`,
     # so the usual `forward` needs no branch for it.
-    __jit_ignored_attributes__: ClassVar[list[str]] = ["critic", "reward_norm", "value_norm"]
+    __jit_ignored_attributes__: ClassVar[list[str]] = [
+        *("critic", "reward_norm", "value_norm"),
+        *("_step_models", "_names", "_first_weights"),
+    ]
     __jit_unused_properties__: ClassVar[list[str]] = [
         *("obs_spec", "actor_spec", "critic_spec", "action_spec", "env_record", "inheritance"),
-        *("names", "step_model"),
+        *("names", "step_model", "stacked_frames"),
     ]
     # Defaults for agents that release 1 pickled.
     _actor_entries: Entries | None = None
@@ -107,11 +110,27 @@ class Policy(nn.Module):
         self._layout = checked_layout(chosen, self._obs_spec)
         self._largest_raw = chosen.get("clip_observations")
         self.obs_norm = self._new_obs_norm() if chosen["normalize_obs"] else None
-        if self._layout and self._layout[0].frames > 1 and self.obs_norm is not None:
-            self._padding = Padding(self._obs_spec, self._layout)
         self.reward_norm = RewardNorm(arguments["gamma"]) if chosen["normalize_reward"] else None
-        self._actor_entries = self._entries(chosen.get("actor_keys"))
-        self._critic_entries = self._entries(chosen.get("critic_keys"))
+        self._route_entries()
+
+    def _route_entries(self) -> None:
+        self._padding = None
+        if self._layout and self.stacked_frames > 1 and self.obs_norm is not None:
+            self._padding = Padding(self._obs_spec, self._layout)
+        self._actor_entries = self._entries(self._options.get("actor_keys"))
+        self._critic_entries = self._entries(self._options.get("critic_keys"))
+
+    def take_inputs(self, obs_spec: Spec, chosen: dict[str, Any]) -> None:
+        """Internal. Another observation and options. `remap` sees to statistics and weights."""
+        self._obs_spec, self._options = obs_spec, chosen
+        self._layout = checked_layout(chosen, obs_spec)
+        self._route_entries()
+        for role in "actor", "critic":
+            encoder = getattr(getattr(self, role), "encoder", None)
+            if isinstance(encoder, Encoder):
+                encoder.take_vectors(self._spec_of(role))
+            elif isinstance(encoder, LayoutEncoder) and self._layout:
+                encoder.take_layout(obs_spec, self._layout)
 
     def _new_obs_norm(self) -> ObsNorm | None:
         spec = self._obs_spec
@@ -177,6 +196,11 @@ class Policy(nn.Module):
     def action_spec(self) -> Spec:
         """Internal."""
         return self._action_spec
+
+    @property
+    def stacked_frames(self) -> int:
+        """Internal. How many observations an imported agent takes side by side."""
+        return self._layout[0].frames if self._layout else 1
 
     def build_options(self) -> dict[str, Any]:
         """Internal. The constructor's arguments, except spaces, gamma and the user's networks."""

@@ -21,6 +21,7 @@ from torchnorm.envs.names import feature_text
 from torchnorm.kernels.torch_backend import divisor
 from torchnorm.normalizers.base import is_blank
 from torchnorm.normalizers.obs import ObsNorm
+from torchnorm.normalizers.stats import constant_features, resolution
 from torchnorm.spaces import Path, path_text
 
 MIN_SAMPLES = 20
@@ -88,19 +89,6 @@ def _flat(buffer: torch.Tensor) -> np.ndarray:
     return buffer.flatten().cpu().numpy()
 
 
-def _resolution(mean: np.ndarray) -> np.ndarray:
-    return np.asarray(1e-6 * np.maximum(np.abs(mean), 1e-2))
-
-
-def constant_features(norm: ObsNorm) -> np.ndarray:
-    """Whether each feature was constant in training."""
-    mean, var, count = map(_flat, (norm.running_mean, norm.running_var, norm.running_count))
-    # gymnasium's and SB3's prior gives a constant feature a variance of this size.
-    from_prior = 1.01e-4 * (1 + mean**2) / np.maximum(count, 1)
-    only_prior = (var <= from_prior) & (var >= 0.97 * from_prior)
-    return np.asarray((np.sqrt(var) <= _resolution(mean)) | only_prior)
-
-
 def statistics_of(norm: ObsNorm, features: np.ndarray) -> Learned:
     mean, std = _flat(norm.running_mean), np.sqrt(_flat(norm.running_var))
     low, high = _trusted_bounds(norm, mean, std)
@@ -109,7 +97,7 @@ def statistics_of(norm: ObsNorm, features: np.ndarray) -> Learned:
 
 
 def _compare(norm: ObsNorm, x: np.ndarray, label: Label) -> Iterator[Finding | str]:
-    constant = constant_features(norm)
+    constant = _flat(constant_features(norm))
     usable = np.flatnonzero(~constant & ~np.isnan(x).all(0))
     seen, known = Seen(x[:, usable]), statistics_of(norm, usable)
     found = explain(seen, known)
@@ -179,7 +167,7 @@ def _outliers(
     mean, std = _flat(norm.running_mean), np.sqrt(_flat(norm.running_var))
     distance = np.abs(x - mean)
     normalized = distance / _flat(divisor(norm.running_var, norm.settings))
-    has_moved = distance > 100 * np.maximum(_resolution(mean), std)
+    has_moved = distance > 100 * np.maximum(resolution(torch.from_numpy(mean)).numpy(), std)
     if (woken := np.flatnonzero(constant & (has_moved.mean(0) > 0.05))).size:
         largest = min(np.nanmax(normalized[:, woken]), norm.clip or np.inf)
         yield _finding(

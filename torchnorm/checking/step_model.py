@@ -87,6 +87,21 @@ class StepModel(nn.Module):
         if self._max_count is not None:
             self.count.clamp_(max=self._max_count)
 
+    def remap(self, sources: list[int | None]) -> None:
+        """Internal. Takes these features, by their old indices. With a new one, it forgets all."""
+        kept, size = [i for i in sources if i is not None], self.observation_size
+        changes_from = size + self.action_size
+        columns = [*kept, *range(size, changes_from), *(changes_from + i for i in kept)]
+        self.mean, self.covariance = self.mean[columns], self.covariance[columns][:, columns]
+        self.observation_size = len(sources)
+        if len(kept) < len(sources):
+            width = 2 * len(sources) + self.action_size
+            self.mean, self.covariance = (
+                self.mean.new_zeros(width),
+                self.mean.new_zeros(width, width),
+            )
+            self.count.zero_()
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "StepModel":
         def keep_float64(tensor: Tensor) -> Tensor:
             moved = fn(tensor)

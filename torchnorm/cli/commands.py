@@ -11,7 +11,7 @@ from collections.abc import Callable
 import tyro
 
 import torchnorm
-from torchnorm.cli import diagnosing, importing, inspecting, policies, runs
+from torchnorm.cli import diagnosing, importing, inspecting, policies, remapping, runs
 from torchnorm.cli.terminal import say
 from torchnorm.training.algorithms import TRAINERS
 
@@ -23,6 +23,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "diagnose": diagnosing.diagnose,
     "inspect": inspecting.inspect,
     "export": policies.export,
+    "remap": remapping.remap,
     "import": importing.import_file,
     "import-sb3": importing.import_sb3,
 }

@@ -1,7 +1,6 @@
 """The commands that import another library's agent or statistics."""
 
 import inspect
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
@@ -10,7 +9,7 @@ from torch import nn
 
 import torchnorm
 from torchnorm import files, importers
-from torchnorm.cli.terminal import File, say
+from torchnorm.cli.terminal import File, require_free, say
 from torchnorm.files.kinds import Kind, kind_of
 from torchnorm.importers.survey import any_statistics, robot_importer_for
 
@@ -57,7 +56,7 @@ def import_file(
         importer = any_statistics
     if surplus := given.keys() - inspect.signature(importer).parameters.keys():
         raise ValueError(f"--{min(surplus).replace('_', '-')} is not for a file of this kind.")
-    _require_free(out, overwrite)
+    require_free(out, overwrite)
     torchnorm.save(imported := importer(file, **given), out)
     if importer is not any_statistics:
         return say(f"Wrote {out}. Try it with: torchnorm eval {out} --env-id ID")
@@ -83,8 +82,3 @@ def import_sb3(
         channels: Where the environment's images have them. By default as in --stats, or else last.
     """
     import_file(model, out=out, stats=stats, channels=channels, overwrite=overwrite)
-
-
-def _require_free(out: Path, overwrite: bool) -> None:
-    if os.path.exists(out) and not overwrite:
-        raise FileExistsError(f"{out} exists. Choose another file, or pass --overwrite.")

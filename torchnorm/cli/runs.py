@@ -43,12 +43,12 @@ class Run:
 
 
 def train_command(kind: type[Trainer]) -> Callable[..., None]:
-    def train(out: Path, run: Run, hyperparameters: Config, resume: bool = False) -> None:
+    def train(out: Path, run: Run, hyperparameters: Config, *, resume: bool = False) -> None:
         with _placement(run) as where:
             if resume and out.exists():
                 _learn(_requeued(kind, out, hyperparameters, where), run, out)
             else:
-                _learn(kind(out=out, **where, **vars(hyperparameters)), run, out)
+                _learn(kind(out=out, **where, **_not_default(hyperparameters)), run, out)
 
     train.__annotations__["hyperparameters"] = kind.ALGORITHM.CONFIG  # which gives the flags
     together = (
@@ -63,15 +63,20 @@ def train_command(kind: type[Trainer]) -> Callable[..., None]:
     return train
 
 
+def _not_default(config: Config) -> dict[str, Any]:
+    defaults = vars(type(config)())
+    return {name: value for name, value in vars(config).items() if value != defaults[name]}
+
+
 def _requeued(kind: type[Trainer], out: Path, given: Config, where: dict[str, Any]) -> Trainer:
     """The run in `out`, if it is the one that the flags describe."""
     content = archive.read(out)
     saved = content.get("trainer") if archive.is_ours(content) else None
     if saved is None or saved["algorithm"] != kind.ALGORITHM.NAME:
         raise ValueError(f"{out} holds no run of {kind.__name__}. Choose another --out.")
-    defaults, changeable = vars(type(given)()), inspect.signature(training.resume).parameters
+    changeable = inspect.signature(training.resume).parameters
     stored = vars(type(given)(**saved["config"]))
-    changes = {k: v for k, v in vars(given).items() if v not in (defaults[k], stored[k])}
+    changes = {k: v for k, v in _not_default(given).items() if v != stored[k]}
     for name in changes.keys() - changeable:
         raise ValueError(
             f"The run in {out} has {name}={stored[name]!r}, which cannot change to "

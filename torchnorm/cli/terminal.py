@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 import re
 import sys
 from pathlib import Path
@@ -37,3 +38,8 @@ def exit_for(report: Report, strict: bool) -> None:
         sys.exit(FOUND_A_FAULT)
     if strict and report.unchecked:
         sys.exit(LEFT_UNCHECKED)
+
+
+def require_free(out: Path, overwrite: bool) -> None:
+    if os.path.exists(out) and not overwrite:
+        raise FileExistsError(f"{out} exists. Choose another file, or pass --overwrite.")

@@ -169,9 +169,8 @@ class SimulatorLog:
             for key, value in self._steps.pop().items():
                 if isinstance(value, Tensor) and not value.is_complex():
                     tensors[str(key), value.device].append(value.detach().flatten())
-                elif isinstance(value, Real | np.ndarray):
-                    if (numbers := np.asarray(value)).dtype.kind in "fiub":
-                        on_host[str(key)].append(numbers.ravel())
+                elif _is_real(value):
+                    on_host[str(key)].append(np.ravel(value))
         for device in {device for _, device in tensors}:
             joined = {key: torch.cat(part) for (key, at), part in tensors.items() if at == device}
             fetched = torch.cat(list(joined.values())).float().cpu()
@@ -179,3 +178,7 @@ class SimulatorLog:
                 on_host[key].append(part.numpy())
         series = {key: np.concatenate(parts, dtype=float) for key, parts in sorted(on_host.items())}
         return {key: float(np.nanmean(x)) for key, x in series.items() if not np.isnan(x).all()}
+
+
+def _is_real(value: object) -> bool:
+    return isinstance(value, Real | np.ndarray) and np.asarray(value).dtype.kind in "fiub"

@@ -6,13 +6,15 @@ import weakref
 import numpy as np
 from torch import Tensor
 
-from torchnorm.kernels.interface import Buffers
+from torchnorm.kernels.interface import Buffers, Values
 from torchnorm.kernels.memory import check_buffers, check_memory
 from torchnorm.kernels.torch_backend import is_learning
 from torchnorm.kernels.torch_internals import is_readable, is_unwritten
+from torchnorm.normalizers.inputs import is_compiling
 from torchnorm.normalizers.state import decode_setting
 
 MANY_USES = 20_000  # well past a first rollout, which an on-policy agent collects without data
+SHORTEST_EPISODE = 10
 
 
 class WarnedOnce(set[str]):
@@ -147,6 +149,21 @@ class Alerts:
                 )
             self.given.add("blank")  # one look is enough
 
+    def warn_if_an_episode(self, *ends: Values | None) -> None:
+        """For a first step in which the last of many environments ends, and no other."""
+        if is_compiling():
+            return
+        flags = [np.asarray(x).ravel() for x in ends if x is not None and _is_on_host(x)]
+        ended = np.any(flags, axis=0) if flags else np.zeros(0)
+        if len(ended) >= SHORTEST_EPISODE and ended[-1] and ended.sum() == 1:
+            self.given.warn(
+                "episode",
+                f"{self.owner} takes these {len(ended)} rewards for one step of as many "
+                "environments, but they look like an episode. For recorded steps, call "
+                "reset(), and then update_from_trajectory().",
+                stacklevel=6,
+            )
+
     def warn_if_applied_by_wrapper(self) -> None:
         if any(wrapper() for wrapper in self.wrappers):
             self.given.warn(
@@ -162,3 +179,7 @@ class Alerts:
 def _moments(buffers: Buffers) -> list[np.ndarray]:
     names = "running_mean", "running_var", "running_count"
     return [buffers[name].detach().cpu().double().numpy() for name in names]
+
+
+def _is_on_host(values: Values) -> bool:
+    return not isinstance(values, Tensor) or (values.is_cpu and is_readable(values))

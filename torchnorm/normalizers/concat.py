@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from torchnorm.normalizers.inputs import as_tensor
-from torchnorm.spaces import Path, Spec, path_text, paths_under, pick, to_spec
+from torchnorm.spaces import Path, Spec, entry_name, path_text, paths_under, pick, to_spec
 
 _CPU = torch.device("cpu")
 _ONE_HOT = ("Discrete", "MultiDiscrete")
@@ -33,7 +33,6 @@ class ConcatObs(nn.Module):
 
     def __init__(self, shape_or_space: Any, *, order: Iterable[Hashable] | None = None) -> None:
         super().__init__()
-        self.out_features = 0
         self._parts: list[tuple[Path, tuple[int, ...], int, list[tuple[int, int]]]] = []
         for path, leaf in to_spec(shape_or_space).leaves():
             if leaf.kind not in ("Box", "MultiBinary", *_ONE_HOT):
@@ -42,8 +41,7 @@ class ConcatObs(nn.Module):
                 )
             ranges = _value_ranges(leaf) if leaf.kind in _ONE_HOT else []
             self._parts.append((path, leaf.shape, leaf.size, ranges))
-            self.out_features += sum(stop - start for start, stop in ranges) or leaf.size
-        self._is_one_vector = self._parts == [((), (self.out_features,), self.out_features, [])]
+        self._measure()
         if order is not None:
             self._arrange(_ranks_of(order, [path for path, *_ in self._parts]))
 
@@ -72,6 +70,36 @@ class ConcatObs(nn.Module):
             else:
                 columns.append(x.float())
         return torch.cat(columns, -1) if len(columns) > 1 else columns[0]
+
+    def widths(self) -> dict[Path, int]:
+        """Internal. How many columns each entry takes, in the order of the output."""
+        return {
+            path: sum(stop - start for start, stop in ranges) or size
+            for path, _, size, ranges in self._parts
+        }
+
+    def set_entry(self, path: Path, box: Spec | None) -> None:
+        """Internal. Resizes, adds or drops an entry. Under `order`, a new one comes last."""
+        parts = {part[0]: part for part in self._parts}
+        is_new = path not in parts
+        by_rank = sorted(zip(self._ranks or range(len(parts)), parts, strict=True))
+        usual = [known for _, known in by_rank]
+        if box is None:
+            parts.pop(path, None)
+        else:
+            parts[path] = path, box.shape, box.size, []
+        if is_new:
+            usual = sorted([*usual, path], key=lambda known: entry_name(known[0]))
+        usual = [known for known in usual if known in parts]
+        self._parts = [parts[known] for known in usual]
+        if self._ranks is not None:
+            self._ranks = None
+            self._arrange([usual.index(known) for known in parts])
+        self._measure()
+
+    def _measure(self) -> None:
+        self.out_features = sum(self.widths().values())
+        self._is_one_vector = self._parts == [((), (self.out_features,), self.out_features, [])]
 
     def _arrange(self, ranks: list[int]) -> None:
         by_rank = dict(zip(self._ranks or range(len(ranks)), self._parts, strict=True))

@@ -227,6 +227,25 @@ class ObsNorm(RunningMeanStd):
         """Internal. The space of a normalizer without entries."""
         return self._spec
 
+    def resized(self, spec: Spec) -> "ObsNorm":
+        """Internal. Makes a normalizer without entries a blank one for `spec`, and returns it."""
+        self._spec, self._script_shape = spec, list(spec.shape)
+        self._set_shape(spec.shape, None)
+        for name, blank in self.LEARNED.items():
+            self.register_buffer(name, self.settings.new_full(spec.shape, blank))
+        self.reset()
+        return self
+
+    def set_entry(self, key: Hashable, norm: "ObsNorm | None") -> None:
+        """Internal. Adds an entry to a dict's normalizer, or drops one."""
+        entries = {known: self._modules.pop(name) for known, name in self._names.items()}
+        entries[key] = norm
+        keys = {*self._order, key} - ({key} if norm is None else set())
+        self._order = tuple(sorted(keys, key=entry_name))
+        self._names = {k: entry_name(k) for k in self._order if entries.get(k) is not None}
+        for known, name in self._names.items():
+            self.add_module(name, entries[known])
+
     def process(self, x: Any, mask: Any, learn: bool, convert: Callable[[Any, Any], Any]) -> Any:
         """Internal. `observe` without its warnings, giving `convert(result, raw)` per entry.
 

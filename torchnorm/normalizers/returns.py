@@ -9,7 +9,7 @@ from torch import Tensor
 from torchnorm.kernels import interface
 from torchnorm.kernels.memory import check_memory
 from torchnorm.kernels.torch_internals import is_readable
-from torchnorm.normalizers.inputs import as_tensor, read_values
+from torchnorm.normalizers.inputs import as_tensor, read_flags, read_values
 
 OWN_RULE = interface.CLEAR_AFTER_DONE
 GYMNASIUM_RULE = interface.CLEAR_BEFORE_TERMINAL | interface.ADVANCE_WHEN_IDLE
@@ -99,3 +99,22 @@ def _check_ids(ids: list[int], envs: int) -> None:
         raise ValueError(f"env_ids must be from 0 to {envs - 1}, got {min(ids)} to {max(ids)}.")
     if len(set(ids)) < len(ids):
         raise ValueError("env_ids names an environment twice. Each takes one step in a call.")
+
+
+def read_ends(flags: Any, rewards: Tensor, name: str) -> Tensor:
+    """A trajectory's flags. All agents of an environment may share one."""
+    ends = read_values(flags, rewards.device).bool()
+    if ends.ndim and ends.shape == rewards.shape[:-1] and rewards.ndim > 2:
+        ends = ends[..., None].expand_as(rewards)
+    return read_flags(ends, rewards.shape, rewards.device, name).reshape(rewards.shape)
+
+
+def discounted_returns(rewards: Tensor, ended: Tensor, gamma: float) -> Tensor:
+    """`G` after each step, time first. Each pass doubles how many steps back the sums reach."""
+    returns, carried = rewards.clone(), gamma * (~ended).roll(1, 0).double()
+    reach = 1
+    while reach < len(returns):
+        returns[reach:] += carried[reach:] * returns[:-reach]
+        carried[reach:] = carried[reach:] * carried[:-reach]
+        reach *= 2
+    return returns

@@ -14,9 +14,15 @@ from torchnorm.kernels.dispatch import Binder, describe
 from torchnorm.kernels.interface import EMIT, KEEP_ARRAYS, LEARN, WIDE
 from torchnorm.kernels.torch_internals import is_readable
 from torchnorm.normalizers.calls import RewardStep, plan_reward_step, read_step
-from torchnorm.normalizers.inputs import ScriptableInput, is_compiling, read_flags, wrong_shape
-from torchnorm.normalizers.returns import Returns, Subset
-from torchnorm.normalizers.stats import Moments
+from torchnorm.normalizers.inputs import (
+    ScriptableInput,
+    is_compiling,
+    read_flags,
+    read_values,
+    wrong_shape,
+)
+from torchnorm.normalizers.returns import Returns, Subset, discounted_returns, read_ends
+from torchnorm.normalizers.stats import Moments, is_learning
 
 _Arguments = tuple[Any, Any, Any, Any]  # a `RewardStep` as a bare tuple, which is quicker to make
 
@@ -154,6 +160,30 @@ class RewardNorm(Moments):
         self.alerts.warn_if_blank(self.running_count)
         return self._step(EMIT, None, (reward, terminated, truncated, mask))
 
+    def update_from_trajectory(self, reward: Any, terminated: Any, truncated: Any = None) -> None:
+        """Learn from recorded steps, as one batch. The returns start at 0; `returns` is left alone.
+
+        Args:
+            reward: Shaped (steps,) for episodes one after another, or (steps, environments).
+            terminated: Whether the episode has terminated in each step.
+            truncated: Whether it was cut off. That ends an episode too.
+        """
+        rewards, agents = read_values(reward, self.settings.device).detach(), self._agents()
+        if not rewards.ndim or (agents and (rewards.ndim < 2 or rewards.shape[-1] != agents)):
+            wanted = f"(steps, ..., {agents})" if agents else "(steps, ...)"
+            raise wrong_shape(
+                f"A trajectory's rewards have the shape {wanted}, got {{}}.", rewards.shape
+            )
+        ended = read_ends(terminated, rewards, "terminated")
+        if truncated is not None:
+            ended = ended | read_ends(truncated, rewards, "truncated")
+        is_good = rewards.abs() <= self.read_setting("max_abs")
+        returns = discounted_returns(rewards.double().where(is_good, 0), ended, self.gamma)
+        rows = returns.where(is_good, torch.nan).reshape((-1, agents) if agents else -1)
+        if rows.numel():  # as the first rewards of as many environments, which are their returns
+            blank = Returns(rows.new_zeros(rows.numel()))
+            self._step(LEARN, blank, (rows, False, None, None))
+
     def advance(
         self,
         returns: Returns,
@@ -270,11 +300,13 @@ class RewardNorm(Moments):
                 fix = "call reset_returns() first" if self._num_envs is None else "change num_envs="
                 raise wrong_shape(
                     "RewardNorm keeps returns for {} environment(s), got {} reward(s). "
-                    f"If their number has changed, {fix}.",
+                    f"If their number has changed, {fix}. For recorded steps, such as a whole "
+                    "episode, use update_from_trajectory().",
                     size,
                     rewards,
                 )
             self._size_returns(rewards)
+            self.alerts.warn_if_an_episode(step.terminated, step.truncated)
         if self._may_resize:
             self._may_resize = False
         return Returns(self.returns)
@@ -287,8 +319,7 @@ class RewardNorm(Moments):
         return math.prod(sizes) if isinstance(sizes, tuple) else sizes or 0
 
     def _has_stopped_learning(self) -> bool:
-        learning = torch_backend.is_learning(self.running_count, self.settings, self.pause_depth)
-        return is_readable(learning) and not learning
+        return is_readable(learning := is_learning(self)) and not learning
 
     def _size_returns(self, size: int) -> None:
         with torch.inference_mode(False):

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, cast
 import torch
 from torch import Tensor
 
+from torchnorm import options
 from torchnorm.kernels import torch_backend
 from torchnorm.kernels.dispatch import Binder, Binding, describe
 from torchnorm.kernels.interface import EMIT, LEARN, ObservePlan
@@ -65,6 +66,19 @@ class Moments(Normalizer):
                 mine, {name: b.to(mine.settings.device) for name, b in theirs.named_buffers()}
             )
 
+    def limit_count(self, count: float) -> None:
+        """Let all samples so far weigh as `count` at most, so that new ones matter again.
+
+        The mean and the variance stay as they are. With several processes, call it on each of them
+        after `sync`.
+        """
+        count = options.positive("count", count)
+        for norm in normalizers_in(self):
+            assert isinstance(norm, Moments)
+            pixels = norm.sample().rows * norm.sample().inner
+            norm.overwrite_learned({"running_count": norm.running_count.clamp(max=count * pixels)})
+            norm.sync_history.mark()
+
     def _plan(self, work: int, x: Any, mask: Any, out: Any) -> ObservePlan:
         """The function that runs this call. All checks are here, so an error changes nothing."""
         buffers, alerts = self._buffers, self.alerts  # a module's attributes are slow to reach
@@ -122,11 +136,29 @@ def centre_and_divisor(norm: Moments) -> tuple[Tensor, Tensor]:
     return norm.running_mean.clone(), torch_backend.divisor(norm.running_var, norm.settings)
 
 
+def is_learning(norm: Moments) -> Tensor:
+    """False while it is frozen or paused, and once it has reached `until`."""
+    return torch_backend.is_learning(norm.running_count, norm.settings, norm.pause_depth)
+
+
+def resolution(mean: Tensor) -> Tensor:
+    """Changes below this may be float32's rounding."""
+    return 1e-6 * mean.abs().clamp(min=1e-2)
+
+
+def constant_features(norm: Moments) -> Tensor:
+    """Whether each feature has been constant so far."""
+    mean, var = norm.running_mean, norm.running_var
+    # gymnasium's and SB3's prior gives a constant feature a variance of this size.
+    from_prior = 1.01e-4 * (1 + mean**2) / norm.running_count.clamp(min=1)
+    return (var.sqrt() <= resolution(mean)) | ((var <= from_prior) & (var >= 0.97 * from_prior))
+
+
 def absorb_moments(norm: Moments, other: dict[str, Tensor]) -> None:
     """`norm.merge`, from buffers by name."""
     check_buffers(dict(norm.named_buffers(recurse=False)))
     check_buffers(other)
-    learning = torch_backend.is_learning(norm.running_count, norm.settings, norm.pause_depth)
+    learning = is_learning(norm)
     merged = {name: buffer.clone() for name, buffer in learned_buffers(norm).items()}
     own = merged["running_count"], merged["running_mean"], merged["running_var"]
     weight = other["running_count"] * learning
@@ -188,6 +220,13 @@ class RunningMeanStd(Moments):
     def _create_moments(
         self, shape: tuple[int, ...], channel_dim: int | None, **settings: float | None
     ) -> None:
+        statistics_shape = self._set_shape(shape, channel_dim)
+        if channel_dim is not None:  # the count is of pixels, not images
+            settings["until"] = scaled_until(settings["until"], self._inner * self._rows_per_sample)
+        self._create_state(statistics_shape, **settings)
+
+    def _set_shape(self, shape: tuple[int, ...], channel_dim: int | None) -> tuple[int, ...]:
+        """Returns the shape of the statistics."""
         self._shape = shape
         statistics_shape, self._inner, self._rows_per_sample = shape, 1, 1
         if channel_dim is not None:
@@ -202,9 +241,7 @@ class RunningMeanStd(Moments):
             self._rows_per_sample = math.prod(shape[:channel_dim])
         self._channel_dim = channel_dim
         self._binder = Binder(math.prod(statistics_shape), self._inner)
-        if channel_dim is not None:  # the count is of pixels, not images
-            settings["until"] = scaled_until(settings["until"], self._inner * self._rows_per_sample)
-        self._create_state(statistics_shape, **settings)
+        return statistics_shape
 
     def update(self, x: Any, mask: Any = None) -> None:
         """Add `x` to the statistics. It learns in eval mode too, but not when frozen.

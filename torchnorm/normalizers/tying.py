@@ -25,7 +25,7 @@ def tie(online: nn.Module, target: nn.Module) -> None:
             raise TypeError(
                 f"tie() takes two networks that hold normalizers, got {type(network).__name__}."
             )
-    norms = _outermost_normalizers(online)
+    norms = outermost_normalizers(online)
     if not norms:
         raise ValueError(f"The online {type(online).__name__} holds no normalizer to tie.")
     for path, norm in norms.items():
@@ -40,7 +40,7 @@ def tie(online: nn.Module, target: nn.Module) -> None:
         _tie_copy(norms, target)
 
 
-def _outermost_normalizers(network: nn.Module) -> dict[str, Normalizer]:
+def outermost_normalizers(network: nn.Module) -> dict[str, Normalizer]:
     """By path; a shared one appears under each. Those of a dict's entries are not listed."""
     found: dict[str, Normalizer] = {}
     for path, module in network.named_modules(remove_duplicate=False):
@@ -55,7 +55,7 @@ def _describe(norm: Normalizer) -> str:
 
 
 def _tie_copy(norms: dict[str, Normalizer], target: nn.Module) -> None:
-    copies = _outermost_normalizers(target)
+    copies = outermost_normalizers(target)
     if copies.keys() != norms.keys():
         raise ValueError(
             f"The online network has normalizers at {list(norms)}, and the target at "
@@ -96,7 +96,7 @@ def _functional_copies(loss: nn.Module, norms: list[Normalizer]) -> Iterator[_Fu
     for name, params in loss.named_children():
         network = vars(loss).get(name.removeprefix("target_").removesuffix("_params"))
         if isinstance(network, nn.Module) and hasattr(params, "to_module"):
-            for path, norm in _outermost_normalizers(network).items():
+            for path, norm in outermost_normalizers(network).items():
                 if norm in norms:
                     yield _FunctionalCopy(params, path, norm)
 

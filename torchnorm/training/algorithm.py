@@ -21,6 +21,7 @@ from torchnorm.envs.source import Transition
 from torchnorm.normalizers.base import learned_buffers
 from torchnorm.normalizers.returns import Returns
 from torchnorm.normalizers.reward import RewardNorm
+from torchnorm.training.clipping import ClippingWatch
 from torchnorm.training.config import Config
 from torchnorm.training.optim import Adam, allowing_tf32, compiled, learning_rate_on
 from torchnorm.training.ranks import Ranks
@@ -88,13 +89,13 @@ class Algorithm(abc.ABC, Generic[AgentT, ConfigT]):
         self.learning_rate = learning_rate_on(self.device, config.learning_rate)
         step_model = agent.step_model or new_step_model(agent.actor_spec, agent.action_spec)
         agent.set_step_model(step_model and step_model.to(self.device))
+        self.clipping = ClippingWatch(agent, self.device)
         self._has_modes = False
         is_small = self.device.type == "cpu" and config.num_envs < LEAST_ENVS_TO_COMPILE
         self.compiles_steps = config.compile and not is_small
         # The policy's own form of the last action, and the environment's.
         self._chosen: Held[tuple[Tensor, Tensor]] = Held(self.compiles_steps)
-        self._scheduled_rate: float | None = None
-        self._keep_in_place(self.learning_rate, self.rewards.returns.values)
+        self._keep_in_place(self.rewards.returns.values)
 
     @abc.abstractmethod
     def act(self, obs: Any) -> Tensor:
@@ -170,16 +171,17 @@ class Algorithm(abc.ABC, Generic[AgentT, ConfigT]):
         if self._has_modes:
             self.agent.eval()
 
-    def _update_step_model(self, rows: Columns, action: Tensor, is_whole: Tensor) -> None:
-        """From stored `rows`, and their actions as the environments took them."""
+    def _study(self, rows: Columns, action: Tensor, is_whole: Tensor, played: int) -> None:
+        """For a sample of a cycle's `played` steps, with actions as the environments took them."""
+        obs, next_obs = (self.storage.observations(rows, which) for which in ("obs", "next"))
+        self.clipping.look(obs, played)
         if (model := self.agent.step_model) is not None and self.ranks.rank == 0:
-            obs, next_obs = (self.storage.observations(rows, which) for which in ("obs", "next"))
             add_steps(model, self.agent.actor_spec, obs, action, next_obs, is_whole)
 
-    def _adam(self, parameters: Iterable[Tensor], eps: float) -> Adam:
+    def _adam(self, parameters: Iterable[Tensor], eps: float, rate: Tensor) -> Adam:
         uses_backward = not (self.config.compile or self.agent.is_stock())
-        optimizer = Adam(parameters, self.learning_rate, eps, uses_backward)
-        self._keep_in_place(optimizer.state)
+        optimizer = Adam(parameters, rate, eps, uses_backward)
+        self._keep_in_place(optimizer.state, rate)
         return optimizer
 
     def _keep_in_place(self, *trees: Any) -> None:
@@ -187,11 +189,8 @@ class Algorithm(abc.ABC, Generic[AgentT, ConfigT]):
         if self.config.compile:
             mark_static(tensors_in(trees))
 
-    def _schedule(self, progress: float, factor: float = 1.0) -> None:
-        share = max(1 - progress, 0.0) if self.anneals() else 1.0
-        if (rate := self.config.learning_rate * share * factor) != self._scheduled_rate:
-            self.learning_rate.fill_(rate)
-            self._scheduled_rate = rate
+    def _rate_at(self, progress: float) -> float:
+        return self.config.learning_rate * (max(1 - progress, 0.0) if self.anneals() else 1.0)
 
     def _acting(self) -> contextlib.AbstractContextManager[object]:
         # Inference mode is faster, but CUDA graphs cannot share its tensors with training's.

@@ -112,13 +112,17 @@ class Config:
     """Normalize observations by their running mean and standard deviation."""
     normalize_reward: bool = True
     """Divide rewards by the standard deviation of the discounted return."""
+    obs_count_limit: float | None = hyperparameter(None, options.positive)
+    """For a trained agent: let its observation statistics weigh as this many samples at most, so
+    that they follow the new task.
+    """
     actor_keys: tuple[str, ...] | None = hyperparameter(None, OPTIONS["actor_keys"])
     """The entries of a Dict observation that the actor sees; by default all."""
     critic_keys: tuple[str, ...] | None = hyperparameter(None, OPTIONS["critic_keys"])
     """The entries of a Dict observation that the critic sees; by default all."""
-    checkpoint_every: int | None = hyperparameter(None, options.count_or_zero)
-    """Steps between saves; 0 saves only at the start and the end. By default 50,000, or 500 steps
-    of every environment if that is more.
+    checkpoint_every: int = hyperparameter(50_000, options.count_or_zero)
+    """Steps between saves; 0 saves only at the start and the end. With over 100 environments, the
+    default grows to 500 steps of each.
     """
     eval_every: int = hyperparameter(0, options.count_or_zero)
     """Steps between evaluations on a separate environment; 0 for none."""

@@ -1,5 +1,6 @@
 """Continues a run from its file."""
 
+import dataclasses
 import warnings
 from collections.abc import Iterable
 from typing import Any
@@ -115,6 +116,7 @@ def resume(
     }
     config |= {name: value for name, value in changes.items() if value is not None}
     same_file = out is not None and files.resolved(out) == files.resolved(path)
+    count_limit = config.pop("obs_count_limit")  # which was applied at the start of the run
     trainer = kind(
         env_fn=lambda: made.pop() if made else env_fn(),
         eval_env_fn=eval_env_fn,
@@ -128,6 +130,7 @@ def resume(
         distributed=distributed,
         **config,
     )
+    trainer.config = dataclasses.replace(trainer.config, obs_count_limit=count_limit)
     with files.blaming(path):
         reasons = restore_run(trainer, content, trace)
     if same_file and trainer.parts.out is not None:

@@ -27,7 +27,7 @@ from torchnorm.training.callbacks import Callback
 from torchnorm.training.config import Config
 
 _PRIVILEGED = ("critic", "privileged", "privileged_state", "teacher")
-LEAST_PERIOD, LEAST_PERIOD_PER_ENV = 50_000, 500  # steps between saves, by default
+LEAST_PERIOD_PER_ENV = 500  # steps between saves, by default
 EVALUATION_SEED = 1 << 31  # training episodes' seeds are all below it
 
 
@@ -172,13 +172,15 @@ def config_for(agent: Agent, kind: type, config: ConfigT, given: Collection[str]
     return dataclasses.replace(config, **{**defaults, **own})
 
 
-def config_in(envs: Environments, config: ConfigT, processes: int) -> ConfigT:
+def config_in(
+    envs: Environments, config: ConfigT, given: Collection[str], processes: int
+) -> ConfigT:
     """`config` with all that depends on the environments filled in."""
     bootstraps, period = config.bootstrap_terminated, config.checkpoint_every
     if bootstraps is None:
         bootstraps = envs.simulator is not None and envs.simulator.ends_on_success
-    if period is None:
-        period = max(LEAST_PERIOD, LEAST_PERIOD_PER_ENV * envs.num_envs * processes)
+    if "checkpoint_every" not in given:
+        period = max(period, LEAST_PERIOD_PER_ENV * envs.num_envs * processes)
     config = dataclasses.replace(
         config, num_envs=envs.num_envs, bootstrap_terminated=bootstraps, checkpoint_every=period
     )

@@ -138,7 +138,7 @@ class Trainer(Generic[AgentT, ConfigT]):
             self.agent = setup.checked_agent(agent, kind.AGENT, envs)
         names = setup.names_for(self.agent, envs, names)
         config = setup.config_for(self.agent, kind.AGENT, config, hyperparameters)
-        config = setup.config_in(envs, config, ranks.size)
+        config = setup.config_in(envs, config, hyperparameters, ranks.size)
         self._evaluator = Evaluator(eval_env_fn or env_fn, envs.members)
         if config.eval_every and eval_env_fn:
             ranks.on_first(self._evaluator.try_out)
@@ -154,6 +154,8 @@ class Trainer(Generic[AgentT, ConfigT]):
         self.parts = Parts(
             envs, source, algorithm, ranks, randomness, out_file, log_folder, recorder, Counters()
         )
+        if config.obs_count_limit and self.agent.obs_norm is not None:
+            self.agent.obs_norm.limit_count(config.obs_count_limit)
         if self.agent.reward_norm is not None:
             self.agent.reward_norm.gamma = config.gamma
         self.agent.env_record, self.agent.inheritance, self.agent.names = envs.record, None, names
@@ -281,7 +283,7 @@ class Trainer(Generic[AgentT, ConfigT]):
             if metrics:
                 self._notify("on_update", self._read_metrics(metrics))
             self._notify("on_step", step)
-            if self.has_just_passed(config.checkpoint_every or 0):
+            if self.has_just_passed(config.checkpoint_every):
                 self._save_to_out()
         return reason
 
@@ -334,10 +336,14 @@ class Trainer(Generic[AgentT, ConfigT]):
 
     def _read_metrics(self, metrics: dict[str, Tensor]) -> dict[str, float]:
         """Reads them in one transfer, with a check for NaN weights, which discrete actions hide."""
-        tensors = [checkpoint.weights_are_finite(self.agent), *metrics.values()]
-        is_finite, *values = torch.stack([tensor.double() for tensor in tensors]).tolist()
+        clipping = self.parts.algorithm.clipping
+        tensors = [checkpoint.weights_are_finite(self.agent), clipping.worst, *metrics.values()]
+        is_finite, clipped_share, *values = torch.stack(
+            [tensor.double() for tensor in tensors]
+        ).tolist()
         if not is_finite:
             raise RuntimeError(f"The weights hold NaN or infinity. {DIVERGED}")
+        clipping.warn_if(clipped_share)
         (steps, start), now = self._cycle_start, time.perf_counter()
         self._cycle_start = self.steps, now
         self.parts.counters.extend_curve(self.steps)

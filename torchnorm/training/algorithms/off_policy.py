@@ -15,6 +15,7 @@ from torchnorm.agents.off_policy import OffPolicyAgent
 from torchnorm.agents.policy import OPTIONS
 from torchnorm.checking.step_model import ROWS_PER_UPDATE
 from torchnorm.envs.source import Transition
+from torchnorm.normalizers.base import is_blank
 from torchnorm.training.algorithm import Algorithm
 from torchnorm.training.config import Config, hyperparameter
 from torchnorm.training.ranks import Ranks
@@ -22,7 +23,8 @@ from torchnorm.training.storage import Columns, Replay
 
 UPDATES_PER_CYCLE = 100
 MANY_ENVS = 32
-WARM_UPS_PER_HANDOVER = 5  # how long an imported critic keeps a say, in warm-ups
+WARM_UPS_PER_HANDOVER = 5  # how long the critic that an agent came with keeps a say, in warm-ups
+WARM_UPS_PER_RUN = 8  # at least, so that a short run has time left to learn
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,10 +40,10 @@ class OffPolicyConfig(Config):
     learning_starts: int = hyperparameter(100, options.count_or_zero)
     """How many steps are played with random actions before the first gradient step."""
     refill_steps: int = hyperparameter(10_000, options.count_or_zero)
-    """Steps that an imported agent, or a run without its buffer, plays before it learns again.
-
-    An imported agent's learning rate then rises from 0 over as many gradient steps. Over five times
-    as many, its actor goes over from following the imported critic to following the trained one.
+    """Steps that a trained agent, or a run without its buffer, plays before it learns again."""
+    gentle_start: bool | None = hyperparameter(None, options.flag)
+    """Start with the agent's own actions and refill_steps, and then ease into learning. By default
+    an agent does so if it was trained, cloned or imported.
     """
     batch_size: int = hyperparameter(256, options.count)
     """Transitions per gradient step."""
@@ -80,6 +82,12 @@ class Batch(NamedTuple):
     discount: Tensor  # 0 where the episode terminated
 
 
+def _is_trained(agent: OffPolicyAgent) -> bool:
+    """Other first weights alone do not count, since they may be another initialization."""
+    has_data = agent.obs_norm is None or not is_blank(agent.obs_norm)
+    return agent.inheritance is not None or (has_data and agent.has_learned("actor"))
+
+
 class OffPolicy(Algorithm[AgentT, ConfigT]):
     """Actions lie between -1 and 1 here. Replay holds raw values, normalized when sampled."""
 
@@ -87,6 +95,7 @@ class OffPolicy(Algorithm[AgentT, ConfigT]):
     TARGETS: ClassVar[tuple[str, ...]] = ("critic",)
     NOISES: ClassVar[int]
     _COUNTERS = ("random_steps", "waiting_steps", "unlearned_steps", "updates", "warm_up")
+    _NEWER_COUNTERS = ("actor_waits",)
     storage: Replay
 
     def __init__(
@@ -110,23 +119,25 @@ class OffPolicy(Algorithm[AgentT, ConfigT]):
         self._trained_weights = [weight for network in trained for weight in network.parameters()]
         trained_buffers = [buffer for network in trained for buffer in network.buffers()]
         self._buffer_pairs = list(zip(self.targets.buffers(), trained_buffers, strict=True))
+        self._actor_rate = self.learning_rate.clone()
+        self._rates: tuple[float, float] | None = None  # the critic's and the actor's, as last set
         self.optimizers = {
-            "policy": self._adam(self._policy_parameters(), eps=1e-8),
-            "critic": self._adam(agent.critic.parameters(), eps=1e-8),
+            "policy": self._adam(self._policy_parameters(), 1e-8, self._actor_rate),
+            "critic": self._adam(agent.critic.parameters(), 1e-8, self.learning_rate),
         }
-        self.counts = dict.fromkeys(self._COUNTERS, 0)
+        self.counts = dict.fromkeys(self._COUNTERS + self._NEWER_COUNTERS, 0)
         self.counts["random_steps"] = config.learning_starts
         self.counts["waiting_steps"] = config.learning_starts
         self._policy = self.for_steps(self._act_by_policy)
         self._next_gradient_step = self._compiled(self._gradient_step)
-        self._imported_critic: nn.Module | None = None
-        self._imported_share = torch.zeros((), device=self.device)
+        self._first_critic: nn.Module | None = None
+        self._first_critics_share = torch.zeros((), device=self.device)
         self._acting_noise = self._empty_actions(config.num_envs).zero_()
         self._choose(self._acting_noise)
         self._draws = torch.empty(0), torch.empty(0)
-        self._keep_in_place(self.storage.tensors(), self._imported_share, self._acting_noise)
-        if agent.inheritance is not None:
-            self._inherit(agent.inheritance)
+        self._keep_in_place(self.storage.tensors(), self._first_critics_share, self._acting_noise)
+        if _is_trained(agent) if config.gentle_start is None else config.gentle_start:
+            self._start_gently(agent.inheritance or {})
 
     @abc.abstractmethod
     def _explore(self, obs: Any, noise: Tensor) -> Tensor: ...
@@ -153,37 +164,49 @@ class OffPolicy(Algorithm[AgentT, ConfigT]):
     def _policy_parameters(self) -> list[Tensor]:
         return list(self.agent.actor.parameters())
 
-    def _inherit(self, found: dict[str, Any]) -> None:
+    def _start_gently(self, found: dict[str, Any]) -> None:
         if "targets" in found:
             self.targets.load_state_dict(found["targets"])
         self.counts["random_steps"] = 0
         # Adam starts without its averages, and on few transitions, where full steps undo a policy.
-        self.counts["warm_up"] = self._refill(self.config.refill_steps)
-        self._imported_critic = self._copy_of_critic()
+        steps, longest = self.config.refill_steps, self.config.total_timesteps // WARM_UPS_PER_RUN
+        is_imported = self.agent.inheritance is not None
+        self.counts["warm_up"] = self._refill(steps if is_imported else min(steps, longest))
+        if self.agent.has_learned("critic"):
+            self._first_critic = self._copy_of_critic()
+        else:  # a cloned actor, which a new critic could only mislead
+            self.counts["actor_waits"] = self.counts["warm_up"]
 
     def _copy_of_critic(self) -> nn.Module:
         return copy.deepcopy(self.agent.critic).requires_grad_(False).eval()
 
     def _action_value(self, obs: Inputs, action: Tensor) -> Tensor:
-        """What the actor tries to raise, by the trained critic and, for a while, the imported one.
+        """What the actor tries to raise, by the critic and, for a while, the one it came with.
 
         A good policy's transitions hold few failures. A critic that learns from them alone soon
-        forgets which actions fail, and leads the actor there. The imported critic still knows.
+        forgets which actions fail, and leads the actor there. The first critic still knows.
         """
         value = self._value_for_actor(self.agent.critic(obs.critic, action))
-        if self._imported_critic is None:
+        if self._first_critic is None:
             return value
-        imported = self._value_for_actor(self._imported_critic(obs.critic, action))
-        return value + self._imported_share * (imported - value)
+        first = self._value_for_actor(self._first_critic(obs.critic, action))
+        return value + self._first_critics_share * (first - value)
 
     def _ease_in(self, progress: float) -> None:
-        """The schedules, with those of an imported agent's first gradient steps."""
+        """The schedules, with those of a gentle start."""
         updates, warm_up = self.counts["updates"], self.counts["warm_up"]
-        self._schedule(progress, (updates + 1) / warm_up if updates < warm_up else 1.0)
+        waits, steps = self.counts["actor_waits"], max(warm_up, 1)
+        critic_share = 1.0 if waits else min((updates + 1) / steps, 1.0)
+        actor_share = min(max(updates + 1 - waits, 0) / steps, 1.0)
+        rate = self._rate_at(progress)
+        if (rates := (rate * critic_share, rate * actor_share)) != self._rates:
+            self.learning_rate.fill_(rates[0])
+            self._actor_rate.fill_(rates[1])
+            self._rates = rates
         if updates < (handover := WARM_UPS_PER_HANDOVER * warm_up):
-            self._imported_share.fill_(1 - updates / handover)
+            self._first_critics_share.fill_(1 - updates / handover)
         else:
-            self._imported_critic = None
+            self._first_critic = None
 
     def _refill(self, steps: int) -> int:
         """A trained agent would lose much by learning from few transitions, or random ones."""
@@ -260,7 +283,7 @@ class OffPolicy(Algorithm[AgentT, ConfigT]):
         played = UPDATES_PER_CYCLE * self.config.num_envs
         rows, exists = self.storage.newest(min(played, ROWS_PER_UPDATE))
         action = self.agent.actions.to_bounds(rows["action"])
-        self._update_step_model(rows, action, exists & ~rows["terminated"])
+        self._study(rows, action, exists & ~rows["terminated"], played)
         return {**metrics, "charts/learning_rate": self.learning_rate}
 
     def _draw_anew(self) -> tuple[Tensor, Tensor]:
@@ -272,7 +295,9 @@ class OffPolicy(Algorithm[AgentT, ConfigT]):
             self._keep_in_place(self._draws)
         rows, noise = self._draws
         rows.random_(1 << 62, generator=self.generator)
-        noise.normal_(generator=self.generator)
+        # A CPU draws in blocks of 16. Saved runs go on with the numbers that each table alone gets.
+        for part in noise if noise.is_cpu and noise[0].numel() % 16 else [noise]:
+            part.normal_(generator=self.generator)
         return rows, noise
 
     def _gradient_step(self, draws: Tensor, noise: Tensor, moves_actor: bool) -> dict[str, Tensor]:
@@ -311,7 +336,7 @@ class OffPolicy(Algorithm[AgentT, ConfigT]):
         return self._refill(min(steps, self.config.refill_steps))
 
     def state_dict(self) -> dict[str, Any]:
-        imported = self._imported_critic
+        imported = self._first_critic
         return {
             **self.counts,
             "optimizers": {name: optimizer.state for name, optimizer in self.optimizers.items()},
@@ -321,10 +346,11 @@ class OffPolicy(Algorithm[AgentT, ConfigT]):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.counts = {name: max(state[name], 0) for name in self._COUNTERS}
+        self.counts |= {name: max(state.get(name, 0), 0) for name in self._NEWER_COUNTERS}
         for name, optimizer in self.optimizers.items():
             optimizer.load_state(state["optimizers"][name])
         self.targets.load_state_dict(state["targets"])
-        self._imported_critic = None
+        self._first_critic = None
         if (imported := state.get("imported_critic")) is not None:
-            self._imported_critic = self._copy_of_critic()
-            self._imported_critic.load_state_dict(imported)
+            self._first_critic = self._copy_of_critic()
+            self._first_critic.load_state_dict(imported)

@@ -18,7 +18,7 @@ from torchnorm.agents.networks import call
 from torchnorm.agents.policy import OPTIONS
 from torchnorm.checking.step_model import ROWS_PER_UPDATE
 from torchnorm.envs.source import Transition
-from torchnorm.normalizers.base import is_blank
+from torchnorm.normalizers.base import has_blank_features, is_blank
 from torchnorm.training.algorithm import Algorithm
 from torchnorm.training.config import Config, hyperparameter
 from torchnorm.training.minibatches import Deal, Minibatch, Samples, deal, minibatch
@@ -26,6 +26,7 @@ from torchnorm.training.optim import LEAST_ROWS, LargeBatches
 from torchnorm.training.ranks import Ranks
 from torchnorm.training.storage import Rollout
 from torchnorm.training.trainer import Trainer
+from torchnorm.tuning.keeping import inputs_to_keep, rescaling
 
 ADAPTIVE_FACTOR, SLOWEST, FASTEST = 1.5, 1e-5, 1e-2
 PIECE = 2048  # rows
@@ -55,6 +56,10 @@ class PPOConfig(Config):
     """End an update early once the KL divergence passes 1.5 times this, as in SB3."""
     normalize_value: bool = False
     """Train the critic on normalized returns."""
+    keep_outputs: bool = False
+    """For a trained agent: rescale its first layers whenever its observation statistics move, so
+    that only gradient steps change the policy.
+    """
     num_steps: int = hyperparameter(2048, options.count)
     """Steps per environment in a rollout, after which the agent is updated."""
     num_minibatches: int = hyperparameter(32, options.count)
@@ -91,7 +96,7 @@ class PPOAlgorithm(Algorithm[PPOAgent, PPOConfig]):
     ) -> None:
         super().__init__(agent, config, ranks, generator)
         head, envs = self.agent.actions, self.config.num_envs
-        self.optimizer = self._adam(self.agent.parameters(), eps=1e-5)
+        self.optimizer = self._adam(self.agent.parameters(), 1e-5, self.learning_rate)
         self._noise = self.optimizer.parameters[0].new_zeros(envs, head.size)
         with torch.no_grad():
             sample, _ = self._chosen.set((head.mode(self._noise), head(head.mode(self._noise))))
@@ -99,6 +104,7 @@ class PPOAlgorithm(Algorithm[PPOAgent, PPOConfig]):
         if averages := (agent.inheritance or {}).get("adam"):
             names = enumerate(uncompiled_key(name) for name, _ in agent.named_parameters())
             self.optimizer.load_state({i: averages[name] for i, name in names if name in averages})
+        self._kept = inputs_to_keep(agent, None) if config.keep_outputs else None
         self._samples: Held[Samples] = Held(config.compile)
         self._dealt: Held[Deal] = Held(config.compile)
         self._turn = torch.zeros(1, dtype=torch.int64, device=self.device)
@@ -141,10 +147,10 @@ class PPOAlgorithm(Algorithm[PPOAgent, PPOConfig]):
         agent, rollout = self.agent, self.storage.data()
         self.storage.clear()
         if self.config.adaptive_kl is None:
-            self._schedule(progress)
+            self.learning_rate.fill_(self._rate_at(progress))
         raw_obs = self.storage.observations(rollout, "obs")
         # Statistics without data only clip, which can leave the networks nothing to learn from.
-        learns_first = agent.obs_norm is not None and is_blank(agent.obs_norm)
+        learns_first = agent.obs_norm is not None and has_blank_features(agent.obs_norm)
         if learns_first:
             self._update_statistics(raw_obs, rollout["valid"])
         rows = len(rollout) // self.config.num_minibatches
@@ -158,14 +164,17 @@ class PPOAlgorithm(Algorithm[PPOAgent, PPOConfig]):
             self._update_statistics(raw_obs, rollout["valid"])
         every = -(-len(rollout) // ROWS_PER_UPDATE) | 1  # odd, to reach all of 2**n environments
         some = {name: column[::every] for name, column in rollout.items()}
-        self._update_step_model(some, agent.actions(some["action"]), ~some["ended"])
+        self._study(some, agent.actions(some["action"]), ~some["ended"], len(rollout))
         self.ranks.share_buffers(agent)
         return {**metrics, "charts/learning_rate": self.learning_rate}
 
     def _update_statistics(self, raw_obs: Any, valid: Tensor) -> None:
-        if self.agent.obs_norm is not None:
-            self.agent.obs_norm.update(self.agent.clipped(raw_obs), valid)
-        self.ranks.sync(self.agent)
+        norm = self.agent.obs_norm
+        is_kept = self._kept is not None and norm is not None and not is_blank(norm)
+        with rescaling(self._kept) if self._kept and is_kept else nullcontext():
+            if norm is not None:
+                norm.update(self.agent.clipped(raw_obs), valid)
+            self.ranks.sync(self.agent)
 
     def _prepare_samples(
         self, rollout: TensorDict, actor_input: Any, critic_input: Any

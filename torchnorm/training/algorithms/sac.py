@@ -15,13 +15,17 @@ from torchnorm.training.algorithms.off_policy import Batch, Inputs, OffPolicy, O
 from torchnorm.training.config import hyperparameter
 from torchnorm.training.trainer import Trainer
 
+GENTLE_TEMPERATURE = 0.01  # at 1, the entropy bonus would undo a trained policy
+
 
 @dataclasses.dataclass(frozen=True)
 class SACConfig(OffPolicyConfig):
     ent_coef: float | Literal["auto"] = hyperparameter(
         "auto", options.or_word("auto", options.at_least_zero)
     )
-    """The temperature: the weight of the entropy bonus. auto learns it, starting from 1."""
+    """The temperature: the weight of the entropy bonus. auto learns it, starting from 1, or
+    from 0.01 in a gentle start.
+    """
     target_entropy: float | Literal["auto"] = hyperparameter(
         "auto", options.or_word("auto", options.number)
     )
@@ -45,10 +49,10 @@ class SoftActorCritic(OffPolicy[AgentT, ConfigT]):
         self._keep_in_place(self.log_alpha)
         return [*super()._policy_parameters(), self.log_alpha]
 
-    def _inherit(self, found: dict[str, Any]) -> None:
-        super()._inherit(found)
-        if "log_alpha" in found and self.log_alpha.requires_grad:
-            self.log_alpha.detach().fill_(found["log_alpha"])
+    def _start_gently(self, found: dict[str, Any]) -> None:
+        super()._start_gently(found)
+        if self.log_alpha.requires_grad:
+            self.log_alpha.detach().fill_(found.get("log_alpha", math.log(GENTLE_TEMPERATURE)))
 
     def _explore(self, obs: Any, noise: Tensor) -> Tensor:
         return self.agent.squashed_sample(self.agent.actor_output(obs), noise)[0]

@@ -1,0 +1,65 @@
+"""Notices a feature that is mostly clipped, under statistics that can no longer follow it."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchnorm.agents.base import Agent
+from torchnorm.checking.findings import listing
+from torchnorm.envs.names import feature_names, feature_text
+from torchnorm.kernels.torch_backend import limit
+from torchnorm.normalizers.stats import centre_and_divisor, is_learning
+from torchnorm.spaces import path_text, pick
+
+MOSTLY = 0.5
+WINDOW = 2000  # rows; fewer may be one odd episode
+INERT = 200  # statistics of this many windows or cycles hardly move any more
+
+
+class ClippingWatch:
+    """It works on the device. The loop reads `worst` along with a cycle's metrics."""
+
+    def __init__(self, agent: Agent, device: torch.device) -> None:
+        leaves = [] if agent.obs_norm is None else agent.obs_norm.leaves()
+        self._agent = agent
+        self._norms = {path: norm for path, norm in leaves if len(norm.sample().shape) == 1}
+        self._shares = {p: torch.zeros_like(norm.running_mean) for p, norm in self._norms.items()}
+        self.worst = torch.zeros((), device=device)
+
+    def look(self, obs: Any, steps_per_cycle: int) -> None:
+        """`obs` is a sample of one cycle's raw observations."""
+        weight = min(steps_per_cycle / WINDOW, 1.0)
+        for path, norm in self._norms.items():
+            centre, divisor = centre_and_divisor(norm)
+            scores = (pick(obs, path) - centre) / divisor
+            is_clipped = scores.abs() > limit(scores, norm.settings).abs()
+            is_inert = norm.running_count > INERT * max(steps_per_cycle, WINDOW)
+            is_stuck = is_clipped & (is_inert | ~is_learning(norm))
+            self._shares[path].lerp_(is_stuck.double().mean(0), weight)
+        if self._shares:
+            self.worst = torch.cat(list(self._shares.values())).max()
+
+    def warn_if(self, worst: float) -> None:
+        """Once in a run."""
+        if worst <= MOSTLY:
+            return
+        shares, self._norms, self._shares = self._shares, {}, {}
+        self.worst = torch.zeros_like(self.worst)
+        for path, share in shares.items():
+            if features := _where(share > MOSTLY):
+                names = feature_names(self._agent.names, path)
+                warnings.warn(
+                    f"In observation{path_text(path)}, feature "
+                    f"{listing([feature_text(i, names) for i in features])} is mostly clipped, so "
+                    "the networks cannot see it, and the statistics are frozen or have seen too "
+                    "much to follow. Inside `with torchnorm.keeping_outputs(agent):`, call "
+                    "agent.obs_norm.unfreeze(), limit_count(1e4), and update() with new "
+                    "observations. Then train again.",
+                    stacklevel=5,
+                )
+
+
+def _where(flags: Tensor) -> list[int]:
+    return flags.nonzero().flatten().tolist()

@@ -1,0 +1,308 @@
+"""Finds the linear layers that read a module's normalized observations, and their columns."""
+
+import collections
+import copy
+import dataclasses
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchnorm._compat.torch_internals import uncompiled, uncompiled_key
+from torchnorm.agents.base import Agent
+from torchnorm.agents.encoders import Encoder, LayoutEncoder
+from torchnorm.agents.networks import Network
+from torchnorm.agents.off_policy import TwinCritic
+from torchnorm.envs.names import feature_names
+from torchnorm.normalizers.concat import ConcatObs
+from torchnorm.normalizers.obs import ObsNorm
+from torchnorm.normalizers.tying import outermost_normalizers
+from torchnorm.spaces import Path, Spec, path_text, paths_under, pick
+
+Layer = nn.Module | str
+Layers = Layer | Iterable[Layer] | Mapping[Any, int] | None
+Joiner = ConcatObs | Encoder | LayoutEncoder
+Leaves = dict[Path, Spec]
+_KEEP_COLUMNS = nn.Identity, nn.Flatten, nn.Dropout
+
+
+@dataclasses.dataclass(frozen=True)
+class Reader:
+    name: str
+    layer: nn.Linear
+    joiner: Joiner | Path  # what lays the entries side by side, or the one entry that it reads
+    start: int = 0
+
+    def columns(self, leaves: Leaves) -> dict[Path, range]:
+        """Where each entry is in the layer's input."""
+        if isinstance(self.joiner, tuple):
+            widths = {self.joiner: leaves[self.joiner].size}
+        else:
+            widths = self.joiner.widths()
+        columns, start = {}, self.start
+        for path, width in widths.items():
+            columns[path], start = range(start, start + width), start + width
+        return columns
+
+
+@dataclasses.dataclass(frozen=True)
+class Inputs:
+    """How observations enter a module."""
+
+    module: nn.Module
+    norm: ObsNorm | None
+    readers: list[Reader]
+
+    @property
+    def leaves(self) -> Leaves:
+        return _leaves(self.module, self.norm)
+
+    @property
+    def leaf_norms(self) -> dict[Path, ObsNorm]:
+        return {} if self.norm is None else dict(self.norm.leaves())
+
+    def names_at(self, path: Path) -> list[str] | None:
+        return feature_names(self.module.names, path) if isinstance(self.module, Agent) else None
+
+    def require_vector(self, path: Path) -> None:
+        leaf, norm = self.leaves[path], self.leaf_norms.get(path)
+        if len(leaf.shape) > 2 or (norm is not None and norm.running_mean.shape != leaf.shape):
+            raise ValueError(
+                f"observation{path_text(path)} is an image, of shape {leaf.shape}. Only features "
+                "that a linear layer reads can be changed."
+            )
+
+    def forget_what_is_stale(self) -> None:
+        """What an importer found for the layers' old weights. A trainer starts these anew."""
+        if isinstance(agent := self.module, Agent) and (found := agent.inheritance):
+            changed = {uncompiled_key(f"{reader.name}.weight") for reader in self.readers}
+            averages = {k: v for k, v in found.get("adam", {}).items() if k not in changed}
+            kept = {name: value for name, value in found.items() if name != "targets"}
+            agent.inheritance = {**kept, "adam": averages}
+
+
+def inputs_of(module: nn.Module, layers: Layers, key: Hashable = None) -> Inputs:
+    """`key` is the entry that named layers read, if no `ConcatObs` joins the entries."""
+    if not isinstance(module := uncompiled(module), nn.Module):
+        raise TypeError(f"Expected an agent or an nn.Module, got {type(module).__name__}.")
+    norm = module.obs_norm if isinstance(module, Agent) else _only_normalizer(module)
+    leaves, names = _leaves(module, norm), {layer: n for n, layer in module.named_modules()}
+    if isinstance(module, Agent):
+        found = _agents_readers(module, names)
+    else:
+        found = _readers_in_sequences(norm, leaves, names)
+    readers, unknown = {}, []
+    for one in found:
+        if isinstance(one, Reader):
+            readers[one.layer] = one
+        else:
+            unknown.append(one)
+    for layer, start in _named(module, layers, names).items():
+        if layer not in readers:
+            joiner = _joiner_near(module, names[layer], leaves, key)
+            readers[layer] = _checked_reader(names, layer, joiner, leaves, start)
+    for holder in unknown if readers else [module]:
+        if not any(layer in readers for layer in holder.modules()):
+            raise ValueError(
+                f"Cannot tell which layers of {names[holder] or type(holder).__name__} read the "
+                "normalized observation. Name those nn.Linear layers with layers=."
+            )
+    inputs = Inputs(module, norm, list(readers.values()))
+    _require_plain_layers(inputs)
+    if not (isinstance(module, Agent) and module.is_stock()):
+        _compare_with_a_call(inputs)
+    return inputs
+
+
+def _leaves(module: nn.Module, norm: ObsNorm | None) -> Leaves:
+    if isinstance(module, Agent):
+        return dict(module.obs_spec.leaves())
+    assert norm is not None
+    return {path: leaf.leaf_spec() for path, leaf in norm.leaves()}
+
+
+def _only_normalizer(module: nn.Module) -> ObsNorm:
+    for name, part in module.named_modules():
+        if isinstance(part, Agent):
+            raise ValueError(f"The module holds an agent, as {name!r}. Pass the agent itself.")
+    found = outermost_normalizers(module).items()
+    norms = {norm: name for name, norm in found if isinstance(norm, ObsNorm)}
+    if len(norms) != 1 or module in norms:
+        raise ValueError(
+            f"Expected a module with one ObsNorm and the layers that read it, but this "
+            f"{type(module).__name__} holds {[n for n in norms.values() if n] or 'none'}. "
+            "Pass each part that has a normalizer of its own by itself."
+        )
+    return next(iter(norms))
+
+
+def _agents_readers(agent: Agent, names: dict[nn.Module, str]) -> Iterator[Reader | nn.Module]:
+    """Yields readers, and networks whose readers must be named. So does the next function."""
+    for network in map(uncompiled, (agent.actor, agent.critic)):
+        if not isinstance(network, Network | TwinCritic):
+            yield network
+            continue
+        heads: Any = network.heads if isinstance(network, TwinCritic) else [network.layers]
+        for first in (head[0] for head in heads):
+            is_known = isinstance(first, nn.Linear) and isinstance(network.encoder, Joiner)
+            yield Reader(names[first], first, network.encoder) if is_known else network  # type: ignore[arg-type]
+
+
+def _readers_in_sequences(
+    norm: ObsNorm | None, leaves: Leaves, names: dict[nn.Module, str]
+) -> Iterator[Reader | nn.Module]:
+    for sequence in (part for part in names if isinstance(part, nn.Sequential)):
+        steps = _steps_of(sequence)
+        if norm not in steps or not (after := steps[steps.index(norm) + 1 :]):
+            continue
+        joiner: Joiner | Path = after.pop(0) if isinstance(after[0], ConcatObs) else ()
+        if after and isinstance(after[0], nn.Linear) and (joiner != () or () in leaves):
+            yield _checked_reader(names, after[0], joiner, leaves, None)
+        elif after:
+            yield sequence
+
+
+def _steps_of(module: nn.Module) -> list[Any]:
+    """What a sequence calls in turn, without the layers that leave each column where it is."""
+    if isinstance(module, nn.Sequential):
+        return [step for part in module for step in _steps_of(part)]
+    return [] if isinstance(module, _KEEP_COLUMNS) else [module]
+
+
+def _named(
+    module: nn.Module, layers: Layers, names: dict[nn.Module, str]
+) -> dict[nn.Linear, int | None]:
+    """Each layer, with its first column of observations if that was given."""
+    if isinstance(layers, str | nn.Module) and not isinstance(layers, nn.ModuleList):
+        layers = [layers]
+    starts: Mapping[Any, Any] = (
+        layers if isinstance(layers, Mapping) else dict.fromkeys(layers or ())
+    )
+    by_name, named = dict(module.named_modules(remove_duplicate=False)), {}
+    for given, start in starts.items():
+        layer = by_name.get(given) if isinstance(given, str) else given
+        if layer not in names or not isinstance(layer, nn.Linear):
+            linears = [name for part, name in names.items() if isinstance(part, nn.Linear)]
+            raise ValueError(f"layers= has {given!r}, which is none of its nn.Linears: {linears}.")
+        named[layer] = start
+    return named
+
+
+def _joiner_near(module: nn.Module, name: str, leaves: Leaves, key: Hashable) -> Joiner | Path:
+    if () in leaves:
+        return ()
+    built_in = {
+        part
+        for encoder in module.modules()
+        if isinstance(encoder, Encoder | LayoutEncoder)
+        for part in encoder.modules()
+    }
+    joiners: list[ConcatObs] = []
+    while name and not joiners:
+        name = name.rpartition(".")[0]
+        parts = module.get_submodule(name).modules()
+        joiners = [part for part in parts if isinstance(part, ConcatObs) and part not in built_in]
+    if len(joiners) == 1:
+        return joiners[0]
+    paths = list(leaves) if key is None else paths_under(key, list(leaves))
+    if not joiners and len(paths) == 1:
+        return paths[0]
+    raise ValueError(
+        "Cannot tell where the observation's entries are in the named layers' input. Join them "
+        "with one ConcatObs, or pass key= for layers that read a single entry."
+    )
+
+
+def _checked_reader(
+    names: dict[nn.Module, str],
+    layer: nn.Linear,
+    joiner: Joiner | Path,
+    leaves: Leaves,
+    start: int | None,
+) -> Reader:
+    reader = Reader(names[layer], layer, joiner, start or 0)
+    width = sum(map(len, reader.columns(leaves).values()))
+    spare = layer.in_features - width
+    if not (spare == 0 if start is None else 0 <= start <= spare):
+        raise ValueError(
+            f"The layer {reader.name!r} has {layer.in_features} inputs, and the normalizer gives "
+            f"{width}. If it also reads something else, such as actions, say at which column the "
+            f"observation starts: layers={{{reader.name!r}: 0}}."
+        )
+    for steps in (_steps_of(part) for part in names if isinstance(part, nn.Sequential)):
+        before = steps[: steps.index(layer)] if layer in steps else []
+        if before and not isinstance(before[-1], ObsNorm | ConcatObs):
+            raise ValueError(
+                f"The layer {reader.name!r} does not read the normalizer, but a "
+                f"{type(before[-1]).__name__}."
+            )
+    return reader
+
+
+def _require_plain_layers(inputs: Inputs) -> None:
+    layers = (part for part in inputs.module.modules() if isinstance(part, nn.Linear))
+    uses = collections.Counter(id(p) for layer in layers for p in layer.parameters(recurse=False))
+    for reader in inputs.readers:
+        weight, bias = reader.layer.weight, reader.layer.bias
+        if bias is None:
+            flaw = "has no bias, which must take up a change of the mean"
+        elif not (type(weight) is type(bias) is nn.Parameter):
+            flaw = "has a parametrization, such as weight or spectral norm. Remove that first"
+        elif uses[id(weight)] > 1:
+            flaw = "shares its weight with another layer"
+        else:
+            continue
+        raise ValueError(f"The layer {reader.name!r} {flaw}.")
+
+
+def _compare_with_a_call(inputs: Inputs) -> None:
+    """Refuses if calling the module shows that other layers read the normalizer."""
+    if (traced := _traced_call(inputs)) is None:
+        return
+    normalized, seen = traced
+    readers = {reader.name: reader for reader in inputs.readers}
+    for name, x in seen.items():
+        columns = readers[name].columns(inputs.leaves) if name in readers else {}
+        for path, values in normalized.items():
+            places = _places_of(values, x)
+            if path in columns and columns[path].start not in places:
+                raise ValueError(f"The layer {name!r} does not read the normalizer's output there.")
+            if places and name not in readers:
+                raise ValueError(f"The layer {name!r} reads the normalizer too. Add it to layers=.")
+
+
+def _traced_call(inputs: Inputs) -> tuple[dict[Path, Tensor], dict[str, Tensor]] | None:
+    """Each vector entry, normalized, and each layer's input. None if `module(obs)` is no call."""
+    if inputs.norm is None:
+        return None
+    seen: dict[str, Tensor] = {}
+    device = inputs.readers[0].layer.weight.device
+    with torch.random.fork_rng([device] * (device.type == "cuda")), torch.no_grad():
+        try:
+            module, norm = copy.deepcopy((inputs.module, inputs.norm))
+            for name, layer in module.eval().named_modules():
+                if isinstance(layer, nn.Linear):
+                    layer.register_forward_pre_hook(lambda _, x, n=name: seen.update({n: x[0]}))
+            obs = norm.inverse(_noise_for(norm))
+            normalized = norm(obs)
+            module(obs)
+        except Exception:  # many modules have no forward, or one with more arguments
+            return None
+    vectors = (path for path, leaf in norm.leaves() if len(leaf.sample().shape) < 3)
+    return {path: pick(normalized, path).reshape(2, -1) for path in vectors}, seen
+
+
+def _noise_for(norm: ObsNorm) -> Any:
+    if keys := norm.entry_keys():
+        return {key: _noise_for(norm[key]) for key in keys}
+    return torch.rand(2, *norm.sample().shape) - 0.5
+
+
+def _places_of(values: Tensor, x: Tensor) -> list[int]:
+    """The columns of `x` at which `values` begin."""
+    if x.shape[:-1].numel() != len(values) or x.shape[-1] < values.shape[1]:
+        return []
+    windows = x.reshape(len(values), -1).float().unfold(1, values.shape[1], 1)
+    matches = torch.isclose(windows, values[:, None], rtol=1e-2, atol=1e-6).all(2).all(0)
+    return matches.nonzero().flatten().tolist()

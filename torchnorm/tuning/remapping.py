@@ -1,0 +1,217 @@
+"""`remap`: adds, drops and reorders a module's features, and keeps its policy."""
+
+import contextlib
+import copy
+import itertools
+import warnings
+from collections.abc import Hashable, Iterator
+from typing import Any, NoReturn, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from torchnorm.agents.base import Agent
+from torchnorm.checking.step_model import StepModel, new_step_model, vector_entries
+from torchnorm.normalizers.base import learned_buffers
+from torchnorm.normalizers.concat import ConcatObs
+from torchnorm.normalizers.obs import ObsNorm
+from torchnorm.normalizers.stats import is_learning
+from torchnorm.spaces import Path, path_text
+from torchnorm.tuning.changes import Change, read_changes
+from torchnorm.tuning.designs import changed_design
+from torchnorm.tuning.keeping import is_being_kept
+from torchnorm.tuning.readers import Inputs, Layers, Leaves, Reader, inputs_of
+
+Module = TypeVar("Module", bound=nn.Module)
+Changes = dict[Path, Change]
+Sources = list[int | None]
+
+
+def remap(
+    module: Module, sources: Any, *, key: Hashable = None, layers: Layers = None, space: Any = None
+) -> Module:
+    """Give a trained module other features, in place, and return it. It acts as it did before.
+
+    A new feature gets blank statistics and weights of 0. A dropped one is held at its mean. Make
+    optimizers and target networks afterwards: an older optimizer raises an error.
+
+    Args:
+        module: An agent, or a module with one `ObsNorm`.
+        sources: For each new feature its old index, or None if it is new. For an agent that has
+            names, the new list of names. For a dict observation, also a dict of such lists, in
+            which a new key adds an entry and an empty list drops one.
+        key: The entry of a dict observation that `sources` is for. A tuple is a nested key.
+        layers: The `nn.Linear` layers that read the normalizer, or their names. They are known for
+            the built-in networks, and where they follow it in an `nn.Sequential`. For layers that
+            also read something else, give a dict with the column where the observation starts.
+        space: The new observation space, for its shapes and bounds.
+    """
+    inputs = inputs_of(module, layers, key)
+    agent = inputs.module if isinstance(inputs.module, Agent) else None
+    changes = read_changes(inputs, sources, key, space)
+    _require_possible(inputs, changes)
+    design = None if agent is None else changed_design(agent, changes)
+    old_leaves, old_vectors = inputs.leaves, _modelled_entries(inputs)
+    old_columns = [reader.columns(old_leaves) for reader in inputs.readers]
+    remarks = [*_remarks(inputs, changes)]
+
+    with torch.inference_mode(False), torch.no_grad():
+        with agent.staying_stock() if agent else contextlib.nullcontext():
+            _change_normalizer(inputs, changes)
+            _change_joiners(inputs, changes, old_leaves)
+            if agent and design:
+                agent.take_inputs(design.obs_spec, design.options)
+                agent.names, agent.env_record = design.names, None
+            for reader, columns in zip(inputs.readers, old_columns, strict=True):
+                _change_layer(reader, columns, reader.columns(inputs.leaves), changes)
+        remarks += _change_step_model(inputs, old_vectors, changes)
+    inputs.forget_what_is_stale()
+    for remark in remarks:
+        warnings.warn(remark, stacklevel=2)
+    return module
+
+
+def _require_possible(inputs: Inputs, changes: Changes) -> None:
+    if is_being_kept(inputs.norm):
+        raise RuntimeError("Call remap before or after keeping_outputs, not inside it.")
+    leaves, norms = inputs.leaves, inputs.leaf_norms
+    dropped = {path for path, change in changes.items() if change.leaf is None}
+    added = changes.keys() - leaves.keys()
+    if (dropped or added) and not all(isinstance(k, str) for p in dropped | added for k in p):
+        raise ValueError("Only entries with texts for keys can be added or dropped.")
+    if any(len(path) != 1 for path in dropped) or (norms and not added and norms.keys() <= dropped):
+        raise ValueError(
+            "Only a dict's own entries can be dropped, and a normalized one must stay."
+        )
+    for reader in inputs.readers:
+        if reader.columns(leaves).keys() <= dropped:
+            raise ValueError(f"That would leave the layer {reader.name!r} nothing to read.")
+        if added and isinstance(reader.joiner, tuple):
+            raise ValueError(f"The layer {reader.name!r} reads one entry, so none can be added.")
+    for path in changes.keys() - added:
+        if not any(path in reader.columns(leaves) for reader in inputs.readers):
+            raise ValueError(f"No known layer reads observation{path_text(path)}. Give layers=.")
+
+
+def _remarks(inputs: Inputs, changes: Changes) -> Iterator[str]:
+    leaves, norms = inputs.leaves, inputs.leaf_norms
+    for path, change in changes.items():
+        kept = set(change.sources) - {None}
+        if path in leaves and path not in norms and len(kept) < leaves[path].size:
+            yield (
+                f"observation{path_text(path)} has no statistics, so what is dropped from it is "
+                "held at 0, and not at its mean."
+            )
+        norm = norms.get(path) if path in leaves else next(iter(norms.values()), None)
+        if None in change.sources and norm is not None and not is_learning(norm):
+            yield (
+                f"The statistics of observation{path_text(path)} have stopped learning, so its new "
+                "features will not be normalized. Call unfreeze(), or limit_count() after until=."
+            )
+
+
+def _gathered(values: Tensor, sources: Sources, blank: float) -> Tensor:
+    """Along the last dimension."""
+    padded = nn.functional.pad(values, (0, 1), value=blank)
+    return padded[..., [values.shape[-1] if i is None else i for i in sources]]
+
+
+def _change_normalizer(inputs: Inputs, changes: Changes) -> None:
+    if (norm := inputs.norm) is None:
+        return
+    leaves, norms = inputs.leaves, inputs.leaf_norms
+    model = min(norms.values(), key=lambda leaf: len(leaf.sample().shape))  # for its settings
+    for path, change in sorted(changes.items(), key=lambda item: item[1].leaf is None):
+        if change.leaf is None:
+            norm.set_entry(path[0], None)
+        elif path not in leaves:
+            norm.set_entry(path[0], copy.deepcopy(model).resized(change.leaf))
+        elif path in norms:
+            _change_statistics(norms[path], change)
+
+
+def _change_statistics(norm: ObsNorm, change: Change) -> None:
+    assert change.leaf is not None
+    old, shape = learned_buffers(norm), change.leaf.shape
+    norm.resized(change.leaf).overwrite_learned(
+        {
+            name: _gathered(old[name].flatten(), change.sources, blank).reshape(shape)
+            for name, blank in norm.LEARNED.items()
+        }
+    )
+    norm.sync_history.mark()
+    norm.alerts.start_over(norm.skipped_count)
+
+
+def _change_joiners(inputs: Inputs, changes: Changes, old: Leaves) -> None:
+    """The user's own. An agent sees to its built-in ones."""
+    for joiner in {reader.joiner for reader in inputs.readers}:
+        if isinstance(joiner, ConcatObs):
+            for path, change in changes.items():
+                if path in joiner.widths() or path not in old:
+                    joiner.set_entry(path, change.leaf)
+
+
+def _change_layer(
+    reader: Reader, old: dict[Path, range], new: dict[Path, range], changes: Changes
+) -> None:
+    if not changes.keys() & {*old, *new}:
+        return
+    layer, end = reader.layer, max(columns.stop for columns in old.values())
+    sources = [*range(reader.start), *_joined(old, new, changes), *range(end, layer.in_features)]
+    weight = layer.weight
+    layer.weight = nn.Parameter(_gathered(weight, sources, 0).contiguous(), weight.requires_grad)
+    layer.in_features = len(sources)
+    weight.__class__ = _Replaced
+
+
+def _joined(old: dict[Path, range], new: dict[Path, Any], changes: Changes) -> Sources:
+    """The sources of entries that lie side by side. `old` has each one's columns."""
+    sources: Sources = []
+    for path in new:
+        own = changes[path].sources if path in changes else range(len(old[path]))
+        sources += [None if i is None else old[path][i] for i in own]
+    return sources
+
+
+class _Replaced(nn.Parameter):
+    """A weight that no layer has any more. Every optimizer reads one of these attributes."""
+
+    def _refuse(self) -> NoReturn:
+        raise RuntimeError(
+            "torchnorm.remap has replaced this weight, so training it would change nothing. Make "
+            "a new optimizer or trainer."
+        )
+
+    grad = requires_grad = property(_refuse)
+
+
+def _modelled_entries(inputs: Inputs) -> Leaves:
+    if isinstance(inputs.module, Agent):
+        return dict(vector_entries(inputs.module.actor_spec).leaves())
+    return {path: leaf for path, leaf in inputs.leaves.items() if len(leaf.shape) == 1}
+
+
+def _change_step_model(inputs: Inputs, old: Leaves, changes: Changes) -> Iterator[str]:
+    module, new = inputs.module, _modelled_entries(inputs)
+    if not changes.keys() & {*old, *new}:
+        return
+    starts = itertools.accumulate((leaf.size for leaf in old.values()), initial=0)
+    columns = dict(zip(old, itertools.starmap(range, itertools.pairwise(starts)), strict=True))
+    for path in new.keys() - old.keys():  # it was no vector, if it was there at all
+        changes = {**changes, path: Change([None] * new[path].size, new[path], None)}
+    sources, size = _joined(columns, new, changes), sum(map(len, columns.values()))
+    own = [module.step_model] if isinstance(module, Agent) else module.modules()
+    for model in (part for part in own if isinstance(part, StepModel)):
+        had_data = bool(model.count)
+        if isinstance(module, Agent) and not new_step_model(module.actor_spec, module.action_spec):
+            module.set_step_model(None)
+        else:
+            model.remap(sources if model.observation_size == size else [None] * len(sources))
+            if model.count:
+                continue
+        if had_data:
+            yield (
+                "The step model knows nothing of the new features, and is dropped. Training, or "
+                "torchnorm.save(module, path, env=env), fits a new one."
+            )
