@@ -50,6 +50,7 @@ nav:
       - recipes.md
       - training.md
       - simulators.md
+      - fine-tuning.md
       - scale.md
       - verify.md
       - deployment.md

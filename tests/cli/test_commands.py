@@ -168,3 +168,9 @@ def test_every_command_has_help(cli):
     assert len(commands) == len(COMMANDS)
     for command in commands:
         assert f"usage: torchnorm {command}" in cli(f"{command} --help").out
+
+
+@pytest.mark.parametrize("command", ["train sac", "resume", "import", "remap"])
+def test_the_help_shows_plain_types(command, cli):
+    printed = cli(f"{command} --help").out
+    assert "--out PATH" in printed and "{None" not in printed and "[STR [" not in printed

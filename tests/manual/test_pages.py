@@ -27,3 +27,11 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+
+
+def test_the_readme_shows_what_verify_really_prints(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    pattern = r"```python\n([^`]*)```\s*```text\n([^`]*)```"
+    code, shown = re.search(pattern, PAGES[0].read_text()).groups()
+    exec(code, {"__name__": "__main__"})
+    assert capsys.readouterr().out == shown

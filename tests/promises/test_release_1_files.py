@@ -94,7 +94,7 @@ def test_a_pickled_modified_agent_acts_trains_and_stays_modified(name, tmp_path)
     before = agent.actor.layers[0].weight.clone()
     kind, env_id = "sac" if "sac" in name else "ppo", "CartPole-v1" if discrete else "Pendulum-v1"
     options = {"hidden_sizes": (4,)} | ({"normalize_value": discrete} if kind == "ppo" else {})
-    short_run(kind, env_id, agent=agent, **options).learn(100)
+    short_run(kind, env_id, agent=agent, **options).learn(150)
     assert not torch.equal(agent.actor.layers[0].weight, before)
     torchnorm.save(agent, tmp_path / "agent.pt")
     with pytest.raises(torchnorm.CheckpointError, match="modified agent"):

@@ -1,6 +1,8 @@
 """Feeds damaged files to every reader, under a cap on memory and on time per file."""
 
 import collections
+import contextlib
+import functools
 import io
 import pickle
 import random
@@ -19,10 +21,15 @@ from gymnasium.spaces import Box, Dict
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 import torchnorm
+from tests.support.processes import ROOT
+from tests.support.robot_runs import checkpoint_in
 from tests.support.runs import short_run
 from tests.support.sb3_models import Playback, save_in_old_format
 from tests.support.truth import assert_same
 from torchnorm import importers
+from torchnorm.adapters.sb3 import normalized
+from torchnorm.checking.saved import read_saved
+from torchnorm.cli import diagnosing
 
 SECONDS_PER_FILE = 20
 EXTRA_BYTES = 1 << 30
@@ -53,10 +60,9 @@ def damage_member(content, rng):
     """Damage behind a correct CRC, which reaches the parsers inside."""
     source, result = zipfile.ZipFile(io.BytesIO(content)), io.BytesIO()
     names = [name for name in source.namelist() if source.read(name)]
-    central = [
-        name for name in names if name.endswith(("data.pkl", "policy.pth")) or name == "data"
-    ]
-    victim = rng.choice(central if rng.random() < 0.7 else names)
+    parsed = "data.pkl", "policy.pth", "torchnorm.json"
+    central = [name for name in names if name.endswith(parsed) or name == "data"]
+    victim = rng.choice(central if central and rng.random() < 0.7 else names)
     with zipfile.ZipFile(result, "w") as archive:
         for name in source.namelist():
             member = source.read(name)
@@ -98,6 +104,59 @@ def subjects(path):
     for name, (write, read, promised) in kinds.items():
         write()
         yield name, path.read_bytes(), read, read(path).state_dict() if promised else None
+    yield from robots()
+    yield from logs_and_exports(trainer, path)
+    yield from loop_state(path)
+    normalized(sb3.A2C)("MlpPolicy", "Pendulum-v1", policy_kwargs={"net_arch": [4]}).learn(70).save(
+        path
+    )
+    yield "normalized zip", path.read_bytes(), lambda file: read_saved(file, None).module, None
+
+
+def robots():
+    for library, run in {"rsl_rl": "5.5.1", "skrl": "2.1.1", "rl_games": "1.6.5"}.items():
+        folder = ROOT / "tests" / "data" / "robots" / f"{library}-{run}-normalized"
+        model, config = checkpoint_in(folder), folder / "params" / "agent.yaml"
+        read = getattr(importers, f"agent_from_{library}")
+        yield library, model.read_bytes(), functools.partial(read, config=config), None
+        yield f"{library} config", config.read_bytes(), functools.partial(read, model), None
+
+
+def logs_and_exports(trainer, path):
+    trainer.learn(400).agent.names = {"observations": ["cos", "sin", "speed"], "actions": ["u"]}
+    torchnorm.save(trainer.agent, agent := path.with_name("agent.pt"))
+    rows, log = np.random.default_rng(0).normal(size=(120, 4)), path.with_name("log.npz")
+    np.savez_compressed(log, observations=rows[:, :3], actions=rows[:, 3:])
+
+    def diagnose(policy, log):
+        with contextlib.redirect_stdout(io.StringIO()), contextlib.suppress(SystemExit):
+            diagnosing.diagnose(policy, log)
+        return torch.nn.Identity()
+
+    for name, write in {
+        "npz": lambda file: np.savez_compressed(file, obs=rows[:, :3], actions=rows[:, 3:]),
+        "npy": lambda file: np.save(file, rows),
+        "csv": lambda file: np.savetxt(file, rows, "%.3f", ",", header="cos,sin,speed,u"),
+    }.items():
+        write(file := io.BytesIO())
+        yield name, file.getvalue(), functools.partial(diagnose, agent), None
+    for suffix in ".onnx", ".pt2", ".jit":
+        torchnorm.export(trainer.agent, exported := path.with_suffix(suffix))
+        yield suffix, exported.read_bytes(), functools.partial(diagnose, log=log), None
+
+
+def loop_state(path):
+    def load(file):
+        module = torch.nn.Linear(2, 2)
+        state = {"optimizer": torch.optim.Adam(module.parameters()), "rows": torch.zeros(300, 300)}
+        torchnorm.load(file, into=module, state=state)
+        module.register_buffer("rows", state["rows"])
+        return module
+
+    module = torch.nn.Linear(2, 2)
+    state = {"optimizer": torch.optim.Adam(module.parameters()), "rows": torch.eye(300)}
+    torchnorm.save(module, path, state=state)
+    yield "loop state", path.read_bytes(), load, load(path).state_dict()
 
 
 def give_up(number, frame):

@@ -12,6 +12,7 @@ import tyro
 
 import torchnorm
 from torchnorm.cli import diagnosing, importing, inspecting, policies, remapping, runs
+from torchnorm.cli.help import plain_types
 from torchnorm.cli.terminal import say
 from torchnorm.training.algorithms import TRAINERS
 
@@ -54,6 +55,7 @@ def _run(name: str, argv: list[str]) -> None:
                 args=_with_plain_integers(argv),
                 prog=f"torchnorm {name}",
                 config=(tyro.conf.OmitArgPrefixes,),
+                registry=plain_types() if {"-h", "--help"} & set(argv) else None,
             )
         except KeyboardInterrupt:
             sys.exit(128 + signal.SIGINT)
