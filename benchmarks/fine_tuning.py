@@ -16,17 +16,12 @@ import tyro
 
 import torchnorm
 from benchmarks.machine import describe_machine
+from torchnorm.agents import PPOAgent
 from torchnorm.training import PPO
 
 SETTINGS = {"num_envs": 8, "num_steps": 256, "num_minibatches": 8, "progress": False}
 FIRST_STEPS, STEPS, POINTS, EPISODE = 600_000, 204_800, 20, 200
-WAYS = {
-    "frozen": {},
-    "moving": {},
-    "obs_count_limit": {"obs_count_limit": 1e4},
-    "keep_outputs": {"keep_outputs": True},
-    "both": {"obs_count_limit": 1e4, "keep_outputs": True},
-}
+WAYS = "frozen", "moving", "keeping_outputs", "obs_count_limit"
 
 
 class Commanded(gym.Wrapper):
@@ -52,11 +47,28 @@ class Commanded(gym.Wrapper):
         return np.append(obs, self._extras), reward, terminated, truncated, info
 
 
+def observations_in(env: gym.Env, agent: PPOAgent, seed: int) -> np.ndarray:
+    seen = []
+
+    def act(obs):
+        seen.append(obs)
+        return agent.act(obs, deterministic=False)
+
+    torchnorm.evaluate(act, env, episodes=50, seed=seed)
+    return np.stack(seen)
+
+
 def fine_tune(first: Path, way: str, seed: int) -> list[tuple[int, float]]:
     agent = torchnorm.remap(torchnorm.load(first), [*range(18), None, None])
     if way == "frozen":
         agent.obs_norm.freeze()
-    options = {**SETTINGS, **WAYS[way], "seed": seed, "total_timesteps": STEPS}
+    if way == "keeping_outputs":
+        seen = observations_in(Commanded(True), agent, seed)
+        with torchnorm.keeping_outputs(agent):
+            agent.obs_norm.limit_count(1e4)
+            agent.obs_norm.update(seen)
+    options = {**SETTINGS, "seed": seed, "total_timesteps": STEPS}
+    options |= {"obs_count_limit": 1e4} if way == "obs_count_limit" else {}
     trainer = PPO(env_fn=functools.partial(Commanded, True), agent=agent, **options)
     return [(trainer.learn(STEPS // POINTS).steps, trainer.mean_return) for _ in range(POINTS)]
 

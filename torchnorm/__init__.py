@@ -20,7 +20,7 @@ from torchnorm.saving import load, save
 from torchnorm.tuning.keeping import keeping_outputs
 from torchnorm.tuning.remapping import remap
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "CheckpointError",
     "ConcatObs",

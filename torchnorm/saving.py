@@ -56,7 +56,7 @@ from torchnorm.envs.source import CutEpisode
 from torchnorm.envs.stack import normalized_by
 from torchnorm.files import archive
 from torchnorm.files.loop_state import pack_state, restoring_state
-from torchnorm.normalizers.inputs import as_tensor
+from torchnorm.normalizers.inputs import CPU, as_tensor
 
 if TYPE_CHECKING:
     from torchnorm.training.trainer import Trainer
@@ -67,7 +67,6 @@ MAX_STEPS_FOR_A_RETURN = 3000
 LEAST_STEPS_TO_FIT, MOST_STEPS_TO_FIT, MOST_ENVS_TO_FIT = 200, 2000, 64
 STEPS_PER_COLUMN = 80
 NOISE_LEVELS = 0.1, 0.3, 1.0  # for a third of the steps each
-_CPU = torch.device("cpu")
 
 
 def save(
@@ -280,10 +279,10 @@ def _fitted_step_model(actor: Actor, env: Any) -> StepModel | None:
     with actor.without_learning(), own_randomness(actor.device):
         moments = play(env, NoisyPerformance(actor, levels), fixed_seeds())
         observations, actions, ended = steps_in(itertools.islice(moments, steps), vectors, envs)
-    rows = joined_vectors(observations, vectors, _CPU)
+    rows = joined_vectors(observations, vectors, CPU)
     model.cpu().update(rows[:-1], actions[:-1], rows[1:], ~ended[:-1])
     return model
 
 
 def _is_finite(values: Any) -> bool:
-    return values is None or bool(as_tensor(values, _CPU).isfinite().all())
+    return values is None or bool(as_tensor(values, CPU).isfinite().all())

@@ -40,6 +40,11 @@ class Spec:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def total_size(self) -> int:
+        """The values of all its entries together."""
+        return sum(leaf.size for _, leaf in self.leaves())
+
     def bounds(self) -> tuple[np.ndarray, np.ndarray]:
         low, high = (np.broadcast_to(np.array(b, float), self.size) for b in (self.low, self.high))
         return low.reshape(self.shape), high.reshape(self.shape)
@@ -204,6 +209,16 @@ def _compact(bound: Any, shape: tuple[int, ...]) -> tuple[float, ...]:
 
 def path_text(path: Path) -> str:
     return "".join(f"[{key!r}]" for key in path)
+
+
+def entry_text(path: Path) -> str:
+    """How a message gives an entry."""
+    return f"observation{path_text(path)}"
+
+
+def flat_name(path: Path) -> str:
+    """How exported files and logs name an entry."""
+    return "/".join(map(str, path))
 
 
 def paths_under(key: Hashable, paths: list[Path]) -> list[Path]:

@@ -83,7 +83,8 @@ def test_another_simulators_order_in_both_and_two_slips_at_once_are_named():
 @pytest.mark.parametrize("mass", [0.8, 1, 1.25])
 def test_a_healthy_robot_with_a_steady_command_raises_no_alarm(mass):
     report = diagnosed(random_log(mass=mass, seen=times(0, [13])))
-    assert report.ok and report.passed and not report.unchecked
+    assert report.ok and report.passed and len(report.unchecked) == 1
+    assert "(command/0), which the log has at one value" in report.unchecked[0]
 
 
 def test_a_delay_is_no_slip_that_it_knows():

@@ -174,3 +174,9 @@ def test_every_command_has_help(cli):
 def test_the_help_shows_plain_types(command, cli):
     printed = cli(f"{command} --help").out
     assert "--out PATH" in printed and "{None" not in printed and "[STR [" not in printed
+
+
+def test_a_file_in_the_home_folder_is_not_overwritten(cli, monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "agent.pt").write_text("mine")
+    assert "exists" in cli("remap old.pt --out=~/agent.pt", 1).err

@@ -176,3 +176,21 @@ def test_memory_holds_a_buffer_only_once(size, tmp_path):
     share, least = python("-c", PEAK, tmp_path / "run.pt", size).stdout.split()
     print(share)
     assert float(share) < 1.2 and least == "1"
+
+
+def test_a_scheduler_keeps_its_counter(tmp_path):
+    def loop():
+        optimizer, kinds = torch.optim.SGD(module.parameters(), 1.0), torch.optim.lr_scheduler
+        parts = [kinds.ConstantLR(optimizer), kinds.MultiStepLR(optimizer, [0, 1])]
+        return {"optimizer": optimizer, "schedule": kinds.SequentialLR(optimizer, parts, [1])}
+
+    module = torch.nn.BatchNorm1d(2)
+    torchnorm.save(module, tmp_path / "run.pt", state={**loop(), "best": module.state_dict()})
+    torchnorm.load(
+        tmp_path / "run.pt", into=module, state=(state := {**loop(), "best": module.state_dict()})
+    )
+    whole = loop()
+    for one in (state, whole) * 2:
+        one["optimizer"].step()
+        one["schedule"].step()
+    assert state["schedule"].get_last_lr() == whole["schedule"].get_last_lr()

@@ -105,3 +105,9 @@ def test_the_way_back():
     assert (env.return_rms.var, env.gamma) == (4, 0.5)
     to_gymnasium(envs := gym.vector.SyncVectorEnv([wrapped] * 4), obs_norm)
     assert from_gymnasium(envs).obs_norm.running_count[0] == 10
+
+
+def test_a_dict_may_hold_the_settings_beside_the_statistics():
+    rms = gym.wrappers.utils.RunningMeanStd()
+    rms.update(np.arange(5.0))
+    assert from_gymnasium({"return_rms": rms, "gamma": 0.9}).reward_norm.gamma == 0.9

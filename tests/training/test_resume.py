@@ -227,3 +227,11 @@ def test_arguments_of_any_plain_kind_tell_environments_apart(one, other):
 def test_a_time_limit_inside_a_wrapper_differs_from_one_outside():
     limit = gym.wrappers.TimeLimit
     assert record_of(limit(Skip(Camera(), 4), 9)) != record_of(Skip(limit(Camera(), 9), 4))
+
+
+def test_a_refused_resume_leaves_the_given_agent_alone(tmp_path):
+    short_run("ppo", "Pendulum-v1", out=tmp_path / "run").learn(48)
+    agent = short_run("ppo", "Pendulum-v1", seed=1).agent
+    with pytest.raises(ValueError, match="learning_rate"):
+        resume(tmp_path / "run", agent=agent, learning_rate=-1)
+    assert not agent.obs_norm.running_count.any()

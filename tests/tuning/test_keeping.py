@@ -1,3 +1,4 @@
+import copy
 import warnings
 
 import gymnasium as gym
@@ -9,11 +10,11 @@ from torch import nn
 import torchnorm
 from tests.support.runs import TRAINERS, lively_agent, saved_state, short_run
 from tests.support.truth import assert_close, assert_same, assert_statistics, snapshot
-from tests.tuning.test_remap import ACTIONS, DATA, ByHand, all_outputs, box, rows, with_data
+from tests.tuning.test_remap import ACTIONS, DATA, ByHand, Script, all_outputs, box, rows, with_data
 from torchnorm import ObsNorm, RewardNorm, keeping_outputs
 from torchnorm.agents import PPOAgent, SACAgent
 from torchnorm.importers import agent_from_sb3
-from torchnorm.training import resume
+from torchnorm.training import SAC, resume
 
 
 def small_policy(data, **settings):
@@ -55,7 +56,8 @@ def test_a_feature_that_was_constant_starts_anew_and_others_stay():
     module = small_policy(old)
     module[0].running_count.fill_(1e9)
     expected, weight = module(old), module[1].weight.clone()
-    with pytest.warns(UserWarning, match="feature 1 was constant"), keeping_outputs(module):
+    with pytest.warns(UserWarning, match="feature 1 of observation was"), keeping_outputs(module):
+        assert torch.equal(module(old), expected)
         module[0].limit_count(100)
         module[0].update(new)
     assert_close(module(torch.cat([old[:, :1], new[:, 1:]], 1)), expected)
@@ -70,6 +72,48 @@ def test_a_context_in_which_nothing_is_learned_changes_nothing():
     with keeping_outputs(module):
         pass
     assert_same(snapshot(module), before)
+
+
+def test_a_constant_with_a_librarys_prior_is_still_known_after_its_count_is_limited():
+    module = small_policy(torch.cat([rows(1), torch.full((64, 1), 5.0)], 1))
+    module[0].running_count.fill_(1e6)
+    module[0].running_var[1] = 1e-4 * 26 / 1e6
+    module[0].limit_count(100)
+    with pytest.warns(UserWarning, match="was constant"), keeping_outputs(module):
+        module[0].update(rows(2))
+    assert not module[1].weight[:, 1].any()
+
+
+def test_networks_that_share_a_normalizer_may_each_have_a_context():
+    module, x = Script(3), rows(3)
+    module.norm.update(x)
+    expected = module.actor(x), module.critic(x)
+    with keeping_outputs(module.actor), keeping_outputs(module.critic):
+        module.norm.update(3 * x)
+    torch.testing.assert_close((module.actor(x), module.critic(x)), expected)
+
+
+def test_weights_that_were_loaded_inside_are_not_rescaled():
+    module, other = small_policy(rows(3)), small_policy(3 * rows(3))
+    with pytest.raises(RuntimeError, match="changed inside"), keeping_outputs(module):
+        module.load_state_dict(other.state_dict())
+    assert_same(snapshot(module), snapshot(other))
+
+
+def test_a_live_trainers_target_networks_are_rescaled_too():
+    trainer = short_run("td3", "Pendulum-v1", agent=cloned("td3"))
+    agent, targets, x = trainer.agent, trainer.parts.algorithm.targets, torch.randn(9, 3)
+
+    def outputs():
+        return targets["actor"](y := agent.obs_norm(x)), targets["critic"](y, x[:, :1])
+
+    expected = outputs()
+    with keeping_outputs(agent):
+        agent.obs_norm.update(rows(3))
+        with pytest.raises(RuntimeError, match="outside keeping_outputs"):
+            trainer.learn(1)
+    torch.testing.assert_close(outputs(), expected)
+    assert agent.has_learned("actor") and not agent.has_learned("critic")
 
 
 def test_what_cannot_be_kept_is_refused():
@@ -109,6 +153,20 @@ def test_a_trajectory_gives_what_its_steps_do(envs, device):
     assert not whole.returns.any()
 
 
+@pytest.mark.filterwarnings("ignore:.*kept 1")
+def test_a_trajectory_may_have_flags_or_halves_for_rewards():
+    (flags := RewardNorm(0.5)).update_from_trajectory(torch.tensor([True, False, True]), False)
+    assert_statistics(flags, [1, 0.5, 1.25])
+    (halves := RewardNorm(0.5)).update_from_trajectory(torch.tensor([1, np.inf, 1]).half(), False)
+    assert_statistics(halves, [1, 1.25])
+
+
+def test_frozen_statistics_take_no_count_limit():
+    (agent := pendulum_agent()).obs_norm.freeze()
+    with pytest.raises(ValueError, match="unfreeze"):
+        short_run("ppo", "Pendulum-v1", agent=agent, obs_count_limit=10)
+
+
 def test_an_episode_given_to_update_is_pointed_to_the_right_method():
     norm, last = RewardNorm(), np.arange(200) == 199
     with pytest.warns(RuntimeWarning, match="update_from_trajectory"):
@@ -128,7 +186,7 @@ def pendulum_agent(kind="ppo"):
 def test_a_trainer_limits_the_count_once_and_resumes_exactly(tmp_path):
     def start():
         torch.manual_seed(0)
-        return short_run("ppo", "Pendulum-v1", agent=pendulum_agent(), **OPTIONS)
+        return short_run("ppo", "Pendulum-v1", agent=pendulum_agent(), obs_count_limit=10)
 
     torchnorm.save(start().learn(100), tmp_path / "half.pt")
     resumed = resume(tmp_path / "half.pt", progress=False).learn(92)
@@ -136,17 +194,6 @@ def test_a_trainer_limits_the_count_once_and_resumes_exactly(tmp_path):
         saved_state(resumed, tmp_path / "a"), saved_state(start().learn(192), tmp_path / "b")
     )
     assert resumed.agent.obs_norm.running_count.tolist() == [10 + 192] * 3
-
-
-OPTIONS = {"obs_count_limit": 10, "keep_outputs": True}
-
-
-@pytest.mark.parametrize("keep_outputs", [False, True])
-def test_only_gradient_steps_change_a_policy_whose_outputs_are_kept(keep_outputs):
-    agent, x = pendulum_agent(), torch.rand(20, 3)
-    expected, options = agent(x), {**OPTIONS, "keep_outputs": keep_outputs}
-    short_run("ppo", "Pendulum-v1", agent=agent, learning_rate=1e-12, **options).learn(96)
-    assert torch.allclose(agent(x), expected, atol=1e-5) == keep_outputs
 
 
 @pytest.mark.parametrize("kind", ["ppo", "sac"])
@@ -165,7 +212,7 @@ def test_a_feature_that_stays_clipped_is_named_with_the_remedy(kind, state):
         short_run(kind, "Pendulum-v1", agent=agent, **options).learn()
     found = [str(one.message) for one in caught if "clipped" in str(one.message)]
     assert len(found) == (state in ("old", "frozen"))
-    assert all("feature 2 (speed) is" in text and "keeping_outputs" in text for text in found)
+    assert all("feature 2 (speed) of" in text and "keeping_outputs" in text for text in found)
 
 
 def cloned(kind):
@@ -193,12 +240,13 @@ def test_a_clone_plays_by_itself_and_waits_for_its_critic(kind, tmp_path):
     assert_same(snapshot(agent.critic), critic)
     torchnorm.save(trainer.learn(60), tmp_path / "run.pt")
     assert_same(snapshot(agent.actor), actor)
-    assert agent.has_learned("critic")
+    assert agent.has_learned("critic") and agent.obs_norm.running_count[0] == 64
     resumed = resume(tmp_path / "run.pt", progress=False).learn(60)
     assert_same(
         saved_state(resumed, tmp_path / "a"), saved_state(trainer.learn(60), tmp_path / "b")
     )
     assert not torch.equal(agent.actor.layers[0].weight, actor["layers.0.weight"])
+    assert trainer.learn(300).agent.obs_norm.running_count[0] == 64 + 489 - 6 * 70
 
 
 def test_who_starts_gently(tmp_path):
@@ -221,3 +269,33 @@ def test_who_starts_gently(tmp_path):
     assert starts_gently(short_run("sac", "Pendulum-v1").learn(100).agent)
     assert starts_gently(new(), gentle_start=True)
     assert not starts_gently(cloned("sac"), gentle_start=False)
+
+
+def swing_up(obs):
+    cos, sin, speed = obs.unbind(-1)
+    energy = speed**2 / 2 + 15 * (cos - 1)
+    balancing = -10 * torch.atan2(sin, cos) - 2 * speed
+    return balancing.where(cos > 0.8, -0.1 * energy * speed).clamp(-2, 2)[..., None]
+
+
+@pytest.mark.slow
+def test_a_clone_keeps_its_return_in_a_gentle_start_and_loses_it_without():
+    env, angle = gym.make("Pendulum-v1"), torch.rand(20_000) * 2 * torch.pi
+    obs = torch.stack([angle.cos(), angle.sin(), torch.rand(20_000) * 16 - 8], 1)
+    clone = SACAgent(env.observation_space, env.action_space, hidden_sizes=(64, 64))
+    clone.obs_norm.update(obs)
+    optimizer = torch.optim.Adam(clone.actor.parameters(), 3e-3)
+    for batch in obs[torch.randint(len(obs), (3000, 256))]:
+        optimizer.zero_grad()
+        (clone(batch) - swing_up(batch)).square().mean().backward()
+        optimizer.step()
+    first, worst = torchnorm.evaluate(clone, env, 10).mean_return, {}
+    for is_gentle in None, False:
+        options = {"total_timesteps": 16_000, "gentle_start": is_gentle, "batch_size": 64}
+        trainer = SAC("Pendulum-v1", agent=copy.deepcopy(clone), progress=False, **options)
+        returns = [
+            torchnorm.evaluate(trainer.learn(1000).agent, env, 10).mean_return for _ in range(16)
+        ]
+        print(f"cloned: {first:.0f}; gentle_start={is_gentle}: {np.round(returns)}")
+        worst[is_gentle] = min(returns)
+    assert worst[None] > first - 300 > worst[False]

@@ -113,6 +113,7 @@ def test_ppo_learns_the_statistics_of_new_features_before_its_first_gradient_ste
     )
     short_run("ppo", env_fn=lambda: wider, agent=agent, hidden_sizes=(16,)).learn(48)
     assert seen and max(seen) < 5
+    assert agent.obs_norm.running_count.tolist() == [96, 98, 98, 98, 96]
 
 
 def test_entries_are_added_and_dropped_beside_an_image_and_a_discrete_one(tmp_path):
@@ -139,7 +140,8 @@ def test_the_actors_and_the_critics_entries_change_apart(tmp_path):
     expected, weight = all_outputs(agent, obs), agent.actor.layers[0].weight
     remap(agent, [None, 3, 2, 1, 0], key="critic")
     assert agent.actor.layers[0].weight is weight
-    remap(agent, [None], key="scan")
+    with pytest.warns(UserWarning, match="actor now needs"):
+        remap(agent, [None], key="scan")
     new = {**obs, "critic": gathered(obs["critic"], [None, 3, 2, 1, 0]), "scan": rows(1)}
     assert_close(all_outputs(reloaded(agent, tmp_path), new), expected)
     assert agent.build_options()["actor_keys"] == ("policy", "scan")
@@ -260,7 +262,7 @@ def test_names_follow_indices_and_may_be_mixed_with_them():
         ([1, 1], {}, r"1 \(joint_pos/knee\) is a source 2 times"),
         ([0.0], {}, "no index"),
         ([True], {}, "no index"),
-        ([], {}, "can be dropped"),
+        ([], {}, "outermost entries"),
         ("height/0", {}, "must be a list"),
         (["speed", None], {}, "no feature 'speed'"),
         (["speed", "angle"], {}, "no feature 'speed'"),
@@ -409,8 +411,17 @@ def test_an_older_optimizer_or_trainer_refuses_to_go_on(kind):
     kind(module.parameters(), lr=0.1).step()
     trainer = short_run("ppo", "Pendulum-v1").learn(48)
     remap(trainer.agent, [2, 1, 0])
-    with pytest.raises(RuntimeError, match="new optimizer or trainer"):
+    with pytest.raises(RuntimeError, match="new trainer"):
         trainer.learn(48)
+
+
+def test_networks_that_share_a_normalizer_cannot_be_remapped_one_by_one():
+    module = Script(3)
+    with pytest.raises(ValueError, match="StepModel cannot"):
+        remap(module, [None] * 400)
+    remap(module.actor, [2, 1, 0])
+    with pytest.raises(ValueError, match="holds all networks"):
+        remap(module.critic, [2, 1, 0])
 
 
 def test_compiled_code_follows():

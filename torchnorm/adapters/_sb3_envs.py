@@ -13,7 +13,7 @@ from torchnorm.envs.stack import is_a, layers, normalized_by
 from torchnorm.importers.sb3.inputs import Preprocessing, entries_of_space, spec_of
 from torchnorm.normalizers.obs import ObsNorm
 from torchnorm.normalizers.reward import RewardNorm
-from torchnorm.spaces import path_text, to_spec
+from torchnorm.spaces import entry_text, to_spec
 
 _STATISTICS = {"observations": "obs_rms", "rewards": "return_rms"}
 
@@ -53,7 +53,7 @@ def require_fit(obs_norm: ObsNorm, space: spaces.Space) -> None:
     for path, norm in obs_norm.leaves():
         if shapes.get(path) != (shape := norm.sample().shape):
             raise ValueError(
-                f"The statistics are for an observation{path_text(path)} of shape {shape}, but the "
+                f"The statistics are for an {entry_text(path)} of shape {shape}, but the "
                 f"model takes {space}. Were they saved for another environment?"
             )
 

@@ -105,12 +105,15 @@ class Agent(Policy):
         return (self._first_weights or {}).get(role) != _fingerprint(getattr(self, role))
 
     @contextlib.contextmanager
-    def staying_stock(self) -> Iterator[None]:
-        """Internal. Around changes to its layers that its options follow."""
+    def rearranging(self) -> Iterator[None]:
+        """Internal. Around changes that neither modify its design nor count as learning."""
         was_unmodified = _structure(self) == self._stock_structure
+        unlearned = [role for role in _ROLES if not self.has_learned(role)]
         yield
         if was_unmodified:
             self._stock_structure = _structure(self)
+        now = {role: _fingerprint(getattr(self, role)) for role in unlearned}
+        self._first_weights = {**(self._first_weights or {}), **now}
 
     @property
     def names(self) -> Names | None:

@@ -11,12 +11,11 @@ from torch import Tensor, nn
 from torchnorm import options
 from torchnorm.agents.networks import call
 from torchnorm.normalizers.concat import ConcatObs
-from torchnorm.normalizers.inputs import as_tensor
+from torchnorm.normalizers.inputs import CPU, as_tensor
 from torchnorm.spaces import Path, Spec, pick, with_entries
 
 IMAGE_FEATURES = 256
 DQN_CONVOLUTIONS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # channels, kernel, stride
-_CPU = torch.device("cpu")
 
 
 def image_channel_dim(leaf: Spec) -> int | None:
@@ -199,7 +198,7 @@ class EntryEncoder(nn.Module):
 
     def forward(self, x: Any) -> Tensor:
         if self.is_image:
-            x = self._channels_first(x if isinstance(x, Tensor) else as_tensor(x, _CPU))
+            x = self._channels_first(x if isinstance(x, Tensor) else as_tensor(x, CPU))
         x = self.concat(x)
         x = x / 255 if self.reading.pixels else x
         if self.layers is None:

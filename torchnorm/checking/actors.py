@@ -19,12 +19,11 @@ from torchnorm.envs.simulators import device_of, require_known, spaces_of
 from torchnorm.envs.source import PLACEHOLDER_RADIUS, action_array, take_over
 from torchnorm.normalizers.alerts import WarnedOnce
 from torchnorm.normalizers.base import frozen, learned_buffers, normalizers_in
-from torchnorm.normalizers.inputs import as_tensor
+from torchnorm.normalizers.inputs import CPU, as_tensor
 from torchnorm.normalizers.obs import ObsNorm
-from torchnorm.spaces import Spec, assemble, map_entries, pick
+from torchnorm.spaces import Path, Spec, assemble, map_entries, pick
 
 Act = Callable[[Any], Any]
-_CPU = torch.device("cpu")
 
 
 class Decision(NamedTuple):
@@ -42,6 +41,7 @@ class Actor:
         self.module, self.function = module, function
         self.obs_spec, self.action_spec = obs_spec, action_spec
         self.names = module.names if isinstance(module, Agent) else None
+        self._scores: Tensor | None = None  # of the last actions, whose argmax hides a NaN
         weight = next((p for p in module.parameters() if p.is_floating_point()), None)
         self.dtype = torch.float32 if weight is None else weight.dtype
         self.device = (
@@ -50,6 +50,11 @@ class Actor:
 
     def obs_norms(self) -> list[ObsNorm]:
         return [norm for norm in normalizers_in(self.module) if isinstance(norm, ObsNorm)]
+
+    def entry_norms(self) -> dict[Path, ObsNorm]:
+        """The normalizer of each entry. Empty if it is not certain which is the policy's."""
+        acting = self.function if isinstance(self.function, nn.Module) else self.module
+        return lone_normalizer(acting) or lone_normalizer(self.module)
 
     def require_fit(self, obs_spec: Spec, action_spec: Spec) -> None:
         for name, own, given in (
@@ -69,18 +74,23 @@ class Actor:
 
     def act(self, obs: Any, deterministic: bool) -> Any:
         """For one observation, as a single environment takes it."""
-        batch = map_entries(lambda entry: as_tensor(entry, _CPU)[None], obs, self.obs_spec)
+        batch = map_entries(lambda entry: as_tensor(entry, CPU)[None], obs, self.obs_spec)
         actions = self.act_on_batch(batch, deterministic)
         return action_array(actions, self.action_spec)[0]
 
     def act_on_batch(self, obs: Any, deterministic: bool) -> Tensor:
-        return self.decide(obs, deterministic).actions
+        actions, self._scores = self.decide(obs, deterministic)
+        return actions
 
     def is_usable(self, obs: Any, action: Any) -> bool:
-        return bool(np.isfinite(action).all())
+        """For the action that it has just given."""
+        is_hidden = self._scores is not None and self._scores.isnan().any()
+        return bool(np.isfinite(action).all() and not is_hidden)
 
     def usable_rows(self, obs: Any, actions: Tensor) -> Tensor:
         """`is_usable` for each row of a batch."""
+        if self._scores is not None:
+            return ~self._scores.reshape(len(actions), -1).isnan().any(1)
         return actions.reshape(len(actions), -1).isfinite().all(1)
 
     @torch.no_grad()
@@ -115,7 +125,7 @@ class AgentActor(Actor):
         """A discrete action is an argmax, which looks fine even if the network's input was NaN."""
         if self.action_spec.kind == "Box":
             return super().is_usable(obs, action)
-        entries = (as_tensor(pick(obs, path), _CPU) for path, _ in self.obs_spec.leaves())
+        entries = (as_tensor(pick(obs, path), CPU) for path, _ in self.obs_spec.leaves())
         is_finite = all(entry.isfinite().all() for entry in entries)
         return is_finite or not self.module.actor_output(obs).isnan().any()
 
@@ -138,7 +148,7 @@ class _FunctionActor(Actor):
     def __init__(self, function: Act, env: Any) -> None:
         super().__init__(nn.Module(), function, *spaces_of(env))
         self._takes_tensors = device_of(env) is not None
-        self.device = device_of(env) or _CPU
+        self.device = device_of(env) or CPU
 
     def require_fit(self, obs_spec: Spec, action_spec: Spec) -> None:
         pass
@@ -146,6 +156,8 @@ class _FunctionActor(Actor):
     @torch.no_grad()
     def act(self, obs: Any, deterministic: bool) -> Any:
         output = self.function(obs)
+        if type(output) is tuple and self._is_action(output[0]):
+            output = output[0]  # as from SB3's `predict`
         if isinstance(output, Distribution):
             output = _chosen(output, deterministic)
         elif not deterministic:
@@ -157,7 +169,13 @@ class _FunctionActor(Actor):
         entries = [pick(obs, path) for path, _ in self.obs_spec.leaves()]
         given = entries if self._takes_tensors else [entry.numpy() for entry in entries]
         output = self.function(assemble(self.obs_spec, iter(given)))
-        return _decision(output, len(entries[0]), self.action_spec, deterministic).actions
+        actions, self._scores = _decision(output, len(entries[0]), self.action_spec, deterministic)
+        return actions
+
+    def _is_action(self, first: Any) -> bool:
+        """Whether a tuple begins with a whole action, and is not one itself."""
+        spec = self.action_spec
+        return not spec.is_nested and getattr(first, "shape", None) == spec.shape
 
     def is_usable(self, obs: Any, action: Any) -> bool:
         return self.action_spec.kind != "Box" or super().is_usable(obs, action)
@@ -242,6 +260,12 @@ class NoisyPerformance(Performance):
         actions, is_sound = super().act_on_batch(obs)
         noisy = self._disturbed(action_array(actions, self.action_spec))
         return torch.from_numpy(noisy).to(actions), is_sound
+
+
+def lone_normalizer(module: nn.Module) -> dict[Path, ObsNorm]:
+    """By entry, if the module holds exactly one `ObsNorm`."""
+    norms = [part for part in module.modules() if isinstance(part, ObsNorm)]
+    return dict(norms[0].leaves()) if norms and norms == list(norms[0].modules()) else {}
 
 
 def _parameters_of(function: Callable[..., object]) -> dict[str, bool]:
@@ -334,7 +358,7 @@ def _decision(output: Any, rows: int, spec: Spec, deterministic: bool) -> Decisi
         raise TypeError(
             f"The policy must return actions or a Distribution, got {type(output).__name__}."
         )
-    output = output if isinstance(output, Tensor) else as_tensor(output, _CPU)
+    output = output if isinstance(output, Tensor) else as_tensor(output, CPU)
     are_logits = spec.kind == "Discrete" and output.shape == (rows, *spec.choices())
     if are_logits and output.is_floating_point():
         index = _chosen(Categorical(logits=output, validate_args=False), deterministic)

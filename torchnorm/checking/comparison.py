@@ -154,15 +154,14 @@ class _Comparison:
         return None
 
     def _normalized_by_the_policy(self) -> np.ndarray | None:
-        spec, norms = self._actor.obs_spec, self._actor.obs_norms()
-        by_path = dict(norms[0].leaves()) if norms else {}
+        spec, by_path = self._actor.obs_spec, self._actor.entry_norms()
         batch, entries = self._trace.batch(spec), []
         for path, leaf in spec.leaves():
             values, norm = pick(batch, path).double(), by_path.get(path)
             if norm is not None and norm.sample().shape == leaf.shape:
                 values = norm(values).cpu()
             entries.append(values.reshape(len(values), -1))
-        return torch.cat(entries, 1).numpy() if norms else None
+        return torch.cat(entries, 1).numpy() if by_path else None
 
     def explain(self, course: Course, horizons: tuple[int, ...] = HORIZONS) -> tuple[Finding, ...]:
         differs = errors(self.recorded.observations, course.observations).max(1) > TOLERANCE
@@ -170,7 +169,8 @@ class _Comparison:
         for horizon in horizons if differs_from_the_start else horizons[:1]:
             rows = np.flatnonzero(course.steps <= horizon)
             # Under another gravity, a falling body's height is the recorded one in other units.
-            if not differs[course.steps == 0].any() and self._first_other_reward(course, rows):
+            starts_alike = not differs[course.steps == 0].any()
+            if starts_alike and self._first_other_reward(course, rows) is not None:
                 continue
             recorded, found = self.recorded.observations[rows], course.observations[rows]
             if findings := explain_columns(recorded, found, self._columns):

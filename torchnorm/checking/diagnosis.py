@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from torchnorm.agents.base import Agent
-from torchnorm.checking.actors import Actor
+from torchnorm.checking.actors import Actor, lone_normalizer
 from torchnorm.checking.columns import Columns
 from torchnorm.checking.distributions import check_distributions
 from torchnorm.checking.findings import Diagnosis
@@ -19,13 +19,13 @@ from torchnorm.checking.step_model import StepModel, step_model_of, vector_entri
 from torchnorm.envs.names import Names, checked_names, feature_names
 from torchnorm.envs.stack import is_a
 from torchnorm.normalizers.calls import leading_shape
-from torchnorm.normalizers.inputs import as_tensor
+from torchnorm.normalizers.inputs import CPU, as_tensor
 from torchnorm.normalizers.obs import ObsNorm
-from torchnorm.spaces import Path, Spec, path_text, pick, to_spec
+from torchnorm.spaces import Path, Spec, entry_text, pick, to_spec
 
 GUESSES = ("permuted", "changed_units", "already_normalized")  # from means and variances alone
+_NO_NORM = "Not checked: the statistics, since no single ObsNorm that fits is at hand."
 _DROP_INS = ("EmpiricalNormalization", "RunningStandardScaler")
-_CPU = torch.device("cpu")
 
 
 class Expected(NamedTuple):
@@ -88,7 +88,7 @@ def expected_by(source: Any, names: Names | None, model: StepModel | None) -> Ex
     else:
         assert model is not None
         spec = to_spec(model.observation_size)
-    size = sum(leaf.size for _, leaf in vector_entries(spec).leaves())
+    size = vector_entries(spec).total_size
     if model is not None and model.observation_size != size:
         raise ValueError(
             f"The step model has {model.observation_size} features, not those of {spec}."
@@ -98,9 +98,9 @@ def expected_by(source: Any, names: Names | None, model: StepModel | None) -> Ex
 
 
 def expected_by_actor(actor: Actor, saved: Saved) -> Expected:
-    norms = dict(actor.obs_norms()[0].leaves()) if actor.obs_norms() else {}
+    norms = actor.entry_norms()
     model = saved.step_model or step_model_of(actor.module)
-    size = sum(leaf.size for _, leaf in vector_entries(actor.obs_spec).leaves())
+    size = vector_entries(actor.obs_spec).total_size
     fits = model is not None and (model.observation_size, model.action_size) == (
         size,
         actor.action_spec.size,
@@ -119,13 +119,11 @@ def _normalizers_in(module: nn.Module, is_needed: bool) -> dict[Path, ObsNorm]:
         eps = getattr(drop_ins[0], "eps", getattr(drop_ins[0], "epsilon", None))
         clip = getattr(drop_ins[0], "clip_threshold", None)
         return {(): from_state_dict(drop_ins[0].state_dict(), eps=eps, clip=clip)}
-    if norms and len(norms) == len(list(norms[0].modules())):
-        return dict(norms[0].leaves())
-    if is_needed:
+    if not (found := lone_normalizer(module)) and is_needed:
         raise ValueError(
             "diagnose takes an ObsNorm, a module that holds exactly one, or a step model as model=."
         )
-    return {}
+    return found
 
 
 def _spec_of(shapes: dict[Path, tuple[int, ...]]) -> Spec:
@@ -147,15 +145,13 @@ def diagnose_log(expected: Expected, observations: Any, actions: Any, ended: Any
     by_statistics = Diagnosis()
     for path, norm in norms.items():
         values = _gather(observations, path, spec)
-        leading_shape(
-            values, norm.sample(), f"observation{path_text(path)}: ObsNorm" if path else "ObsNorm"
-        )
+        leading_shape(values, norm.sample(), f"{entry_text(path)}: ObsNorm" if path else "ObsNorm")
         by_statistics += check_distributions(norm, values, path, feature_names(names, path))
     if actions is None or model is None:
         missing = "actions=" if model else "a step model, which trainers and save(env=) make"
         is_needed = actions is not None or model is not None
         note = f"Not checked: how the features answer the actions, since that takes {missing}."
-        return by_statistics + Diagnosis(unchecked=(note,) * is_needed)
+        return by_statistics + Diagnosis(unchecked=(note,) * is_needed + (_NO_NORM,) * (not norms))
     vectors = vector_entries(spec)
     log = _read_log(
         [_gather(observations, p, spec) for p, _ in vectors.leaves()], actions, ended, model
@@ -179,7 +175,7 @@ def _gather(observations: Any, path: Path, spec: Spec) -> Tensor:
 
     def entry(obs: Any) -> Tensor:
         is_bare = len(spec.leaves()) == 1 and isinstance(obs, Tensor | np.ndarray)
-        return as_tensor(obs if is_bare else pick(obs, path), _CPU).detach().double()
+        return as_tensor(obs if is_bare else pick(obs, path), CPU).detach().double()
 
     is_listed = isinstance(observations, list) and observations
     return torch.stack(list(map(entry, observations))) if is_listed else entry(observations)

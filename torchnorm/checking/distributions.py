@@ -16,18 +16,19 @@ from torchnorm.checking.explanations import (
     Seen,
     explain,
 )
-from torchnorm.checking.findings import Diagnosis, Finding
+from torchnorm.checking.findings import Diagnosis, Finding, listing
 from torchnorm.envs.names import feature_text
 from torchnorm.kernels.torch_backend import divisor
 from torchnorm.normalizers.base import is_blank
 from torchnorm.normalizers.obs import ObsNorm
 from torchnorm.normalizers.stats import constant_features, resolution
-from torchnorm.spaces import Path, path_text
+from torchnorm.spaces import Path, entry_text
 
 MIN_SAMPLES = 20
 MAX_VALUES = 1 << 22  # more are thinned out evenly
 HEAVY_CLIPPING, HEAVY_WHILE_YOUNG = 0.2, 0.35  # a learning policy outgrows its first statistics
 _NO_DISTRIBUTIONS = "the distributions, since"
+_NOTHING_MOVES = f"{_NO_DISTRIBUTIONS} no feature moves both here and in training"
 _ALTERNATIVES = {
     "already_normalized": "Or the input is already normalized, which fits nearly as well. "
     "Look for NormalizeObservation or VecNormalize.",
@@ -48,7 +49,7 @@ def check_distributions(
         raise ValueError("diagnose needs at least one observation.")
     x = values.reshape(-1, features, sample.inner).transpose(1, 2).reshape(-1, features).numpy()
     label = functools.partial(feature_text, names=names if len(names or ()) == features else None)
-    place, findings, unchecked = f"observation{path_text(path)}: " if path else "", [], []
+    place, findings, unchecked = f"{entry_text(path)}: " if path else "", [], []
     for found in _examine(norm, x, samples, label):
         if isinstance(found, Finding):
             findings.append(dataclasses.replace(found, message=place + found.message, key=path))
@@ -99,10 +100,14 @@ def statistics_of(norm: ObsNorm, features: np.ndarray) -> Learned:
 def _compare(norm: ObsNorm, x: np.ndarray, label: Label) -> Iterator[Finding | str]:
     constant = _flat(constant_features(norm))
     usable = np.flatnonzero(~constant & ~np.isnan(x).all(0))
+    if not usable.size:
+        yield _NOTHING_MOVES
+        yield from _outliers(norm, x, constant, usable, label)
+        return
     seen, known = Seen(x[:, usable]), statistics_of(norm, usable)
     found = explain(seen, known)
     if not found.compared:
-        yield f"{_NO_DISTRIBUTIONS} no feature moves both here and in training"
+        yield _NOTHING_MOVES
     elif len(usable) > MAX_PERMUTED_FEATURES:
         yield f"the order of the columns, since there are more than {MAX_PERMUTED_FEATURES}"
     yield from _explained(found, seen, known, usable, label)
@@ -148,7 +153,7 @@ def _explained(
             label,
             "permuted",
             sources,
-            f"The columns seem permuted in {{}}: {', '.join(pairs[:12])}. Restore training's "
+            f"The columns seem permuted in {{}}: {listing(pairs)}. Restore training's "
             "order; a dict flattened in another key order does this.",
         )
     if found.rescaled:
@@ -206,8 +211,5 @@ def _trusted_bounds(
 
 def _finding(label: Label, cause: str, features: Iterable[int], template: str) -> Finding:
     indices = tuple(map(int, features))
-    more = f" and {len(indices) - 12} more" if len(indices) > 12 else ""
-    listing = (
-        f"feature{'s' if len(indices) > 1 else ''} {', '.join(map(label, indices[:12]))}{more}"
-    )
-    return Finding(cause, template.replace("{}", listing, 1), indices)
+    which = f"feature{'s' if len(indices) > 1 else ''} {listing([*map(label, indices)])}"
+    return Finding(cause, template.replace("{}", which, 1), indices)

@@ -9,7 +9,7 @@ from torchnorm.checking.findings import Diagnosis, FeatureFit
 from torchnorm.checking.misfit import SENSOR_NOISE, Misfit, Moments, Repair
 from torchnorm.checking.repair_texts import Labels, findings_of
 from torchnorm.checking.repairs import anatomy_of, best_repair
-from torchnorm.checking.step_model import StepModel
+from torchnorm.checking.step_model import LARGEST_VALUE, StepModel
 
 MIN_STEPS, MAX_STEPS = 100, 1_000_000
 STEPS_PER_COLUMN = 3  # that a model must have seen
@@ -22,7 +22,6 @@ LEAST_GAIN, CHANCE_IN_LOG, CHANCE_IN_MODEL = 0.25, 30.0, 500.0
 WELL_TRAINED, IN_RANGE = 10_000, 2.0  # a model of fewer steps says nothing beyond this range
 BAD_FIT = 0.5  # the misfit per feature, beyond training's, of other dynamics
 LEAST_SHARE = 0.25  # of that excess, which a repair must remove
-_LARGEST_VALUE = 1e20
 
 
 class Log(NamedTuple):
@@ -36,7 +35,7 @@ class Log(NamedTuple):
 def check_log(model: StepModel, log: Log, labels: Labels) -> Diagnosis:
     """If the log could be judged, the result has `fits`."""
     rows = np.hstack([log.observations[:-1], log.actions[:-1], np.diff(log.observations, axis=0)])
-    is_step, is_finite = ~log.ended[:-1], (np.abs(rows) <= _LARGEST_VALUE).all(1)
+    is_step, is_finite = ~log.ended[:-1], (np.abs(rows) <= LARGEST_VALUE).all(1)
     rows, notes = rows[is_step & is_finite], []
     if lost := np.count_nonzero(is_step & ~is_finite):
         notes.append(f"Not checked: {lost} steps with NaN or infinity, which are left out.")
@@ -81,8 +80,12 @@ def _compare(trained: Moments, seen: Moments, is_constant: np.ndarray, labels: L
     anatomy = anatomy_of(misfit, names, labels.actions)
     repair, gain, rival = best_repair(misfit, anatomy, trained.spread, least)
     excess = misfit(misfit.base) - misfit.as_in_training
+    other_rate = _not_checked(
+        f"the log's rate seems to be {repair.rate:.2g} times that of training"
+    )
     if abs(np.log(repair.rate)) > 0.3:
-        return _not_checked(f"the log's rate seems to be {repair.rate:.2g} times that of training")
+        return other_rate
+    is_doubtful = gain >= LEAST_SHARE * excess and bool(findings_of(repair, None, labels))
     if repair.rate != 1 or gain < LEAST_SHARE * excess:
         repair, rival = misfit.base, None
     findings = findings_of(_with_echoes(repair, echoes, _echoes(seen)), rival, labels)
@@ -96,12 +99,15 @@ def _compare(trained: Moments, seen: Moments, is_constant: np.ndarray, labels: L
             f"that. It fits worst in {labels.columns.names(worst)}. Check gains and delays."
         )
         findings = [labels.columns.finding("different_dynamics", message, worst)]
+    if is_doubtful and not findings:  # a repair fits, but only together with another rate
+        return other_rate
     passed = (
         f"The features answer each other and the actions as in training, in {seen.steps} steps."
     )
-    return Diagnosis(
-        (*findings,), () if findings else (passed,), fits=_fits(misfit, repair, labels)
-    )
+    idle = np.flatnonzero(is_telling & is_stuck).tolist()
+    unchecked = f"Not checked: {labels.columns.names(idle)}, which the log has at one value."
+    fits = _fits(misfit, repair, labels)
+    return Diagnosis((*findings,), (passed,) * (not findings), (unchecked,) * bool(idle), fits=fits)
 
 
 def _fits(misfit: Misfit, repair: Repair, labels: Labels) -> tuple[FeatureFit, ...]:

@@ -11,15 +11,13 @@ from torch import Tensor
 from torchnorm.envs.batch import BatchSource
 from torchnorm.envs.serial import step_single
 from torchnorm.envs.simulators import Autoreset, Simulator, simulator_of
-from torchnorm.envs.source import CutEpisode, Episode, entry_text, require_shape, seed_for
-from torchnorm.normalizers.inputs import as_tensor
-from torchnorm.spaces import Spec, assemble, pick
-
-_CPU = torch.device("cpu")
+from torchnorm.envs.source import CutEpisode, Episode, require_shape, seed_for
+from torchnorm.normalizers.inputs import CPU, as_tensor
+from torchnorm.spaces import Spec, assemble, entry_text, pick
 
 
 class Player(Protocol):
-    """What chooses the actions. `Actor` is one."""
+    """What chooses the actions. `Performance` is one."""
 
     obs_spec: Spec
     action_spec: Spec
@@ -52,7 +50,7 @@ class Moment(NamedTuple):
         """Copies of the first environments' observations, in the order of the space's leaves."""
         copies = []
         for path, leaf in spec.leaves():
-            values = as_tensor(pick(self.obs, path), _CPU).detach()
+            values = as_tensor(pick(self.obs, path), CPU).detach()
             values = values[:rows] if self.is_batch else values[None]
             require_shape(entry_text(path), values.shape[1:], leaf.shape)
             copies.append(values.clone())
@@ -150,7 +148,7 @@ def steps_in(moments: Iterable[Moment], spec: Spec, envs: int) -> Steps:
             del entries[-1:]
             ended[-1:], was_broken = [everywhere] * len(ended[-1:]), ~everywhere
         else:
-            action = as_tensor(moment.action, _CPU).double()
+            action = as_tensor(moment.action, CPU).double()
             actions.append((action[:envs] if moment.is_batch else action).reshape(envs, -1))
             # After a break, a batch's row is still the old episode's last observation.
             breaks = ~everywhere if moment.breaks is None else moment.breaks[:envs].cpu()

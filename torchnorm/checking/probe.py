@@ -14,14 +14,13 @@ from torchnorm.checking.actors import Actor, own_randomness
 from torchnorm.checking.playing import Moment
 from torchnorm.envs.serial import SerialSource
 from torchnorm.envs.source import Source, Transition, action_array, tensor_dtype
-from torchnorm.normalizers.inputs import as_tensor
+from torchnorm.normalizers.inputs import CPU, as_tensor
 from torchnorm.spaces import Spec, assemble, pick
 
 VERSION = 1
 MAX_ROWS = 65  # a reset and 64 steps
 MAX_BYTES = 1_000_000
 NO_RESET = -1
-_CPU = torch.device("cpu")
 _BYTES_PER_TENSOR = 512  # what the container adds
 
 
@@ -200,7 +199,7 @@ class Recorder:
             self.phase = "follow"
             action = torch.zeros(self._action_spec.shape, dtype=tensor_dtype(self._action_spec))
             if moment.action is not None:
-                action = as_tensor(moment.action[0] if moment.is_batch else moment.action, _CPU)
+                action = as_tensor(moment.action[0] if moment.is_batch else moment.action, CPU)
             seed = NO_RESET if moment.seed is None else moment.seed
             reward = torch.tensor(moment.reward, dtype=torch.float64)
             ended, terminated = torch.tensor([moment.ended, moment.terminated])

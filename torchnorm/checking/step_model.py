@@ -16,7 +16,7 @@ MAX_COLUMNS = 700  # 2 * features + actions. Half their covariance, in float32, 
 MAX_BYTES = 990_000
 RECENT_STEPS = 250_000  # how many a trainer's model remembers. Those of early falls matter too
 ROWS_PER_UPDATE = 1024
-_LARGEST_VALUE = 1e20
+LARGEST_VALUE = 1e20
 
 
 class StepModel(nn.Module):
@@ -72,7 +72,7 @@ class StepModel(nn.Module):
             )
         parts = before, taken.reshape(*batch, self.action_size), after - before
         rows = torch.cat(parts, -1).reshape(-1, len(self.mean))
-        usable = (rows.abs() <= _LARGEST_VALUE).all(1, keepdim=True)
+        usable = (rows.abs() <= LARGEST_VALUE).all(1, keepdim=True)
         if mask is not None:
             usable &= read_flags(mask, batch, device, "mask").reshape(-1, 1)
         new = usable.sum()
@@ -134,7 +134,7 @@ def step_model_of(module: nn.Module) -> StepModel | None:
 
 def new_step_model(obs_spec: Spec, action_spec: Spec) -> StepModel | None:
     """None where there is no vector, or too many features."""
-    features = sum(leaf.size for _, leaf in vector_entries(obs_spec).leaves())
+    features = vector_entries(obs_spec).total_size
     if not features or action_spec.is_nested or 2 * features + action_spec.size > MAX_COLUMNS:
         return None
     return StepModel(features, action_spec.size, max_count=RECENT_STEPS)

@@ -29,7 +29,7 @@ from torchnorm.envs.record import difference, record_of
 from torchnorm.envs.simulators import is_batched, require_known, simulator_of, spaces_of
 from torchnorm.envs.source import action_array
 from torchnorm.envs.stack import normalized_by
-from torchnorm.spaces import path_text
+from torchnorm.spaces import entry_text
 
 _NO_PROBE = "the file has no probe. torchnorm.save(agent, path, env=env) makes one"
 TOLERANCE, COARSE_TOLERANCE = 1e-4, 3e-2  # as shares of the largest output
@@ -127,7 +127,7 @@ def _check_names(actor: Actor, env: Any) -> Report:
     found = names_in(env, actor.obs_spec, actor.action_spec)
     pairs, findings = name_pairs(actor.names, found, actor.obs_spec), []
     for path, (then, now) in pairs.items():
-        what = "actions" if path is None else f"observation{path_text(path)}"
+        what = "actions" if path is None else entry_text(path)
         if moved := moved_names(then, now):
             moves = listing([f"{now[i]} is at {i} and was at {old}" for i, old in moved.items()])
             message = f"The order of the {what} has changed: {moves}. Restore the old order."
@@ -206,11 +206,15 @@ def _differing(recorded: np.ndarray, found: np.ndarray, tolerance: float) -> np.
 
 
 def _check_by_playing(saved: Saved, actor: Actor, env: Any) -> Report:
+    if type(actor.function) is nn.Module:
+        return Report(unchecked=("The environment's observations: the policy cannot play in it.",))
     expected = expected_by_actor(actor, saved)
     if not expected.norms and expected.model is None:
-        return Report(unchecked=("Statistics: the policy has no ObsNorm for its observations.",))
+        return Report(
+            unchecked=("Statistics: the policy has no single ObsNorm for its observations.",)
+        )
     spec, simulator = actor.obs_spec, simulator_of(env)
-    most_rows = max(MAX_VALUES // sum(leaf.size for _, leaf in spec.leaves()), 64)
+    most_rows = max(MAX_VALUES // spec.total_size, 64)
     steps = min(BATCH_STEPS if simulator else SINGLE_STEPS, most_rows)
     envs = min(simulator.num_envs if simulator else 1, most_rows // steps, MOST_ENVS)
     player = NoisyPerformance(actor, itertools.repeat(NOISE))  # as training had it

@@ -14,7 +14,7 @@ from torchnorm.checking.step_model import vector_entries
 from torchnorm.cli import plots
 from torchnorm.cli.terminal import File, exit_for, print_report, say
 from torchnorm.files.tables import Table, read_log
-from torchnorm.spaces import assemble
+from torchnorm.spaces import assemble, flat_name
 
 _TIME = r"|t|time.*|.*stamp.*|step|index|frame|date.*"
 _ENDED = r"ended|dones?|resets?|terminated|truncated"
@@ -60,8 +60,10 @@ def diagnose(
         )
         report = diagnose_log(expected, *recorded)
     print_report(report, json)
-    if plot is not None:
+    if plot is not None and report.fits:
         plots.draw_fits(report.fits, plot)
+    elif plot is not None:
+        say("Nothing to plot: the log was not compared with a step model.")
     exit_for(report, strict)
 
 
@@ -69,7 +71,7 @@ def _from_arrays(arrays: dict[str, np.ndarray], expected: Expected) -> Recorded:
     def first(*names: str) -> np.ndarray | None:
         return next((arrays[name] for name in names if name in arrays), None)
 
-    keys = ["/".join(map(str, path)) for path, _ in expected.spec.leaves()]
+    keys = [flat_name(path) for path, _ in expected.spec.leaves()]
     if (joined := first("observations", "observation", "obs")) is not None:
         observations = _split(joined, expected)
     elif all(key in arrays for key in keys):
@@ -106,7 +108,8 @@ def _from_table(table: Table, expected: Expected) -> Recorded:
             if i not in ended and not re.fullmatch(_TIME, name, re.I)
         ]
         motors = [i for i in rest if re.match("act", header[i], re.I)]
-        motors = motors if len(motors) == actions else rest[len(names) :]
+        if len(rest) - len(motors) != len(names):  # the header does not tell them apart
+            motors = rest[len(names) :]
         features, motors = (
             _in_order([i for i in rest if i not in motors], header),
             _in_order(motors, header),
@@ -116,8 +119,8 @@ def _from_table(table: Table, expected: Expected) -> Recorded:
             f"it has {len(features) + len(motors)} columns besides time and ended, and the policy "
             f"has {len(names)} features and {actions} actions."
         )
-    for column in {*features, *motors, *ended} & table.faults.keys():
-        raise ValueError(table.faults[column])
+    if spoiled := {*features, *motors, *ended} & table.faults.keys():
+        raise ValueError(table.faults[min(spoiled)])
     values = table.values
     has_ended = np.asarray((values[:, ended] > 0).any(1)) if ended else None
     return Recorded(

@@ -64,8 +64,6 @@ def _draw_normalizer(left: Any, right: Any, name: str, norm: dict[str, Any]) -> 
 
 
 def draw_fits(fits: Sequence[FeatureFit], path: Path) -> None:
-    if not fits:
-        raise ValueError("Nothing to plot: the log was not compared with a step model.")
     with _figure(path, 4.5) as figure:
         axes, places = figure.subplots(), np.arange(len(fits))
         names, before, after = zip(*fits, strict=True)

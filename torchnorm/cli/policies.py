@@ -1,6 +1,5 @@
 """The commands that evaluate, verify or export a saved policy."""
 
-import copy
 import json as json_format
 import math
 import sys
@@ -17,6 +16,8 @@ from torchnorm.checking.evaluation import evaluate_watched
 from torchnorm.checking.playing import Moment
 from torchnorm.checking.saved import Saved, read_saved
 from torchnorm.checking.verification import (
+    MAX_VALUES,
+    MOST_ENVS,
     actor_of,
     is_replayed,
     verify_environment,
@@ -28,7 +29,7 @@ from torchnorm.cli.terminal import File, exit_for, print_report, say
 from torchnorm.envs import making
 from torchnorm.envs.making import MakeEnv, new_or_same_env, opened
 from torchnorm.envs.simulators import is_batched
-from torchnorm.spaces import Spec, to_spec
+from torchnorm.spaces import Spec, assemble, to_spec
 
 MOST_OBSERVATIONS = 4096
 
@@ -36,12 +37,13 @@ MOST_OBSERVATIONS = 4096
 class _EvenSample(list[Any]):
     """Keeps every n-th observation, and doubles n whenever it is full."""
 
-    def __init__(self, capacity: int) -> None:
+    def __init__(self, spec: Spec, capacity: int) -> None:
+        self._spec = spec
         self._capacity, self._seen, self._keep_every = capacity, 0, 1
 
     def offer(self, moment: Moment) -> None:
         if self._seen % self._keep_every == 0:
-            self.append(copy.deepcopy(moment.obs))
+            self.append(assemble(self._spec, iter(moment.entries(self._spec, MOST_ENVS))))
             if len(self) == self._capacity:
                 self[:], self._keep_every = self[::2], 2 * self._keep_every
         self._seen += 1
@@ -79,8 +81,9 @@ def evaluate(
     make = named or making.factory_for(saved.record)
     with opened(named, saved.record) as env:
         actor = actor_of(saved, env, part)
-        values = sum(leaf.size for _, leaf in actor.obs_spec.leaves())
-        seen = _EvenSample(max(64, min(MOST_OBSERVATIONS, (1 << 23) // values)))
+        rows = MOST_ENVS if is_batched(env) else 1
+        capacity = min(MOST_OBSERVATIONS, MAX_VALUES // (rows * actor.obs_spec.total_size))
+        seen = _EvenSample(actor.obs_spec, max(64, capacity))
         result = evaluate_watched(saved.module, env, episodes, seed, not sample, part, seen.offer)
         if json:
             *returns, mean = (
@@ -180,8 +183,8 @@ def export(
     obs_spec = saved.specs[0] if saved.specs else _normalized_shape(saved.module)
     observations = None
     if saved.probe is not None:
-        for finding in verify_policy(saved, actor_of(saved, None, part)).findings:
-            raise ValueError(f"{finding.message} Nothing was exported.")
+        if findings := verify_policy(saved, actor_of(saved, None, part)).findings:
+            raise ValueError(f"{findings[0].message} Nothing was exported.")
         observations = saved.probe.trace.batch(obs_spec)
     torchnorm.export(
         _acting_module(saved.module, part),

@@ -7,7 +7,7 @@ from torchnorm.cli.named_code import named_env
 from torchnorm.cli.terminal import File, require_free, say
 from torchnorm.envs.making import opened
 from torchnorm.envs.names import name_pairs, names_of
-from torchnorm.spaces import path_text
+from torchnorm.spaces import entry_text
 
 
 def remap(
@@ -41,16 +41,17 @@ def remap(
         )
     with opened(make) as env:
         pairs = name_pairs(agent.names, names_of(env), agent.obs_spec)
-        entries = {path: pair for path, pair in pairs.items() if path}
+        entries = {path: pair for path, pair in pairs.items() if path is not None}
         if not entries:
             raise ValueError(
                 "The environment gives no names for the agent's entries. Only those of mjlab and "
                 "Isaac Lab have names; for others, use torchnorm.remap in Python."
             )
-        torchnorm.remap(agent, {path: new for path, (_, new) in entries.items()})
+        sources = {path: new for path, (_, new) in entries.items()}
+        torchnorm.remap(agent, sources.get((), sources))
         torchnorm.save(agent, out, env=env)
     for path, (old, new) in entries.items():
         kept = len(set(old) & set(new))
         counts = f"{kept} kept, {len(new) - kept} new, {len(old) - kept} dropped"
-        say(f"observation{path_text(path)}: {counts}.")
+        say(f"{entry_text(path)}: {counts}.")
     say(f"Wrote {out}, with a probe from the new environment. Train it there with agent=.")

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from torchnorm import training
+from torchnorm import files, training
 from torchnorm.cli.named_code import imported, named_env
 from torchnorm.cli.terminal import File, say
 from torchnorm.files import archive
@@ -45,7 +45,7 @@ class Run:
 def train_command(kind: type[Trainer]) -> Callable[..., None]:
     def train(out: Path, run: Run, hyperparameters: Config, *, resume: bool = False) -> None:
         with _placement(run) as where:
-            if resume and out.exists():
+            if resume and files.resolved(out).exists():
                 _learn(_requeued(kind, out, hyperparameters, where), run, out)
             else:
                 _learn(kind(out=out, **where, **_not_default(hyperparameters)), run, out)
@@ -77,7 +77,7 @@ def _requeued(kind: type[Trainer], out: Path, given: Config, where: dict[str, An
     changeable = inspect.signature(training.resume).parameters
     stored = vars(type(given)(**saved["config"]))
     changes = {k: v for k, v in _not_default(given).items() if v != stored[k]}
-    for name in changes.keys() - changeable:
+    if name := min(changes.keys() - changeable, default=None):
         raise ValueError(
             f"The run in {out} has {name}={stored[name]!r}, which cannot change to "
             f"{changes[name]!r}. For a new run, choose another --out."

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import os
 import re
 import sys
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Annotated
 
 import tyro
 
+from torchnorm import files
 from torchnorm.checking.findings import Report
 
 FOUND_A_FAULT, LEFT_UNCHECKED = 3, 4  # exit statuses; 1 is an error, and 2 a wrong command line
@@ -41,5 +41,5 @@ def exit_for(report: Report, strict: bool) -> None:
 
 
 def require_free(out: Path, overwrite: bool) -> None:
-    if os.path.exists(out) and not overwrite:
+    if files.resolved(out).exists() and not overwrite:
         raise FileExistsError(f"{out} exists. Choose another file, or pass --overwrite.")

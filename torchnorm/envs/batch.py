@@ -21,7 +21,7 @@ from torchnorm.envs.source import MAX_ABS, Episode, Listener, Transition
 from torchnorm.files.plain_data import heap_tensor
 from torchnorm.normalizers.alerts import WarnedOnce
 from torchnorm.normalizers.inputs import as_tensor
-from torchnorm.spaces import Spec, assemble, pick
+from torchnorm.spaces import Spec, assemble, entry_text, pick
 
 SUSPICIOUS_EPISODES = 5
 
@@ -151,7 +151,7 @@ class BatchSource:
         for path, leaf in self._leaves:
             entries.append(entry := as_tensor(pick(obs, path), self._env_device).detach())
             if entry.shape != (expected := (self.num_envs, *leaf.shape)):
-                source.require_shape(source.entry_text(path), entry.shape, expected)
+                source.require_shape(entry_text(path), entry.shape, expected)
         return entries
 
     def _read(self, raw: list[Tensor]) -> _Rows:

@@ -10,8 +10,10 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from torch import Tensor
+
 from torchnorm.envs.stack import core_of
-from torchnorm.spaces import Path, Spec, path_text
+from torchnorm.spaces import Path, Spec, entry_text
 
 Names = dict[str, Any]  # "observations": a list, or lists by key; "actions": a list
 LONGEST_NAME = 200
@@ -149,6 +151,13 @@ def feature_text(index: int, names: Sequence[str] | None) -> str:
     return f"{index} ({names[index]})" if names else str(index)
 
 
+def features_text(path: Path, flags: Tensor, names: Sequence[str] | None) -> str:
+    """How a warning gives the features of an entry whose flag is true."""
+    first, *others = flags.flatten().nonzero().flatten().tolist()
+    more = f" and {len(others)} more" if others else ""
+    return f"feature {feature_text(first, names)}{more} of {entry_text(path)}"
+
+
 def name_pairs(
     old: Names | None, new: Names | None, obs_spec: Spec
 ) -> dict[Path | None, tuple[list[str], list[str]]]:
@@ -170,7 +179,7 @@ def other_order(old: Names | None, new: Names | None, obs_spec: Spec) -> str | N
     """A complaint, if the environment's names, `new`, have changed places."""
     for path, (then, now) in name_pairs(old, new, obs_spec).items():
         for place, source in moved_names(then, now).items():
-            what = "action" if path is None else f"observation{path_text(path)}"
+            what = "action" if path is None else entry_text(path)
             return (
                 f"The environment has {now[place]!r} at place {place} of its {what}, and the agent "
                 f"has it at {source}. Restore the old order, or use torchnorm.remap."

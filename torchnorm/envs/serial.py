@@ -16,7 +16,7 @@ from torchnorm.envs.own_state import OwnState, has_box2d_world, visible_state
 from torchnorm.envs.source import MAX_ABS, CutEpisode, Episode, Listener, Transition
 from torchnorm.files.plain_data import heap_tensor
 from torchnorm.normalizers.alerts import WarnedOnce
-from torchnorm.spaces import Spec, assemble, pick
+from torchnorm.spaces import Spec, assemble, entry_text, pick
 
 RESET_ATTEMPTS = 10
 Entries = list[np.ndarray]  # an observation, in the order of its space's leaves
@@ -52,7 +52,7 @@ class _LoggedEnv:
             if raw.dtype.hasobject:
                 raw = raw.astype(float)
             if raw.shape != leaf.shape:
-                source.require_shape(source.entry_text(path), raw.shape, leaf.shape)
+                source.require_shape(entry_text(path), raw.shape, leaf.shape)
             limit = source.largest_value(leaf)
             surely_fine = raw.dtype.kind != "f" or float(np.vdot(raw, raw)) <= limit
             if not (surely_fine or float(np.abs(raw).max()) <= limit):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchnorm.envs.stack import core_of
-from torchnorm.spaces import Path, Spec, path_text
+from torchnorm.spaces import Spec
 
 MAX_ABS = 1e20  # larger values count as bad, like NaN
 PLACEHOLDER_RADIUS = 20  # half the range of an action; real ranges are rarely wider
@@ -154,7 +154,3 @@ def action_array(action: Tensor, spec: Spec) -> np.ndarray:
 def require_shape(name: str, shape: Sequence[int], expected: tuple[int, ...]) -> None:
     if shape != expected:
         raise ValueError(f"The environment's {name} has shape {tuple(shape)}, not {expected}.")
-
-
-def entry_text(path: Path) -> str:
-    return f"observation{path_text(path)}"

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torchnorm import files, options
 from torchnorm._compat.torch_internals import uncompiled, validates_distributions
 from torchnorm.agents.base import Agent
-from torchnorm.checking.step_model import StepModel, step_model_of
+from torchnorm.checking.step_model import StepModel, step_model_of, vector_entries
 from torchnorm.envs.names import Names, checked_names
 from torchnorm.envs.stack import is_a
 from torchnorm.exporting import examples
@@ -105,6 +105,8 @@ def export(
     signature = Signature(_input_spec(module, observation_space), input_names, batch_size)
     names = names or (module.names if isinstance(module, Agent) else None)
     names = checked_names(names, signature.spec, None)
+    if step_model and step_model.observation_size != vector_entries(signature.spec).total_size:
+        raise ValueError(f"{step_model} does not fit the observation, {signature.spec}.")
     exact_real = [] if observations is None else examples.read_observations(observations, signature)
 
     reference = _in_float32(module)

@@ -11,7 +11,7 @@ from torchnorm.checking.step_model import StepModel, step_model_section, vector_
 from torchnorm.exporting.examples import TOLERANCE, outputs_on
 from torchnorm.exporting.signature import Runner, Signature
 from torchnorm.importers.exported import DESCRIPTION_NAME
-from torchnorm.spaces import Spec
+from torchnorm.spaces import Spec, flat_name
 
 VERSION = 1
 
@@ -60,7 +60,7 @@ def _as_list(value: Any) -> Any:
 
 def step_model_facts(model: StepModel | None, spec: Spec) -> dict[str, Any]:
     """With the size of each entry that it is for, under the name that a log has it by."""
-    entries = {"/".join(map(str, path)): leaf.size for path, leaf in vector_entries(spec).leaves()}
+    entries = {flat_name(path): leaf.size for path, leaf in vector_entries(spec).leaves()}
     if model is None or model.observation_size != sum(entries.values()):
         return {}
     section = step_model_section(model, is_exact=False)

@@ -1,5 +1,6 @@
 """Turns nested data into what `torch.load` takes safely, with all arrays' bytes in one tensor."""
 
+from collections import Counter, OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
@@ -30,6 +31,10 @@ def encode_data(value: Any, heap: bytearray) -> tuple[str, Any]:
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
         kind = "array" if isinstance(value, np.ndarray) else "scalar"
         return kind, (value.dtype.str, value.shape, *placed(value.tobytes()))
+    if isinstance(value, Counter):  # such as MultiStepLR's milestones
+        return "counter", encode_data(dict(value), heap)
+    if isinstance(value, OrderedDict) and vars(value):  # a `state_dict` has its versions there
+        return "ordered dict", encode_data([dict(value), vars(value)], heap)
     if isinstance(value, Mapping):
         return "dict", [
             (encode_data(key, heap), encode_data(item, heap)) for key, item in value.items()
@@ -45,6 +50,12 @@ def decode_data(saved: Any, heap: torch.Tensor, device: Any) -> Any:
     kind, value = saved
     if kind == "value":
         return value
+    if kind == "counter":
+        return Counter(decode_data(value, heap, device))
+    if kind == "ordered dict":
+        items, attributes = decode_data(value, heap, device)
+        vars(ordered := OrderedDict(items)).update(attributes)
+        return ordered
     if kind == "dict":
         return {
             decode_data(key, heap, device): decode_data(item, heap, device) for key, item in value

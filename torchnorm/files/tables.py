@@ -87,14 +87,15 @@ def _is_data(row: list[str]) -> bool:
 
 
 def _numbers(data: list[tuple[int, list[str]]], width: int) -> tuple[np.ndarray, dict[int, str]]:
+    if len(data) > 1 and len(data[-1][1]) < width:  # as when a logger is killed
+        data = data[:-1]
     values = np.full((len(data), width), math.nan)
     faults: dict[int, str] = {}
     marks: dict[str, int] = {}
     for i, (line, row) in enumerate(data):
-        is_cut_off = len(row) < width and i == len(data) - 1  # as when a logger is killed
-        if not is_cut_off and (len(row) < width or any(row[width:])):
+        if len(row) < width or any(row[width:]):
             raise ValueError(f"its line {line} has {len(row)} values, and the first has {width}.")
-        for column, cell in enumerate(() if is_cut_off else row[:width]):
+        for column, cell in enumerate(row[:width]):
             if (number := _number(cell)) is None:
                 faults.setdefault(column, f"its line {line} has {cell[:40]!r} for a number.")
             else:

@@ -124,7 +124,11 @@ def _search(source: Any) -> tuple[dict[str, Found], str | None]:
                 above += (name,)
                 if id(own[name]) not in seen:  # wrappers may share one object
                     seen.add(id(own[name]))
-                    settings = {k: field(layer, k) for k in ("epsilon", "gamma") if k in own}
+                    settings = {
+                        k: own[k] if isinstance(layer, dict) else field(layer, k)
+                        for k in ("epsilon", "gamma")
+                        if k in own
+                    }
                     entries.append((own[name], settings))
             elif workers_have(layer, name):
                 keys = ("epsilon", "gamma") if name == "return_rms" else ("epsilon",)

@@ -142,7 +142,8 @@ class Checkpoint:
         if mean.shape != var.shape:
             raise ValueError(f"{found.mean} and {found.spread} differ in shape.")
         if found.peer == "rsl_rl":
-            mean, var = mean[0], var[0].double() * var[0].abs()
+            std = var[0].double()
+            mean, var = mean[0], std * std.abs()  # a negative one stays so, and is refused
         elif found.peer == "TorchRL":
             mean, var = _debiased(mean, var, count, settings.decay)
         else:

@@ -279,12 +279,6 @@ def is_blank(module: nn.Module) -> bool:
     )
 
 
-def has_blank_features(module: nn.Module) -> bool:
-    """Whether it is blank, or has gained features that have had no data yet."""
-    counts = (norm.running_count for norm in normalizers_in(module))
-    return is_blank(module) or any(is_readable(n) and not n.all() for n in counts)
-
-
 def normalizers_in(module: nn.Module) -> list[Normalizer]:
     """Each normalizer that has state of its own, once."""
     return [m for m in module.modules() if isinstance(m, Normalizer) and m._buffers]

@@ -6,10 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchnorm.normalizers.inputs import as_tensor
-from torchnorm.spaces import Path, Spec, entry_name, path_text, paths_under, pick, to_spec
+from torchnorm.normalizers.inputs import CPU, as_tensor
+from torchnorm.spaces import (
+    Path,
+    Spec,
+    entry_name,
+    entry_text,
+    path_text,
+    paths_under,
+    pick,
+    to_spec,
+)
 
-_CPU = torch.device("cpu")
 _ONE_HOT = ("Discrete", "MultiDiscrete")
 
 
@@ -36,9 +44,7 @@ class ConcatObs(nn.Module):
         self._parts: list[tuple[Path, tuple[int, ...], int, list[tuple[int, int]]]] = []
         for path, leaf in to_spec(shape_or_space).leaves():
             if leaf.kind not in ("Box", "MultiBinary", *_ONE_HOT):
-                raise TypeError(
-                    f"observation{path_text(path)} is a {leaf.kind}, which cannot be flattened."
-                )
+                raise TypeError(f"{entry_text(path)} is a {leaf.kind}, which cannot be flattened.")
             ranges = _value_ranges(leaf) if leaf.kind in _ONE_HOT else []
             self._parts.append((path, leaf.shape, leaf.size, ranges))
         self._measure()
@@ -54,12 +60,11 @@ class ConcatObs(nn.Module):
         devices = [v.device for v in values if isinstance(v, Tensor) and not v.is_cpu]
         columns = []
         for value, (path, shape, size, ranges) in zip(values, self._parts, strict=True):
-            x = as_tensor(value, devices[0] if devices else _CPU)
+            x = as_tensor(value, devices[0] if devices else CPU)
             leading = x.ndim - len(shape)
             if tuple(x.shape)[leading:] != shape:
                 raise ValueError(
-                    f"observation{path_text(path)} needs trailing shape {shape}, "
-                    f"got {tuple(x.shape)}."
+                    f"{entry_text(path)} needs trailing shape {shape}, got {tuple(x.shape)}."
                 )
             x = x if shape == (size,) else x.reshape((*x.shape[:leading], size))
             if ranges:

@@ -18,6 +18,7 @@ else:
         Tensor  # what TorchScript must see on `forward`, which takes arrays and dicts as well
     )
 
+CPU = torch.device("cpu")
 is_compiling = torch.compiler.is_dynamo_compiling
 
 

@@ -19,6 +19,7 @@ from torchnorm.spaces import (
     Path,
     Spec,
     entry_name,
+    entry_text,
     path_text,
     paths_under,
     pick,
@@ -280,12 +281,12 @@ class ObsNorm(RunningMeanStd):
             inputs[path] = pick(x, path)
             outs[path] = None if out is None else pick(out, path, "out")
             if is_compiling() and isinstance(inputs[path], Tensor):  # where no `except` can rename
-                owner = f"observation{path_text(path)}: ObsNorm"
+                owner = f"{entry_text(path)}: ObsNorm"
                 leading_shape(inputs[path], leaf.sample(), owner)
             try:
                 plans[path] = leaf._plan(work, inputs[path], mask, outs[path])
             except (TypeError, ValueError) as error:
-                raise type(error)(f"observation{path_text(path)}: {error}") from None
+                raise type(error)(f"{entry_text(path)}: {error}") from None
         if out is not None and not is_compiling():
             check_entries_apart(outs, inputs)
         return {path: plan(inputs[path], mask, outs[path]) for path, plan in plans.items()}

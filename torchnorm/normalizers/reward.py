@@ -168,7 +168,7 @@ class RewardNorm(Moments):
             terminated: Whether the episode has terminated in each step.
             truncated: Whether it was cut off. That ends an episode too.
         """
-        rewards, agents = read_values(reward, self.settings.device).detach(), self._agents()
+        rewards, agents = read_values(reward, self.settings.device), self._agents()
         if not rewards.ndim or (agents and (rewards.ndim < 2 or rewards.shape[-1] != agents)):
             wanted = f"(steps, ..., {agents})" if agents else "(steps, ...)"
             raise wrong_shape(
@@ -177,8 +177,9 @@ class RewardNorm(Moments):
         ended = read_ends(terminated, rewards, "terminated")
         if truncated is not None:
             ended = ended | read_ends(truncated, rewards, "truncated")
+        rewards = rewards.detach().double()
         is_good = rewards.abs() <= self.read_setting("max_abs")
-        returns = discounted_returns(rewards.double().where(is_good, 0), ended, self.gamma)
+        returns = discounted_returns(rewards.where(is_good, 0), ended, self.gamma)
         rows = returns.where(is_good, torch.nan).reshape((-1, agents) if agents else -1)
         if rows.numel():  # as the first rewards of as many environments, which are their returns
             blank = Returns(rows.new_zeros(rows.numel()))

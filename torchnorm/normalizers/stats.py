@@ -76,8 +76,7 @@ class Moments(Normalizer):
         for norm in normalizers_in(self):
             assert isinstance(norm, Moments)
             pixels = norm.sample().rows * norm.sample().inner
-            norm.overwrite_learned({"running_count": norm.running_count.clamp(max=count * pixels)})
-            norm.sync_history.mark()
+            lower_count(norm, norm.running_count.new_tensor(count * pixels))
 
     def _plan(self, work: int, x: Any, mask: Any, out: Any) -> ObservePlan:
         """The function that runs this call. All checks are here, so an error changes nothing."""
@@ -152,6 +151,23 @@ def constant_features(norm: Moments) -> Tensor:
     # gymnasium's and SB3's prior gives a constant feature a variance of this size.
     from_prior = 1.01e-4 * (1 + mean**2) / norm.running_count.clamp(min=1)
     return (var.sqrt() <= resolution(mean)) | ((var <= from_prior) & (var >= 0.97 * from_prior))
+
+
+def lower_count(norm: Moments, most: Tensor) -> None:
+    # A variance that is only a library's prior could not be known for that under another count.
+    is_prior = constant_features(norm) & (norm.running_count > most)
+    var, count = norm.running_var.masked_fill(is_prior, 0), norm.running_count.minimum(most)
+    norm.overwrite_learned({"running_var": var, "running_count": count})
+    norm.sync_history.mark()
+
+
+def overwrite_features(norm: Moments, features: Tensor, values: dict[str, Tensor]) -> None:
+    """Where `features` is true. All ranks must do the same, after a sync."""
+    now = learned_buffers(norm)
+    norm.overwrite_learned(
+        {name: value.where(features, now[name]) for name, value in values.items()}
+    )
+    norm.sync_history.mark()
 
 
 def absorb_moments(norm: Moments, other: dict[str, Tensor]) -> None:

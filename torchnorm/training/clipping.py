@@ -4,14 +4,12 @@ import warnings
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from torchnorm.agents.base import Agent
-from torchnorm.checking.findings import listing
-from torchnorm.envs.names import feature_names, feature_text
+from torchnorm.envs.names import feature_names, features_text
 from torchnorm.kernels.torch_backend import limit
 from torchnorm.normalizers.stats import centre_and_divisor, is_learning
-from torchnorm.spaces import path_text, pick
+from torchnorm.spaces import pick
 
 MOSTLY = 0.5
 WINDOW = 2000  # rows; fewer may be one odd episode
@@ -48,18 +46,12 @@ class ClippingWatch:
         shares, self._norms, self._shares = self._shares, {}, {}
         self.worst = torch.zeros_like(self.worst)
         for path, share in shares.items():
-            if features := _where(share > MOSTLY):
-                names = feature_names(self._agent.names, path)
+            if (is_clipped := share > MOSTLY).any():
+                which = features_text(path, is_clipped, feature_names(self._agent.names, path))
                 warnings.warn(
-                    f"In observation{path_text(path)}, feature "
-                    f"{listing([feature_text(i, names) for i in features])} is mostly clipped, so "
-                    "the networks cannot see it, and the statistics are frozen or have seen too "
-                    "much to follow. Inside `with torchnorm.keeping_outputs(agent):`, call "
-                    "agent.obs_norm.unfreeze(), limit_count(1e4), and update() with new "
-                    "observations. Then train again.",
+                    f"The networks cannot see {which}: it is mostly clipped, and the statistics "
+                    "are frozen or have seen too much to follow. Unfreeze them, and train with "
+                    "obs_count_limit=1e4. If the feature used to be constant, first update them "
+                    "with new observations inside torchnorm.keeping_outputs(agent).",
                     stacklevel=5,
                 )
-
-
-def _where(flags: Tensor) -> list[int]:
-    return flags.nonzero().flatten().tolist()

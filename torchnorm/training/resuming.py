@@ -1,5 +1,6 @@
 """Continues a run from its file."""
 
+import copy
 import dataclasses
 import warnings
 from collections.abc import Iterable
@@ -82,7 +83,7 @@ def resume(
     with files.blaming(path):
         if not archive.is_ours(content) or "trainer" not in content:
             raise ValueError("it holds no trainer. Only torchnorm.save(trainer, path) can resume.")
-        saved, loaded = content["trainer"], _loaded_agent(content, agent)
+        saved, loaded = content["trainer"], _loaded_agent(content, copy.deepcopy(uncompiled(agent)))
         kind = TRAINERS[saved["algorithm"]]
         # Through the dataclass, so that a file can name hyperparameters and no other argument.
         config = dict(vars(kind.ALGORITHM.CONFIG(**{**_AS_IN_OLDER_FILES, **saved["config"]})))
@@ -115,6 +116,10 @@ def resume(
         "ent_coef": ent_coef,
     }
     config |= {name: value for name, value in changes.items() if value is not None}
+    if agent is not None:  # so far a copy has stood in, so that a refusal changes nothing
+        kind.ALGORITHM.CONFIG(**config)
+        record, loaded = loaded.env_record, _loaded_agent(content, agent)
+        loaded.env_record = record
     same_file = out is not None and files.resolved(out) == files.resolved(path)
     count_limit = config.pop("obs_count_limit")  # which was applied at the start of the run
     trainer = kind(

@@ -165,6 +165,11 @@ def config_for(agent: Agent, kind: type, config: ConfigT, given: Collection[str]
                 f"Got {name}={getattr(config, name)!r}, but the agent has {own[name]!r}. "
                 "Set it on the agent alone."
             )
+    if config.obs_count_limit and (agent.obs_norm is None or agent.obs_norm.is_frozen):
+        raise ValueError(
+            "obs_count_limit is for observation statistics that learn, and this agent's are frozen "
+            "or switched off. Call agent.obs_norm.unfreeze(), or leave it out."
+        )
     inherited = (agent.inheritance or {}).get("hyperparameters", {})
     if agent.reward_norm is not None and "gamma" not in given:
         inherited = {"gamma": agent.reward_norm.gamma, **inherited}

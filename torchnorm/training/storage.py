@@ -156,9 +156,9 @@ class Replay(Storage):
         return {name: column.index_select(0, rows) for name, column in self._columns.items()}
 
     def newest(self, count: int) -> tuple[Columns, Tensor]:
-        """With a flag for each row that has been filled."""
+        """If there are fewer, they repeat, with a flag that is then false."""
         ages = torch.arange(count, device=self._device)
-        rows = (self._position - 1 - ages) % self.capacity
+        rows = (self._position - 1 - ages % self.size.clamp(min=1)) % self.capacity
         return {name: column[rows] for name, column in self._columns.items()}, ages < self.size
 
     def saved(self) -> tuple[Columns, int]:

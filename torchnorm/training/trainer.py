@@ -30,6 +30,7 @@ from torchnorm.training.randomness import Randomness
 from torchnorm.training.ranks import Ranks
 from torchnorm.training.setup import Environments, Evaluator
 from torchnorm.training.signals import deferred_signals, exit_for
+from torchnorm.tuning.keeping import is_being_kept
 
 Self = TypeVar("Self", bound="Trainer")
 RECENT_EPISODES = 100
@@ -156,6 +157,7 @@ class Trainer(Generic[AgentT, ConfigT]):
         )
         if config.obs_count_limit and self.agent.obs_norm is not None:
             self.agent.obs_norm.limit_count(config.obs_count_limit)
+        self._obs_spec = self.agent.obs_spec
         if self.agent.reward_norm is not None:
             self.agent.reward_norm.gamma = config.gamma
         self.agent.env_record, self.agent.inheritance, self.agent.names = envs.record, None, names
@@ -212,6 +214,7 @@ class Trainer(Generic[AgentT, ConfigT]):
             steps: How many more steps to take, summed over all environments. By default all that
                 remain until `total_timesteps`.
         """
+        self._require_the_same_agent()
         goal, counters, self._wants_to_stop = self._next_goal(steps), self.parts.counters, False
         with contextlib.ExitStack() as stack:
             signals = stack.enter_context(deferred_signals())
@@ -286,6 +289,12 @@ class Trainer(Generic[AgentT, ConfigT]):
             if self.has_just_passed(config.checkpoint_every):
                 self._save_to_out()
         return reason
+
+    def _require_the_same_agent(self) -> None:
+        if self.agent.obs_spec is not self._obs_spec:
+            raise RuntimeError("The agent has been remapped. Give it to a new trainer.")
+        if is_being_kept(self.agent.obs_norm):
+            raise RuntimeError("Train and save the run outside keeping_outputs.")
 
     def _next_goal(self, steps: int | None) -> int:
         total, algorithm = self.config.total_timesteps, self.parts.algorithm
@@ -393,6 +402,7 @@ class Trainer(Generic[AgentT, ConfigT]):
 
     def write_run(self, path: files.FilePath, to_out: bool = False) -> None:
         """Internal. Saves the run. All ranks must call it, and rank 0 writes the file."""
+        self._require_the_same_agent()
         if self._mid_step:
             raise RuntimeError(
                 "The trainer was stopped inside a step, so a file would not resume exactly. "

@@ -10,7 +10,7 @@ from collections.abc import Hashable, Mapping
 from typing import Any
 
 from torchnorm.envs.names import feature_text
-from torchnorm.spaces import Path, Spec, path_text, paths_under, to_spec
+from torchnorm.spaces import Path, Spec, entry_text, paths_under, to_spec
 from torchnorm.tuning.readers import Inputs, Leaves
 
 MISSPELT = 0.88  # how alike a new name and a dropped one may be
@@ -48,7 +48,7 @@ def read_changes(inputs: Inputs, sources: Any, key: Hashable, space: Any) -> dic
             old, new = leaves.get(path), new_leaves.get(path)
             changes[path] = _change(given, old, new, inputs.names_at(path))
         except ValueError as error:
-            raise ValueError(f"Cannot remap observation{path_text(path)}: {error}") from None
+            raise ValueError(f"Cannot remap {entry_text(path)}: {error}") from None
     return changes
 
 

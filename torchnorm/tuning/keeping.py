@@ -1,6 +1,7 @@
 """`keeping_outputs`: the statistics move, and the first layers make up for it."""
 
 import contextlib
+import copy
 import warnings
 import weakref
 from collections.abc import Iterator
@@ -9,15 +10,23 @@ import torch
 from torch import Tensor, nn
 
 from torchnorm.agents.base import Agent
-from torchnorm.checking.findings import listing
-from torchnorm.envs.names import feature_text
-from torchnorm.normalizers.base import blank_buffers, learned_buffers
+from torchnorm.envs.names import features_text
+from torchnorm.normalizers.base import learned_buffers
 from torchnorm.normalizers.obs import ObsNorm
-from torchnorm.normalizers.stats import centre_and_divisor, constant_features, resolution
-from torchnorm.spaces import Path, path_text
-from torchnorm.tuning.readers import Inputs, Layers, inputs_of
+from torchnorm.normalizers.stats import (
+    centre_and_divisor,
+    constant_features,
+    lower_count,
+    overwrite_features,
+    resolution,
+)
+from torchnorm.spaces import Path
+from torchnorm.tuning.readers import Inputs, Layers, Reader, inputs_of
 
-_BEING_KEPT: "weakref.WeakSet[ObsNorm]" = weakref.WeakSet()
+# For each open context, its layers with their weights on entering.
+_OPEN: "weakref.WeakKeyDictionary[ObsNorm, dict[Reader, Tensor]]" = weakref.WeakKeyDictionary()
+_COPIES: "weakref.WeakKeyDictionary[nn.Module, nn.Module]" = weakref.WeakKeyDictionary()
+_NEARLY_ZERO = 1e-300  # a variance of 0 without a count would be taken for damage
 
 
 def keeping_outputs(
@@ -33,96 +42,106 @@ def keeping_outputs(
         module: An agent, or a module with one `ObsNorm`.
         layers: As in `remap`.
     """
-    return rescaling(inputs_to_keep(module, layers))
-
-
-def inputs_to_keep(module: nn.Module, layers: Layers) -> Inputs:
     inputs = inputs_of(module, layers)
     if inputs.norm is None:
         raise ValueError("This agent does not normalize observations, so no statistics can move.")
     for path in inputs.leaf_norms:
         inputs.require_vector(path)
-        if not any(path in reader.columns(inputs.leaves) for reader in inputs.readers):
-            raise ValueError(f"No known layer reads observation{path_text(path)}. Give layers=.")
+        inputs.require_reader(path)
     if isinstance(inputs.module, Agent) and inputs.module.stacked_frames > 1:
         raise ValueError(
             "This agent stacks frames, and sees zeros for those before an episode's start. No "
             "rescaling keeps what it computes for them."
         )
-    return inputs
+    return _rescaling(inputs)
 
 
 def is_being_kept(norm: ObsNorm | None) -> bool:
-    return norm is not None and norm in _BEING_KEPT
+    return norm is not None and norm in _OPEN
+
+
+def copy_that_follows(network: nn.Module) -> nn.Module:
+    """Such as a target network. Whenever a layer is rescaled, so is its copy."""
+    twin = copy.deepcopy(network)
+    pairs = zip(twin.modules(), network.modules(), strict=True)
+    _COPIES.update(pair for pair in pairs if isinstance(pair[0], nn.Linear))
+    return twin
 
 
 @contextlib.contextmanager
-def rescaling(inputs: Inputs) -> Iterator[None]:
+def _rescaling(inputs: Inputs) -> Iterator[None]:
     assert inputs.norm is not None
-    if is_being_kept(inputs.norm):  # the outer context rescales
+    is_outermost = inputs.norm not in _OPEN
+    weights = _OPEN.setdefault(inputs.norm, {})
+    known = {reader.layer for reader in weights}
+    weights |= {r: r.layer.weight.detach().clone() for r in inputs.readers if r.layer not in known}
+    if not is_outermost:
         yield
         return
     before = {path: _Before(norm) for path, norm in inputs.leaf_norms.items()}
-    _BEING_KEPT.add(inputs.norm)
     try:
         yield
     finally:
-        _BEING_KEPT.discard(inputs.norm)
-        revived = {path: _rescale(inputs, path, old) for path, old in before.items()}
-        inputs.forget_what_is_stale()
-        for path, features in revived.items():
-            _warn_about_revived(inputs, path, features)
+        del _OPEN[inputs.norm]
+        revived = {path: old.put_back_unchanged() for path, old in before.items()}
+        _require_the_same(weights)
+        with inputs.changing_weights():
+            for path, old in before.items():
+                _rescale(list(weights), inputs, path, old, revived[path])
+        for path, is_new in revived.items():
+            if is_new.any():
+                warnings.warn(
+                    f"Until now, {features_text(path, is_new, inputs.names_at(path))} was "
+                    "constant, so its weights never learned. It starts anew, with weights of 0.",
+                    stacklevel=3,
+                )
 
 
 class _Before:
-    """One entry's statistics on entering. Those of its constant features are set aside."""
+    """One entry's statistics on entering. Its constant features lose their count meanwhile."""
 
     def __init__(self, norm: ObsNorm) -> None:
         self._norm, self._learned = norm, {n: b.clone() for n, b in learned_buffers(norm).items()}
         self.centre, self.divisor = centre_and_divisor(norm)
-        self.was_constant = constant_features(norm) & (norm.running_count > 1)
-        self._overwrite(self.was_constant, blank_buffers(norm))
+        self._was_constant = constant_features(norm) & (norm.running_count > 1)
+        if self._was_constant.any():
+            var, count = norm.running_var.clamp(min=_NEARLY_ZERO), norm.running_count * 0
+            overwrite_features(
+                norm, self._was_constant, {"running_var": var, "running_count": count}
+            )
 
     def put_back_unchanged(self) -> Tensor:
         """Restores the features that are as constant as they were, and gives the other ones."""
-        norm = self._norm
+        norm, was_constant = self._norm, self._was_constant
         is_in_place = (norm.running_mean - self.centre).abs() <= resolution(self.centre)
         is_unchanged = (norm.running_count == 0) | (constant_features(norm) & is_in_place)
-        count = self._learned["running_count"]
-        if not self.was_constant.all():  # `limit_count` may have lowered the others'
-            count = count.minimum(norm.running_count.max())
-        self._overwrite(self.was_constant & is_unchanged, {**self._learned, "running_count": count})
-        return self.was_constant & ~is_unchanged
-
-    def _overwrite(self, features: Tensor, values: dict[str, Tensor]) -> None:
-        if features.any():
-            now = learned_buffers(self._norm)
-            names = "running_mean", "running_var", "running_count"
-            self._norm.overwrite_learned({n: values[n].where(features, now[n]) for n in names})
-            self._norm.sync_history.mark()
+        if was_constant.any():
+            others_count = norm.running_count.max()  # which `limit_count` may have lowered
+            overwrite_features(norm, was_constant & is_unchanged, self._learned)
+            if not was_constant.all():
+                lower_count(norm, others_count)
+        return was_constant & ~is_unchanged
 
 
-@torch.no_grad()
-def _rescale(inputs: Inputs, path: Path, before: _Before) -> list[int]:
-    """Returns the features whose weights it has set to 0."""
-    is_new = before.put_back_unchanged()
+def _require_the_same(weights: dict[Reader, Tensor]) -> None:
+    for reader, weight in weights.items():
+        if not torch.equal(reader.layer.weight, weight.to(reader.layer.weight)):
+            raise RuntimeError(
+                f"The layer {reader.name!r} has changed inside keeping_outputs, so nothing was "
+                "rescaled. Change only the statistics there, and train or load outside it."
+            )
+
+
+def _rescale(
+    readers: list[Reader], inputs: Inputs, path: Path, before: _Before, is_new: Tensor
+) -> None:
     centre, divisor = centre_and_divisor(inputs.leaf_norms[path])
     factor = (divisor / before.divisor).masked_fill(is_new, 0).flatten()
     shift = ((centre - before.centre) / before.divisor).masked_fill(is_new, 0).flatten()
-    for reader in inputs.readers:
+    for reader in readers:
         if columns := reader.columns(inputs.leaves).get(path):
-            weight, bias = reader.layer.weight[:, columns.start : columns.stop], reader.layer.bias
-            bias.copy_(bias + weight.double() @ shift.to(weight.device))
-            weight.copy_(weight * factor.to(weight.device))
-    return is_new.flatten().nonzero().flatten().tolist()
-
-
-def _warn_about_revived(inputs: Inputs, path: Path, features: list[int]) -> None:
-    if features:
-        names = inputs.names_at(path)
-        warnings.warn(
-            f"In observation{path_text(path)}, feature "
-            f"{listing([feature_text(i, names) for i in features])} was constant until now, so "
-            "its weights never learned. It starts anew, with weights of 0.",
-            stacklevel=4,
-        )
+            copies = [twin for twin, source in _COPIES.items() if source is reader.layer]
+            for layer in (reader.layer, *copies):
+                weight = layer.get_parameter("weight")[:, columns.start : columns.stop]
+                layer.get_parameter("bias").add_(weight.double() @ shift.to(weight.device))
+                weight.mul_(factor.to(weight.device))

@@ -1,6 +1,7 @@
 """Finds the linear layers that read a module's normalized observations, and their columns."""
 
 import collections
+import contextlib
 import copy
 import dataclasses
 from collections.abc import Hashable, Iterable, Iterator, Mapping
@@ -18,7 +19,7 @@ from torchnorm.envs.names import feature_names
 from torchnorm.normalizers.concat import ConcatObs
 from torchnorm.normalizers.obs import ObsNorm
 from torchnorm.normalizers.tying import outermost_normalizers
-from torchnorm.spaces import Path, Spec, path_text, paths_under, pick
+from torchnorm.spaces import Path, Spec, entry_text, paths_under, pick
 
 Layer = nn.Module | str
 Layers = Layer | Iterable[Layer] | Mapping[Any, int] | None
@@ -69,13 +70,27 @@ class Inputs:
         leaf, norm = self.leaves[path], self.leaf_norms.get(path)
         if len(leaf.shape) > 2 or (norm is not None and norm.running_mean.shape != leaf.shape):
             raise ValueError(
-                f"observation{path_text(path)} is an image, of shape {leaf.shape}. Only features "
+                f"{entry_text(path)} is an image, of shape {leaf.shape}. Only features "
                 "that a linear layer reads can be changed."
             )
 
-    def forget_what_is_stale(self) -> None:
+    def require_reader(self, path: Path) -> None:
+        if not any(path in reader.columns(self.leaves) for reader in self.readers):
+            raise ValueError(f"No known layer reads {entry_text(path)}. Give layers=.")
+
+    @contextlib.contextmanager
+    def changing_weights(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(torch.no_grad())
+            if isinstance(self.module, Agent):
+                stack.enter_context(self.module.rearranging())
+                self._forget_what_is_stale(self.module)
+            yield
+
+    def _forget_what_is_stale(self, agent: Agent) -> None:
         """What an importer found for the layers' old weights. A trainer starts these anew."""
-        if isinstance(agent := self.module, Agent) and (found := agent.inheritance):
+        if found := agent.inheritance:
             changed = {uncompiled_key(f"{reader.name}.weight") for reader in self.readers}
             averages = {k: v for k, v in found.get("adam", {}).items() if k not in changed}
             kept = {name: value for name, value in found.items() if name != "targets"}
@@ -102,7 +117,8 @@ def inputs_of(module: nn.Module, layers: Layers, key: Hashable = None) -> Inputs
         if layer not in readers:
             joiner = _joiner_near(module, names[layer], leaves, key)
             readers[layer] = _checked_reader(names, layer, joiner, leaves, start)
-    for holder in unknown if readers else [module]:
+    need_a_reader = [*unknown, module]
+    for holder in need_a_reader:
         if not any(layer in readers for layer in holder.modules()):
             raise ValueError(
                 f"Cannot tell which layers of {names[holder] or type(holder).__name__} read the "
@@ -132,7 +148,7 @@ def _only_normalizer(module: nn.Module) -> ObsNorm:
         raise ValueError(
             f"Expected a module with one ObsNorm and the layers that read it, but this "
             f"{type(module).__name__} holds {[n for n in norms.values() if n] or 'none'}. "
-            "Pass each part that has a normalizer of its own by itself."
+            "Pass each normalizer's part by itself, with all networks that share it."
         )
     return next(iter(norms))
 

@@ -1,22 +1,21 @@
 """`remap`: adds, drops and reorders a module's features, and keeps its policy."""
 
-import contextlib
 import copy
 import itertools
 import warnings
+import weakref
 from collections.abc import Hashable, Iterator
 from typing import Any, NoReturn, TypeVar
 
-import torch
 from torch import Tensor, nn
 
 from torchnorm.agents.base import Agent
-from torchnorm.checking.step_model import StepModel, new_step_model, vector_entries
+from torchnorm.checking.step_model import MAX_COLUMNS, StepModel, new_step_model, vector_entries
 from torchnorm.normalizers.base import learned_buffers
 from torchnorm.normalizers.concat import ConcatObs
 from torchnorm.normalizers.obs import ObsNorm
 from torchnorm.normalizers.stats import is_learning
-from torchnorm.spaces import Path, path_text
+from torchnorm.spaces import Path, entry_text
 from torchnorm.tuning.changes import Change, read_changes
 from torchnorm.tuning.designs import changed_design
 from torchnorm.tuning.keeping import is_being_kept
@@ -25,6 +24,14 @@ from torchnorm.tuning.readers import Inputs, Layers, Leaves, Reader, inputs_of
 Module = TypeVar("Module", bound=nn.Module)
 Changes = dict[Path, Change]
 Sources = list[int | None]
+# The layers that followed each normalizer's last change.
+_FOLLOWERS: "weakref.WeakKeyDictionary[ObsNorm, weakref.WeakSet[nn.Linear]]" = (
+    weakref.WeakKeyDictionary()
+)
+_NO_STEP_MODEL = (
+    "The step model knows nothing of the new features, and is dropped. Training, or "
+    "torchnorm.save(module, path, env=env), fits a new one."
+)
 
 
 def remap(
@@ -55,17 +62,18 @@ def remap(
     old_columns = [reader.columns(old_leaves) for reader in inputs.readers]
     remarks = [*_remarks(inputs, changes)]
 
-    with torch.inference_mode(False), torch.no_grad():
-        with agent.staying_stock() if agent else contextlib.nullcontext():
-            _change_normalizer(inputs, changes)
-            _change_joiners(inputs, changes, old_leaves)
-            if agent and design:
-                agent.take_inputs(design.obs_spec, design.options)
-                agent.names, agent.env_record = design.names, None
-            for reader, columns in zip(inputs.readers, old_columns, strict=True):
-                _change_layer(reader, columns, reader.columns(inputs.leaves), changes)
-        remarks += _change_step_model(inputs, old_vectors, changes)
-    inputs.forget_what_is_stale()
+    with inputs.changing_weights():
+        _change_normalizer(inputs, changes)
+        _change_joiners(inputs, changes, old_leaves)
+        if agent and design:
+            agent.take_inputs(design.obs_spec, design.options)
+            agent.names, agent.env_record = design.names, None
+        for reader, columns in zip(inputs.readers, old_columns, strict=True):
+            _change_layer(reader, columns, reader.columns(inputs.leaves), changes)
+        if not _follow_with_step_models(inputs, old_vectors, changes):
+            remarks.append(_NO_STEP_MODEL)
+    for path in changes.keys() & inputs.leaf_norms.keys():
+        _FOLLOWERS[inputs.leaf_norms[path]] = weakref.WeakSet(r.layer for r in inputs.readers)
     for remark in remarks:
         warnings.warn(remark, stacklevel=2)
     return module
@@ -77,35 +85,53 @@ def _require_possible(inputs: Inputs, changes: Changes) -> None:
     leaves, norms = inputs.leaves, inputs.leaf_norms
     dropped = {path for path, change in changes.items() if change.leaf is None}
     added = changes.keys() - leaves.keys()
-    if (dropped or added) and not all(isinstance(k, str) for p in dropped | added for k in p):
-        raise ValueError("Only entries with texts for keys can be added or dropped.")
-    if any(len(path) != 1 for path in dropped) or (norms and not added and norms.keys() <= dropped):
+    if not all(len(path) == 1 and isinstance(path[0], str) for path in dropped | added):
         raise ValueError(
-            "Only a dict's own entries can be dropped, and a normalized one must stay."
+            "Only the outermost entries of a dict, by their names, can be dropped or added."
         )
+    if norms and not added and norms.keys() <= dropped:
+        raise ValueError("That would leave the normalizer no entry.")
+    growth = sum(len(change.sources) for change in changes.values())
+    growth -= sum(leaves[path].size for path in changes.keys() - added)
+    for model in (part for part in inputs.module.modules() if isinstance(part, StepModel)):
+        if len(model.mean) + 2 * growth > MAX_COLUMNS:
+            raise ValueError(
+                "The module's StepModel cannot take so many features. Remove it first."
+            )
     for reader in inputs.readers:
         if reader.columns(leaves).keys() <= dropped:
             raise ValueError(f"That would leave the layer {reader.name!r} nothing to read.")
         if added and isinstance(reader.joiner, tuple):
             raise ValueError(f"The layer {reader.name!r} reads one entry, so none can be added.")
     for path in changes.keys() - added:
-        if not any(path in reader.columns(leaves) for reader in inputs.readers):
-            raise ValueError(f"No known layer reads observation{path_text(path)}. Give layers=.")
+        inputs.require_reader(path)
+        followers = _FOLLOWERS.get(norms[path]) if path in norms else None
+        if followers and followers.isdisjoint(reader.layer for reader in inputs.readers):
+            raise ValueError(
+                "This normalizer has been remapped already, with other layers. Start again from "
+                "the saved state, and remap one module that holds all networks that share it."
+            )
 
 
 def _remarks(inputs: Inputs, changes: Changes) -> Iterator[str]:
-    leaves, norms = inputs.leaves, inputs.leaf_norms
+    leaves, norms, module = inputs.leaves, inputs.leaf_norms, inputs.module
+    sees_less = isinstance(module, Agent) and module.actor_spec != module.obs_spec
     for path, change in changes.items():
         kept = set(change.sources) - {None}
         if path in leaves and path not in norms and len(kept) < leaves[path].size:
             yield (
-                f"observation{path_text(path)} has no statistics, so what is dropped from it is "
+                f"{entry_text(path)} has no statistics, so what is dropped from it is "
                 "held at 0, and not at its mean."
+            )
+        if path not in leaves and sees_less:
+            yield (
+                f"The actor now needs {entry_text(path)} too. Give features that are only for "
+                "the critic to one of its own entries."
             )
         norm = norms.get(path) if path in leaves else next(iter(norms.values()), None)
         if None in change.sources and norm is not None and not is_learning(norm):
             yield (
-                f"The statistics of observation{path_text(path)} have stopped learning, so its new "
+                f"The statistics of {entry_text(path)} have stopped learning, so its new "
                 "features will not be normalized. Call unfreeze(), or limit_count() after until=."
             )
 
@@ -120,12 +146,12 @@ def _change_normalizer(inputs: Inputs, changes: Changes) -> None:
     if (norm := inputs.norm) is None:
         return
     leaves, norms = inputs.leaves, inputs.leaf_norms
-    model = min(norms.values(), key=lambda leaf: len(leaf.sample().shape))  # for its settings
+    template = min(norms.values(), key=lambda leaf: len(leaf.sample().shape))  # for its settings
     for path, change in sorted(changes.items(), key=lambda item: item[1].leaf is None):
         if change.leaf is None:
             norm.set_entry(path[0], None)
         elif path not in leaves:
-            norm.set_entry(path[0], copy.deepcopy(model).resized(change.leaf))
+            norm.set_entry(path[0], copy.deepcopy(template).resized(change.leaf))
         elif path in norms:
             _change_statistics(norms[path], change)
 
@@ -192,26 +218,21 @@ def _modelled_entries(inputs: Inputs) -> Leaves:
     return {path: leaf for path, leaf in inputs.leaves.items() if len(leaf.shape) == 1}
 
 
-def _change_step_model(inputs: Inputs, old: Leaves, changes: Changes) -> Iterator[str]:
+def _follow_with_step_models(inputs: Inputs, old: Leaves, changes: Changes) -> bool:
+    """False if what one of them had learned is lost."""
     module, new = inputs.module, _modelled_entries(inputs)
     if not changes.keys() & {*old, *new}:
-        return
+        return True
     starts = itertools.accumulate((leaf.size for leaf in old.values()), initial=0)
     columns = dict(zip(old, itertools.starmap(range, itertools.pairwise(starts)), strict=True))
     for path in new.keys() - old.keys():  # it was no vector, if it was there at all
         changes = {**changes, path: Change([None] * new[path].size, new[path], None)}
     sources, size = _joined(columns, new, changes), sum(map(len, columns.values()))
     own = [module.step_model] if isinstance(module, Agent) else module.modules()
-    for model in (part for part in own if isinstance(part, StepModel)):
-        had_data = bool(model.count)
-        if isinstance(module, Agent) and not new_step_model(module.actor_spec, module.action_spec):
-            module.set_step_model(None)
-        else:
-            model.remap(sources if model.observation_size == size else [None] * len(sources))
-            if model.count:
-                continue
-        if had_data:
-            yield (
-                "The step model knows nothing of the new features, and is dropped. Training, or "
-                "torchnorm.save(module, path, env=env), fits a new one."
-            )
+    models = [part for part in own if isinstance(part, StepModel)]
+    learned = [model for model in models if model.count]
+    for model in models:
+        model.remap(sources if model.observation_size == size else [None] * len(sources))
+    if isinstance(module, Agent) and not new_step_model(module.actor_spec, module.action_spec):
+        module.set_step_model(None)  # it would be too large
+    return all(model.count for model in learned)

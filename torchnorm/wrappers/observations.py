@@ -99,7 +99,7 @@ class ObservationNormalizing(Normalizing):
         """Step the environment with `action`, learn from the observation, and normalize it."""
         obs, reward, terminated, truncated, info = self.env.step(action)
         obs = getattr(self, self._HOOK)(obs)
-        if "final_obs" in info or "final_observation" in info:
+        if not info.keys().isdisjoint(FINAL_OBS_KEYS):
             info = {
                 **info,
                 **{key: self._final(info[key]) for key in FINAL_OBS_KEYS if key in info},

@@ -1,8 +1,8 @@
 """What SAC, TQC and TD3 share: a replay buffer, target networks, and when to learn."""
 
 import abc
-import copy
 import dataclasses
+import math
 import warnings
 from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 
@@ -15,15 +15,17 @@ from torchnorm.agents.off_policy import OffPolicyAgent
 from torchnorm.agents.policy import OPTIONS
 from torchnorm.checking.step_model import ROWS_PER_UPDATE
 from torchnorm.envs.source import Transition
-from torchnorm.normalizers.base import is_blank
+from torchnorm.normalizers.base import is_blank, normalizers_in
 from torchnorm.training.algorithm import Algorithm
 from torchnorm.training.config import Config, hyperparameter
 from torchnorm.training.ranks import Ranks
 from torchnorm.training.storage import Columns, Replay
+from torchnorm.tuning.keeping import copy_that_follows
 
 UPDATES_PER_CYCLE = 100
 MANY_ENVS = 32
-WARM_UPS_PER_HANDOVER = 5  # how long the critic that an agent came with keeps a say, in warm-ups
+WARM_UPS_PER_HANDOVER = 5  # how long the guide keeps a say, in warm-ups
+VALUE_PER_DISTANCE = 2.5  # TD3+BC's alpha
 WARM_UPS_PER_RUN = 8  # at least, so that a short run has time left to learn
 
 
@@ -94,8 +96,15 @@ class OffPolicy(Algorithm[AgentT, ConfigT]):
     HAS_REPLAY = NEEDS_FINAL_OBS = True
     TARGETS: ClassVar[tuple[str, ...]] = ("critic",)
     NOISES: ClassVar[int]
-    _COUNTERS = ("random_steps", "waiting_steps", "unlearned_steps", "updates", "warm_up")
-    _NEWER_COUNTERS = ("actor_waits",)
+    _COUNTERS = (
+        "random_steps",
+        "waiting_steps",
+        "unlearned_steps",
+        "updates",
+        "warm_up",
+        "actor_waits",
+        "holds_statistics",
+    )
     storage: Replay
 
     def __init__(
@@ -112,7 +121,9 @@ class OffPolicy(Algorithm[AgentT, ConfigT]):
                 stacklevel=3,
             )
         self.storage = Replay(agent.obs_spec, self._empty_actions(1)[0], config.buffer_size)
-        self.targets = nn.ModuleDict({n: copy.deepcopy(getattr(agent, n)) for n in self.TARGETS})
+        self.targets = nn.ModuleDict(
+            {n: copy_that_follows(getattr(agent, n)) for n in self.TARGETS}
+        )
         self.targets.requires_grad_(False).eval()
         trained = [getattr(agent, name) for name in self.TARGETS]
         self._target_weights: list[Tensor] = list(self.targets.parameters())
@@ -125,17 +136,17 @@ class OffPolicy(Algorithm[AgentT, ConfigT]):
             "policy": self._adam(self._policy_parameters(), 1e-8, self._actor_rate),
             "critic": self._adam(agent.critic.parameters(), 1e-8, self.learning_rate),
         }
-        self.counts = dict.fromkeys(self._COUNTERS + self._NEWER_COUNTERS, 0)
+        self.counts = dict.fromkeys(self._COUNTERS, 0)
         self.counts["random_steps"] = config.learning_starts
         self.counts["waiting_steps"] = config.learning_starts
         self._policy = self.for_steps(self._act_by_policy)
         self._next_gradient_step = self._compiled(self._gradient_step)
-        self._first_critic: nn.Module | None = None
-        self._first_critics_share = torch.zeros((), device=self.device)
+        self._guide: nn.Module | None = None
+        self._guides_share = torch.zeros((), device=self.device)
         self._acting_noise = self._empty_actions(config.num_envs).zero_()
         self._choose(self._acting_noise)
         self._draws = torch.empty(0), torch.empty(0)
-        self._keep_in_place(self.storage.tensors(), self._first_critics_share, self._acting_noise)
+        self._keep_in_place(self.storage.tensors(), self._guides_share, self._acting_noise)
         if _is_trained(agent) if config.gentle_start is None else config.gentle_start:
             self._start_gently(agent.inheritance or {})
 
@@ -172,25 +183,33 @@ class OffPolicy(Algorithm[AgentT, ConfigT]):
         steps, longest = self.config.refill_steps, self.config.total_timesteps // WARM_UPS_PER_RUN
         is_imported = self.agent.inheritance is not None
         self.counts["warm_up"] = self._refill(steps if is_imported else min(steps, longest))
-        if self.agent.has_learned("critic"):
-            self._first_critic = self._copy_of_critic()
-        else:  # a cloned actor, which a new critic could only mislead
+        if not self.agent.has_learned("critic"):  # a cloned actor, which it could only mislead
             self.counts["actor_waits"] = self.counts["warm_up"]
+            # Statistics that move would change the clone. New features cannot wait for theirs.
+            norms = [] if self.agent.obs_norm is None else normalizers_in(self.agent.obs_norm)
+            self.counts["holds_statistics"] = int(all(n.running_count.all() for n in norms))
+        self._guide = self._new_guide()
 
-    def _copy_of_critic(self) -> nn.Module:
-        return copy.deepcopy(self.agent.critic).requires_grad_(False).eval()
+    def _new_guide(self) -> nn.Module:
+        """A fixed copy of the critic that the agent came with, or else of its actor."""
+        network = self.agent.actor if self.counts["actor_waits"] else self.agent.critic
+        return copy_that_follows(network).requires_grad_(False).eval()
 
     def _action_value(self, obs: Inputs, action: Tensor) -> Tensor:
-        """What the actor tries to raise, by the critic and, for a while, the one it came with.
+        """What the actor tries to raise, by the critic and, for a while, by the guide.
 
-        A good policy's transitions hold few failures. A critic that learns from them alone soon
-        forgets which actions fail, and leads the actor there. The first critic still knows.
+        A good policy's transitions hold few failures. A critic that learns from them alone does
+        not know which actions fail, and leads the actor there.
         """
         value = self._value_for_actor(self.agent.critic(obs.critic, action))
-        if self._first_critic is None:
+        if self._guide is None:
             return value
-        first = self._value_for_actor(self._first_critic(obs.critic, action))
-        return value + self._first_critics_share * (first - value)
+        if self.counts["actor_waits"]:  # as in TD3+BC
+            cloned = self._guide(obs.actor)[:, : self.agent.actions.size].tanh()
+            weight = self._guides_share * value.detach().abs().mean() / VALUE_PER_DISTANCE
+            return value - weight * (action - cloned).square().mean(-1)
+        by_guide = self._value_for_actor(self._guide(obs.critic, action))
+        return value + self._guides_share * (by_guide - value)
 
     def _ease_in(self, progress: float) -> None:
         """The schedules, with those of a gentle start."""
@@ -204,9 +223,9 @@ class OffPolicy(Algorithm[AgentT, ConfigT]):
             self._actor_rate.fill_(rates[1])
             self._rates = rates
         if updates < (handover := WARM_UPS_PER_HANDOVER * warm_up):
-            self._first_critics_share.fill_(1 - updates / handover)
+            self._guides_share.fill_(1 - updates / handover)
         else:
-            self._first_critic = None
+            self._guide, self.counts["holds_statistics"] = None, 0
 
     def _refill(self, steps: int) -> int:
         """A trained agent would lose much by learning from few transitions, or random ones."""
@@ -234,7 +253,7 @@ class OffPolicy(Algorithm[AgentT, ConfigT]):
         return self._chosen.value[1]
 
     def record(self, step: Transition) -> None:
-        if self.agent.obs_norm is not None:
+        if self.agent.obs_norm is not None and not self.counts["holds_statistics"]:
             self.agent.obs_norm.update(step.obs, step.valid)
         self.rewards.observe(step)
         self.storage.add(step, self._chosen.value[0], step.reward)
@@ -276,11 +295,11 @@ class OffPolicy(Algorithm[AgentT, ConfigT]):
             for _ in range(updates):
                 self.counts["updates"] += 1
                 metrics = self._next_gradient_step(*self._draw_anew(), self._moves_actor())
-        self.counts["unlearned_steps"] = 0
+        steps_per_update, self.counts["unlearned_steps"] = self.unlearned_steps() / updates, 0
         ends_cycle = self.counts["updates"] % UPDATES_PER_CYCLE < updates
         if not ends_cycle:
             return {}
-        played = UPDATES_PER_CYCLE * self.config.num_envs
+        played = math.ceil(max(UPDATES_PER_CYCLE, updates) * steps_per_update)
         rows, exists = self.storage.newest(min(played, ROWS_PER_UPDATE))
         action = self.agent.actions.to_bounds(rows["action"])
         self._study(rows, action, exists & ~rows["terminated"], played)
@@ -336,21 +355,20 @@ class OffPolicy(Algorithm[AgentT, ConfigT]):
         return self._refill(min(steps, self.config.refill_steps))
 
     def state_dict(self) -> dict[str, Any]:
-        imported = self._first_critic
+        guide = self._guide
         return {
             **self.counts,
             "optimizers": {name: optimizer.state for name, optimizer in self.optimizers.items()},
             "targets": dict(self.targets.state_dict()),
-            "imported_critic": None if imported is None else dict(imported.state_dict()),
+            "imported_critic": None if guide is None else dict(guide.state_dict()),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.counts = {name: max(state[name], 0) for name in self._COUNTERS}
-        self.counts |= {name: max(state.get(name, 0), 0) for name in self._NEWER_COUNTERS}
+        self.counts = {name: max(state.get(name, 0), 0) for name in self._COUNTERS}
         for name, optimizer in self.optimizers.items():
             optimizer.load_state(state["optimizers"][name])
         self.targets.load_state_dict(state["targets"])
-        self._first_critic = None
-        if (imported := state.get("imported_critic")) is not None:
-            self._first_critic = self._copy_of_critic()
-            self._first_critic.load_state_dict(imported)
+        self._guide = None
+        if (guide := state.get("imported_critic")) is not None:
+            self._guide = self._new_guide()
+            self._guide.load_state_dict(guide)

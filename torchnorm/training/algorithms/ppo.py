@@ -11,14 +11,17 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from torchnorm import options
-from torchnorm._compat.held import Held, mapped, tensors_in
+from torchnorm._compat.held import Held, cloned, mapped, tensors_in
 from torchnorm._compat.torch_internals import flattened, uncompiled_key, views_like
 from torchnorm.agents import PPOAgent
 from torchnorm.agents.networks import call
 from torchnorm.agents.policy import OPTIONS
 from torchnorm.checking.step_model import ROWS_PER_UPDATE
 from torchnorm.envs.source import Transition
-from torchnorm.normalizers.base import has_blank_features, is_blank
+from torchnorm.kernels.torch_internals import is_readable
+from torchnorm.normalizers.base import is_blank, learned_buffers
+from torchnorm.normalizers.obs import ObsNorm
+from torchnorm.normalizers.stats import overwrite_features
 from torchnorm.training.algorithm import Algorithm
 from torchnorm.training.config import Config, hyperparameter
 from torchnorm.training.minibatches import Deal, Minibatch, Samples, deal, minibatch
@@ -26,7 +29,6 @@ from torchnorm.training.optim import LEAST_ROWS, LargeBatches
 from torchnorm.training.ranks import Ranks
 from torchnorm.training.storage import Rollout
 from torchnorm.training.trainer import Trainer
-from torchnorm.tuning.keeping import inputs_to_keep, rescaling
 
 ADAPTIVE_FACTOR, SLOWEST, FASTEST = 1.5, 1e-5, 1e-2
 PIECE = 2048  # rows
@@ -56,10 +58,6 @@ class PPOConfig(Config):
     """End an update early once the KL divergence passes 1.5 times this, as in SB3."""
     normalize_value: bool = False
     """Train the critic on normalized returns."""
-    keep_outputs: bool = False
-    """For a trained agent: rescale its first layers whenever its observation statistics move, so
-    that only gradient steps change the policy.
-    """
     num_steps: int = hyperparameter(2048, options.count)
     """Steps per environment in a rollout, after which the agent is updated."""
     num_minibatches: int = hyperparameter(32, options.count)
@@ -104,7 +102,6 @@ class PPOAlgorithm(Algorithm[PPOAgent, PPOConfig]):
         if averages := (agent.inheritance or {}).get("adam"):
             names = enumerate(uncompiled_key(name) for name, _ in agent.named_parameters())
             self.optimizer.load_state({i: averages[name] for i, name in names if name in averages})
-        self._kept = inputs_to_keep(agent, None) if config.keep_outputs else None
         self._samples: Held[Samples] = Held(config.compile)
         self._dealt: Held[Deal] = Held(config.compile)
         self._turn = torch.zeros(1, dtype=torch.int64, device=self.device)
@@ -150,9 +147,11 @@ class PPOAlgorithm(Algorithm[PPOAgent, PPOConfig]):
             self.learning_rate.fill_(self._rate_at(progress))
         raw_obs = self.storage.observations(rollout, "obs")
         # Statistics without data only clip, which can leave the networks nothing to learn from.
-        learns_first = agent.obs_norm is not None and has_blank_features(agent.obs_norm)
+        learns_first = agent.obs_norm is not None and is_blank(agent.obs_norm)
         if learns_first:
             self._update_statistics(raw_obs, rollout["valid"])
+        elif agent.obs_norm is not None:
+            self._learn_new_features(agent.obs_norm, raw_obs, rollout["valid"])
         rows = len(rollout) // self.config.num_minibatches
         is_large = self.device.type == "cpu" and rows >= LEAST_ROWS
         with torch.no_grad(), LargeBatches() if is_large else nullcontext():
@@ -169,12 +168,20 @@ class PPOAlgorithm(Algorithm[PPOAgent, PPOConfig]):
         return {**metrics, "charts/learning_rate": self.learning_rate}
 
     def _update_statistics(self, raw_obs: Any, valid: Tensor) -> None:
-        norm = self.agent.obs_norm
-        is_kept = self._kept is not None and norm is not None and not is_blank(norm)
-        with rescaling(self._kept) if self._kept and is_kept else nullcontext():
-            if norm is not None:
-                norm.update(self.agent.clipped(raw_obs), valid)
-            self.ranks.sync(self.agent)
+        if self.agent.obs_norm is not None:
+            self.agent.obs_norm.update(self.agent.clipped(raw_obs), valid)
+        self.ranks.sync(self.agent)
+
+    def _learn_new_features(self, norm: ObsNorm, raw_obs: Any, valid: Tensor) -> None:
+        """Those from `remap`. Their weights are 0, so the policy stays the one that acted."""
+        leaves = [leaf for _, leaf in norm.leaves()]
+        if all(not is_readable(leaf.running_count) or leaf.running_count.all() for leaf in leaves):
+            return
+        before = [cloned(learned_buffers(leaf)) for leaf in leaves]
+        norm.update(self.agent.clipped(raw_obs), valid)
+        self.ranks.sync(norm)
+        for leaf, old in zip(leaves, before, strict=True):
+            overwrite_features(leaf, old["running_count"] > 0, old)
 
     def _prepare_samples(
         self, rollout: TensorDict, actor_input: Any, critic_input: Any
