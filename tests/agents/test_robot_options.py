@@ -1,5 +1,6 @@
 """Keys, own networks, action bounds and log-probabilities."""
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -137,3 +138,26 @@ def test_a_layers_own_call_and_global_backward_hooks_are_honoured():
     assert seen.count(nn.Linear) == 3
     agent.actor.layers[-1] = Silenced(64, 1)
     assert agent.act(torch.ones(3)) == 0
+
+
+def test_several_choices_have_a_log_probability_for_any_batch_shape():
+    agent, obs = PPOAgent(3, gym.spaces.MultiDiscrete([2, 3])), torch.randn(4, 5, 3)
+    agent.obs_norm.update(obs)
+    rows = agent.log_prob(obs.flatten(0, 1), (actions := agent(obs)).flatten(0, 1))
+    torch.testing.assert_close(agent.log_prob(obs, actions), rows.view(4, 5))
+    torch.testing.assert_close(agent.log_prob(obs[0, 0], actions[0, 0]), rows[0])
+
+
+@pytest.mark.parametrize("dtype,top", [("uint8", 1), ("float32", 255)])
+def test_only_raw_bytes_are_scaled_before_the_convolutions(dtype, top):
+    space, seen = gym.spaces.Box(0, 255, (1, 8, 8), dtype), []
+    agent = PPOAgent(space, gym.spaces.Discrete(2), normalize_obs=False)
+    agent.actor.encoder.images[0].layers.register_forward_pre_hook(lambda _, x: seen.append(x[0]))
+    agent(space.high)
+    assert seen[0].max().item() == pytest.approx(top)
+
+
+@pytest.mark.parametrize("bounds", [(0, float("inf")), (1, 0), "01", (0, 1, 2)])
+def test_action_bounds_must_be_finite_and_rising(bounds):
+    with pytest.raises(ValueError, match="finite and rising"):
+        SACAgent(3, gym.spaces.Box(-1, 1, (1,)), action_bounds=bounds)

@@ -234,3 +234,16 @@ def test_a_trained_cheetahs_slips_are_named_in_closed_loop():
     table = slips.tally("HalfCheetah", slips=5, healthy=20)
     assert table.pop("healthy") == {"silent": 20}
     assert sum(counts["named"] for counts in table.values()) >= 32
+
+
+def test_a_table_without_a_header_gives_the_same_as_with_one(cli, tmp_path):
+    torchnorm.save(agent_with_a_model(), "agent.pt")
+    for name in "clean", "no header":
+        (tmp_path / name.replace(" ", "_")).write_text(TEXTS[name])
+    assert cli("diagnose agent.pt clean --json", 3) == cli("diagnose agent.pt no_header --json", 3)
+
+
+def test_a_log_without_actions_is_compared_with_the_statistics_alone(cli, tmp_path):
+    torchnorm.save(agent_with_a_model(), "agent.pt")
+    (tmp_path / "log").write_text(csv_text(FEATURES, random_log()["observations"]))
+    assert "takes actions=" in cli("diagnose agent.pt log --strict", code=4).out

@@ -1,17 +1,20 @@
 """`StepModel`, and how it gets from training into files."""
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from stable_baselines3 import A2C
 from stable_baselines3 import PPO as StablePPO
 from stable_baselines3 import SAC as StableSAC
 
 import torchnorm
 from tests.support.linkage import NAMES, Linkage, in_order, random_log
-from tests.support.runs import TRAINERS, Recorder, short_run
+from tests.support.runs import TRAINERS, Recorder, lively_agent, short_run
 from tests.support.sb3_models import small
 from tests.support.truth import assert_close, assert_same
 from torchnorm import StepModel
+from torchnorm.adapters.sb3 import normalized
 from torchnorm.agents import PPOAgent
 from torchnorm.training import resume
 
@@ -107,3 +110,19 @@ def test_it_adds_at_most_a_megabyte(features, tmp_path):
     torchnorm.save(agent, tmp_path / "with.pt")
     assert (tmp_path / "with.pt").stat().st_size - (tmp_path / "without.pt").stat().st_size < 1e6
     assert_close(torchnorm.load(tmp_path / "with.pt").step_model.covariance, model.covariance)
+
+
+@pytest.mark.parametrize("envs,steps", [(1, 80 * 7), (8, 200)])
+def test_save_plays_longer_for_a_model_where_there_are_fewer_environments(envs, steps, tmp_path):
+    agent = lively_agent(env=gym.make("Pendulum-v1"))
+    torchnorm.save(agent, tmp_path / "a.pt", env=gym.make_vec("Pendulum-v1", envs))
+    assert 0.95 * envs * steps < torchnorm.load(tmp_path / "a.pt").step_model.count <= envs * steps
+
+
+def test_an_sb3_models_step_model_goes_on_after_a_load(tmp_path):
+    model, counts = normalized(A2C)("MlpPolicy", "Pendulum-v1", n_steps=512), []
+    for _ in range(2):
+        model.learn(1024).save(tmp_path / "model.zip")
+        counts.append(torchnorm.load(tmp_path / "model.zip").step_model.count)
+        model = normalized(A2C).load(tmp_path / "model.zip", gym.make("Pendulum-v1"))
+    assert counts[1] > 1.9 * counts[0] > 0

@@ -73,3 +73,9 @@ def test_a_log_with_actions_first_and_a_cut_off_line_needs_no_step_model(cli, tm
 def test_a_step_model_of_another_size_is_not_exported(tmp_path):
     with pytest.raises(ValueError, match="does not fit"):
         torchnorm.export(ObsNorm(3), tmp_path / "n.pt2", step_model=torchnorm.StepModel(4, 1))
+
+
+def test_other_logits_are_found_although_they_choose_the_same_actions(tmp_path):
+    torchnorm.save(policy := nn.Linear(4, 2), tmp_path / "p.pt", env="CartPole-v1")
+    report = torchnorm.verify(tmp_path / "p.pt", into=policy, policy=lambda obs: 2 * policy(obs))
+    assert "though its best actions agree" in report.findings[0].message

@@ -271,3 +271,12 @@ def test_a_momentum_of_1_forgets_a_huge_value(rows, device):
     norm.update([[1e19]])
     norm.update(x)
     assert_statistics(norm, x)
+
+
+@pytest.mark.parametrize("envs", [4, 70_000])
+def test_a_frozen_reward_normalizer_keeps_even_a_small_peak(envs, device):
+    norm, reward = RewardNorm(return_bound=5).to(device), torch.rand(envs, device=device) / 100
+    norm.update(reward, False)
+    before = snapshot(norm.freeze())
+    norm.observe(100 * reward, False)
+    assert_same(snapshot(norm), before)

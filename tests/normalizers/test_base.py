@@ -190,6 +190,7 @@ def test_an_old_pickle_read_without_values_says_that_its_settings_are_lost():
     with pytest.warns(RuntimeWarning, match="settings are lost"):
         module.to_empty(device="cpu")
     assert module.flat.observe(torch.tensor([[0.0] * 3, [100.0] * 3]))[1].tolist() == [1, 1, 1]
+    assert (module.flat.eps, module.flat.clip) == (ObsNorm(3).eps, ObsNorm(3).clip)
 
 
 def test_assigned_state_is_the_one_that_learns():

@@ -15,6 +15,7 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 
 import torchnorm
 from tests.support.envs import Camera
@@ -344,3 +345,19 @@ def test_a_resume_opens_its_zip_as_often_for_many_keys_as_for_few(tmp_path, monk
             resume(tmp_path / "run.pt", env_fn=env_fn)
         counts.append(len(opened))
     assert counts[0] == counts[1]
+
+
+def test_a_run_under_nohup_outlives_its_terminal(heeded_signals):
+    class HangUp(Callback):
+        def on_step(self, trainer, step):
+            signal.raise_signal(signal.SIGHUP)
+
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    assert short_run("ppo", "Pendulum-v1", callbacks=[HangUp()]).learn(5).steps == 5
+
+
+def test_the_first_compile_says_what_it_is_doing_once(monkeypatch, capsys):
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    trainer = short_run("ppo", "Pendulum-v1", compile=True, progress=True)
+    said = [trainer.learn(1) and "Compiling" in capsys.readouterr().err for _ in range(2)]
+    assert said == [True, False]

@@ -4,13 +4,14 @@ import warnings
 import weakref
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from torchnorm.kernels.interface import Buffers, Values
 from torchnorm.kernels.memory import check_buffers, check_memory
 from torchnorm.kernels.torch_backend import is_learning
 from torchnorm.kernels.torch_internals import is_readable, is_unwritten
-from torchnorm.normalizers.inputs import is_compiling
+from torchnorm.normalizers.inputs import CPU, as_tensor, is_compiling
 from torchnorm.normalizers.state import decode_setting
 
 MANY_USES = 20_000  # well past a first rollout, which an on-policy agent collects without data
@@ -153,8 +154,10 @@ class Alerts:
         """For a first step in which the last of many environments ends, and no other."""
         if is_compiling():
             return
-        flags = [np.asarray(x).ravel() for x in ends if x is not None and _is_on_host(x)]
-        ended = np.any(flags, axis=0) if flags else np.zeros(0)
+        flags = [
+            as_tensor(x, CPU).flatten().bool() for x in ends if x is not None and _is_on_host(x)
+        ]
+        ended = torch.stack(flags).any(0) if flags else torch.zeros(0)
         if len(ended) >= SHORTEST_EPISODE and ended[-1] and ended.sum() == 1:
             self.given.warn(
                 "episode",

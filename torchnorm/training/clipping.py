@@ -31,7 +31,7 @@ class ClippingWatch:
         weight = min(steps_per_cycle / WINDOW, 1.0)
         for path, norm in self._norms.items():
             centre, divisor = centre_and_divisor(norm)
-            scores = (pick(obs, path) - centre) / divisor
+            scores = (pick(obs, path).double() - centre) / divisor
             is_clipped = scores.abs() > limit(scores, norm.settings).abs()
             is_inert = norm.running_count > INERT * max(steps_per_cycle, WINDOW)
             is_stuck = is_clipped & (is_inert | ~is_learning(norm))

@@ -183,7 +183,7 @@ class OffPolicy(Algorithm[AgentT, ConfigT]):
         steps, longest = self.config.refill_steps, self.config.total_timesteps // WARM_UPS_PER_RUN
         is_imported = self.agent.inheritance is not None
         self.counts["warm_up"] = self._refill(steps if is_imported else min(steps, longest))
-        if not self.agent.has_learned("critic"):  # a cloned actor, which it could only mislead
+        if not (is_imported or self.agent.has_learned("critic")):  # it could only mislead a clone
             self.counts["actor_waits"] = self.counts["warm_up"]
             # Statistics that move would change the clone. New features cannot wait for theirs.
             norms = [] if self.agent.obs_norm is None else normalizers_in(self.agent.obs_norm)
