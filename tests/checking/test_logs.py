@@ -182,6 +182,7 @@ TEXTS = {
     "spreadsheet": "\ufeff" + csv_text(mark=";", point=",", end="\r\n\r\n", title="Run 7;;\r\n"),
     "reversed": csv_text(HEADER[::-1], TABLE[:, ::-1], mark="\t"),
     "sorted as text": csv_text([NUMBERED[i] for i in SORTED], TABLE[:, SORTED]),
+    "capitals": csv_text([name.upper() for name in HEADER[::-1]], TABLE[:, ::-1]),
     "cut off": csv_text() + "8.0,0.1,0.",
 }
 

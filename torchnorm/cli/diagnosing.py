@@ -17,6 +17,7 @@ from torchnorm.files.tables import Table, read_log
 from torchnorm.spaces import assemble, flat_name
 
 _TIME = r"|t|time.*|.*stamp.*|step|index|frame|date.*"
+_ACTION = r"act(?!ions/)"  # actions/... is the observation's term with the last action
 _ENDED = r"ended|dones?|resets?|terminated|truncated"
 
 
@@ -92,13 +93,19 @@ def _from_table(table: Table, expected: Expected) -> Recorded:
     names = Columns(expected.spec, expected.names).given_names
     actions = expected.model.action_size if expected.model else 0
     header = table.header or _assumed_header(table, len(names), actions)
+    given = (expected.names or {}).get("actions", [])
+    spelling = {name.casefold(): name for name in (*names, *given)}
+    header = [
+        name if name in (*names, *given) else spelling.get(name.casefold(), name) for name in header
+    ]
     ended = [i for i, name in enumerate(header) if re.fullmatch(_ENDED, name, re.I)]
     if all(names) and set(names) & set(header):
         features = _by_name(names, header)
-        given = (expected.names or {}).get("actions", [])
         bare = [name.removeprefix("action/") for name in header]
         others = [
-            i for i, name in enumerate(header) if i not in features and re.match("act", name, re.I)
+            i
+            for i, name in enumerate(header)
+            if i not in features and re.match(_ACTION, name, re.I)
         ]
         motors = _by_name(given, bare) if set(given) & set(bare) else _in_order(others, header)
     else:
@@ -107,7 +114,7 @@ def _from_table(table: Table, expected: Expected) -> Recorded:
             for i, name in enumerate(header)
             if i not in ended and not re.fullmatch(_TIME, name, re.I)
         ]
-        motors = [i for i in rest if re.match("act", header[i], re.I)]
+        motors = [i for i in rest if re.match(_ACTION, header[i], re.I)]
         if len(rest) - len(motors) != len(names):  # the header does not tell them apart
             motors = rest[len(names) :]
         features, motors = (
