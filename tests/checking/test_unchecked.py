@@ -79,3 +79,12 @@ def test_other_logits_are_found_although_they_choose_the_same_actions(tmp_path):
     torchnorm.save(policy := nn.Linear(4, 2), tmp_path / "p.pt", env="CartPole-v1")
     report = torchnorm.verify(tmp_path / "p.pt", into=policy, policy=lambda obs: 2 * policy(obs))
     assert "though its best actions agree" in report.findings[0].message
+
+
+def test_a_second_replay_is_in_a_new_environment(tmp_path):
+    torchnorm.save(policy := nn.Linear(3, 1), tmp_path / "p.pt", env="Pendulum-v1")
+    made = []
+    report = torchnorm.verify(
+        tmp_path / "p.pt", lambda: made.append(1) or gym.make("Pendulum-v1", g=5.0), into=policy
+    )
+    assert report.findings[0].cause == "different_dynamics" and len(made) == 2

@@ -79,6 +79,12 @@ def test_episodes_start_at_random_lengths_and_the_short_ones_do_not_count(stagge
     assert {episode.length for episode in seen.episodes} == {20}
 
 
+@pytest.mark.parametrize("envs", [1, 2])
+def test_only_several_environments_are_staggered(envs):
+    run(env := Clocked(envs), envs, num_steps=48)
+    assert (env.episode_length_buf.tolist() == [1] * envs) == (envs == 1)
+
+
 @pytest.mark.parametrize("is_finite", [True, False])
 def test_with_a_finite_horizon_a_time_out_is_terminal(is_finite):
     env = Clocked()

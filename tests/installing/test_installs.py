@@ -9,6 +9,8 @@ import sys
 import sysconfig
 import venv
 
+import gymnasium as gym
+import numpy as np
 import pytest
 import torch
 
@@ -60,6 +62,15 @@ def test_the_readme_and_the_command_work_after_an_install(kind, tmp_path):
     )
     command("verify run.pt --strict")
     assert json.loads(command("eval run.pt --json"))["mean_return"] > 150  # at random, about 22
+    command("export run.pt run.onnx")
+    env, agent, rows = gym.make("CartPole-v1"), torchnorm.load(tmp_path / "run.pt"), []
+    obs, _ = env.reset(seed=0)
+    for _ in range(400):
+        after, _, *ends, _ = env.step(action := agent.act(obs, deterministic=False))
+        rows.append([*obs, action, any(ends)])
+        obs = env.reset()[0] if any(ends) else after
+    np.savetxt(tmp_path / "log.csv", rows, delimiter=",")
+    assert "answer each other" in command("diagnose run.onnx log.csv")
     command("export run.pt exported.pt")
     obs = torch.randn(100, 4) / 10
     exported = torch.jit.load(tmp_path / "exported.pt")

@@ -109,6 +109,12 @@ def test_pickled_modified_agents_act_as_they_did(path):
     assert not agent.is_stock()
 
 
+def test_a_pickled_agents_spread_is_reset_to_what_it_started_with():
+    actions = torch.load(PICKLES / "modified_ppo.pt", weights_only=False).actions
+    actions.reset_parameters()
+    assert not actions.log_std.any()
+
+
 def test_pickled_normalizers_go_on_learning_as_they_would_have():
     path = PICKLES / "user_module.pt"
     assert_close(torch.load(path, weights_only=False)(X), expected(path))

@@ -88,3 +88,10 @@ def test_training_leaves_torchs_generator_as_it_was():
     trainer, before = short_run("ppo", env_fn=lambda: sims.Pendulums(4)), torch.get_rng_state()
     trainer.learn(200)
     assert_same(torch.get_rng_state(), before)
+
+
+def test_the_mean_return_is_that_of_the_last_100_episodes():
+    seen, short = Recorder(), {"max_episode_steps": 2}
+    trainer = short_run("ppo", "Pendulum-v1", env_kwargs=short, callbacks=[seen]).learn(220)
+    returns = [episode.total_reward for episode in seen.episodes]
+    assert len(returns) == 110 and trainer.mean_return == pytest.approx(sum(returns[10:]) / 100)
