@@ -12,7 +12,6 @@ import torchnorm
 from tests.envs.test_names import Managed, last_action, term
 from tests.support.envs import Camera
 from tests.support.processes import ROOT
-from tests.support.robot_runs import checkpoint_in
 from tests.support.runs import TRAINERS, as_tensors, lively_agent, observations, short_run
 from tests.support.truth import assert_close, assert_same, assert_statistics, snapshot
 from torchnorm import ConcatObs, ObsNorm, StepModel, remap
@@ -191,7 +190,7 @@ def test_imported_agents_train_on(tmp_path):
     agent = agent_from_sb3(DATA / "imported/sac.zip", DATA / "imported/sac.pkl")
     remap(agent, [None, *range(4)], space=box(5))
     assert "targets" not in agent.inheritance and "log_alpha" in agent.inheritance
-    robot = torchnorm.load(checkpoint_in(DATA / "robots/rsl_rl-5.5.1-normalized"))
+    robot = torchnorm.load(DATA / "robots/rsl_rl-5.5.1-normalized/model_1.pt")
     obs = {key: rows(leaf.size) for key, leaf in robot.obs_spec.entries}
     expected, sources = all_outputs(robot, obs), [None, *range(obs["policy"].shape[1])]
     robot = reloaded(remap(robot, sources, key="policy"), tmp_path)

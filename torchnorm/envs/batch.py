@@ -257,7 +257,9 @@ class BatchSource:
         self, played: _Played, action: Tensor, is_sound: Tensor | None
     ) -> tuple[Transition, list[Tensor]]:
         """The transition, and the columns of its `Outcome`. It reads no value."""
-        before, is_filler = cloned(self._state.value) if self._graph else self._state.value
+        before, is_filler = (
+            cloned(self._state.value) if self._graph is not None else self._state.value
+        )
         terminated = played.terminated != 0
         ended = terminated | played.truncated.bool()
         timed_out, is_real = ended & ~terminated, ~is_filler
