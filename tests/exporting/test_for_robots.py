@@ -28,7 +28,10 @@ def test_the_default_file_has_versions_that_onnxruntime_1_16_takes(make, tmp_pat
     torchnorm.export(make(), tmp_path / "a.onnx")
     onnx.checker.check_model(model := onnx.load(tmp_path / "a.onnx"), full_check=True)
     assert model.ir_version <= 8
-    assert model.opset_import[0].version <= (14 if make is small_agent else 18)
+    smallest = (
+        14 if torch.__version__ >= "2.6" else 16
+    )  # the older exporter needs one newer operator
+    assert model.opset_import[0].version <= (smallest if make is small_agent else 18)
 
 
 def test_mjlabs_metadata_is_taken_as_it_comes_and_can_be_separated_by_commas(tmp_path):

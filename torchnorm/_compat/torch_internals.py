@@ -107,8 +107,10 @@ def mark_static(tensors: Iterable[Tensor]) -> None:
     """A CUDA graph then reads and writes these where they are, as it does a module's own."""
     from torch._dynamo import mark_static_address
 
+    # Older versions make such a tensor a part of the graph, which another trainer would then reuse.
+    is_built_in = torch.__version__ < "2.7"
     for tensor in tensors:
-        mark_static_address(tensor, guard=False)
+        mark_static_address(tensor, guard=is_built_in)
 
 
 @contextlib.contextmanager
