@@ -61,6 +61,7 @@ def peak_bytes(function: Callable[[], object], device: torch.device) -> int:
     function()
     outside_torch = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
+    gc.collect()  # or an earlier call's garbage would be subtracted from this one's memory
     with torch.profiler.profile(profile_memory=True) as profile:
         function()
     events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
