@@ -9,6 +9,7 @@ import torchnorm
 from benchmarks.timing import peak_bytes
 from tests.support import simulators as sims
 from tests.support.envs import Camera
+from tests.support.processes import python
 from tests.support.runs import Recorder, short_run
 from tests.support.truth import assert_close, assert_statistics
 from torchnorm import wrappers
@@ -144,16 +145,21 @@ def test_an_episodes_last_step_outlasts_a_reset_that_clears_the_simulators_tenso
     assert {episode.total_reward for episode in recorder.episodes} == {6, 10, 15, 21}
 
 
+def peak_of_a_rollout(num_envs):
+    def train():
+        options = {"num_steps": 8, "update_epochs": 1, "total_timesteps": 10**6}
+        short_run("ppo", env_fn=lambda: sims.Pendulums(num_envs), **options).learn(8 * num_envs)
+
+    train()  # imports and caches
+    return peak_bytes(train, torch.device("cpu"))
+
+
 def test_ten_times_the_environments_take_at_most_ten_times_the_memory():
-    def peak(num_envs):
-        def train():
-            options = {"num_steps": 8, "update_epochs": 1, "total_timesteps": 10**6}
-            short_run("ppo", env_fn=lambda: sims.Pendulums(num_envs), **options).learn(8 * num_envs)
-
-        train()  # imports and caches
-        return peak_bytes(train, torch.device("cpu"))
-
-    print(ratio := peak(10_240) / peak(1024))
+    """In a process of its own: other tests' memory would count, and compiling after this profile
+    can crash.
+    """
+    code = f"from {__name__} import peak_of_a_rollout as peak; print(peak(10_240) / peak(1024))"
+    ratio = float(python("-c", code).stdout.splitlines()[-1])
     assert 3 < ratio <= 10
 
 
