@@ -2,7 +2,8 @@
 
     python examples/ppo_mjlab.py --task Mjlab-Velocity-Flat-Unitree-Go1 --out runs/go1.pt
 
-Run the same command again to go on after an interruption. At the end the policy is exported.
+Run the same command again to go on after an interruption. At the end the policy is exported, which
+needs the extra `onnx`. The logs need `tensorboard`.
 """
 
 from dataclasses import dataclass

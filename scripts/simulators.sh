@@ -8,7 +8,7 @@ for package in mjlab==1.6.1 envpool==1.2.5 mani_skill==3.0.1; do
     folder=.venv-$name
     if [ ! -e "$folder/.ready" ]; then
         "${PYTHON:-python3}" -m venv "$folder"
-        "$folder/bin/pip" install --quiet --no-compile --editable . pytest tensorboard torch==2.13.0 "$package"
+        "$folder/bin/pip" install --quiet --no-compile --editable '.[onnx]' pytest tensorboard torch==2.13.0 "$package"
         touch "$folder/.ready"
     fi
     "$folder/bin/python" -c "import $name"  # the tests would skip without it

@@ -172,6 +172,8 @@ def test_verify_names_isaac_labs_joint_order_on_mjlabs_go1(tmp_path):
     spaces, keys = (env.single_observation_space, env.single_action_space), ["actor"]
     agent = PPOAgent(*spaces, actor_keys=keys, critic_keys=keys)
     agent.obs_norm.update(env.reset()[0])
+    for _ in range(60):  # after a reset alone, many features would count as constant
+        agent.obs_norm.update(env.step(0.5 * torch.randn(env.num_envs, 12))[0])
     torchnorm.save(agent, tmp_path / "agent.pt", env=env)
     for observations, actions in (False, False), (True, False), (False, True), (True, True):
         other = InOtherOrder(env, observations, actions)
