@@ -155,9 +155,7 @@ def peak_of_a_rollout(num_envs):
 
 
 def test_ten_times_the_environments_take_at_most_ten_times_the_memory():
-    """In a process of its own: other tests' memory would count, and compiling after this profile
-    can crash.
-    """
+    """In a process of its own, since other tests' memory would count."""
     code = f"from {__name__} import peak_of_a_rollout as peak; print(peak(10_240) / peak(1024))"
     ratio = float(python("-c", code).stdout.splitlines()[-1])
     assert 3 < ratio <= 10

@@ -12,6 +12,13 @@ class CrossesDevices(AssertionError):
     pass
 
 
+class FakeMode(FakeTensorMode):
+    """A deep copy of a fake tensor would copy torch's mode, and both would free its pointers."""
+
+    def __deepcopy__(self, memo):
+        return self
+
+
 class OneDeviceOnly(TorchDispatchMode):
     """Fake tensors refuse `.item()` by themselves, but allow `.cpu()` and copies from the host."""
 
@@ -30,5 +37,5 @@ class OneDeviceOnly(TorchDispatchMode):
 
 @contextlib.contextmanager
 def fake_device(device="cuda"):
-    with FakeTensorMode(), torch.device(device):
+    with FakeMode(), torch.device(device):
         yield

@@ -4,11 +4,11 @@ import sys
 
 import pytest
 import torch
-from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensorMode
+from torch._subclasses.fake_tensor import DataDependentOutputException
 
 from tests.support import simulators as sims
 from tests.support.envs import Camera
-from tests.support.fake_cuda import CrossesDevices, OneDeviceOnly
+from tests.support.fake_cuda import CrossesDevices, FakeMode, OneDeviceOnly
 from tests.support.processes import python
 from tests.support.runs import observations, short_run
 from tests.support.truth import assert_close
@@ -34,7 +34,7 @@ def reads_on_fake_tensors(kind, env_type, monkeypatch, fault=lambda output: None
     monkeypatch.setattr(EpisodeLog, "read", lambda log: reads.append(trainer.steps) or [])
     limits = {} if kind == "ppo" else {"action_bounds": (-1, 1)}
     spaces = env_type.single_observation_space, env_type.single_action_space
-    with FakeTensorMode(allow_non_fake_inputs=True):  # torch.tensor stays a plain meta tensor
+    with FakeMode(allow_non_fake_inputs=True):  # torch.tensor stays a plain meta tensor
         with torch.device("meta"):
             agent_type = getattr(agents, f"{kind.upper()}Agent")
             extras = {"normalize_value": True} if kind == "ppo" else limits
