@@ -1,12 +1,13 @@
 """How often `diagnose` names a slip from a robot's log, in closed loop.
 
-python -m benchmarks.diagnosis.slips
+python -m benchmarks.diagnosis.slips [ROBOT ...]
 
-The first run trains four agents, which takes about 15 minutes. Each log has 400 steps on a robot
+The first run trains five agents, which takes about 20 minutes. Each log has 400 steps on a robot
 whose masses are off by up to 15% and whose friction by up to 30%, with sensor noise of 5% of each
-feature's spread. The search was tuned on Hopper and HalfCheetah, with other seeds than these.
+feature's spread. The search was tuned on all robots but Humanoid, with other seeds than these.
 """
 
+import sys
 from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
@@ -19,13 +20,15 @@ from torchnorm.agents import PPOAgent
 from torchnorm.training import PPO
 
 FOLDER = Path("runs/diagnosis")
-TUNED, HELD_OUT = ("Hopper", "HalfCheetah"), ("Walker2d", "Ant")
+ROBOTS = "Hopper", "HalfCheetah", "Walker2d", "Ant", "Humanoid"
 KINDS = "swap", "order", "swap actions", "order actions", "sign", "scale", "offset", "dead"
+UNREPAIRABLE = "delay", "half rate", "double rate"
 STEPS, NOISE, FACTOR_WITHIN = 400, 0.05, 1.5
 
 
 def make(robot: str) -> gym.Env:
-    options = {"include_cfrc_ext_in_observation": False} if robot == "Ant" else {}
+    extras = {"Ant": ["cfrc_ext"], "Humanoid": ["cfrc_ext", "cinert", "cvel", "qfrc_actuator"]}
+    options = {f"include_{term}_in_observation": False for term in extras.get(robot, ())}
     return gym.make(f"{robot}-v5", **options)
 
 
@@ -54,6 +57,18 @@ def names_of(model) -> dict[str, list[str]]:
         "observations": [f"{term}/{part}" for term in terms for part in parts[term]],
         "actions": [model.joint(i).name for i in driven],
     }
+
+
+def make_faulty(robot: str, kind: str) -> gym.Env:
+    env = make(robot)
+    if kind == "delay":  # of two steps
+        queue = [np.zeros(env.action_space.shape)] * 2
+        return gym.wrappers.TransformAction(env, lambda a: queue.append(a) or queue.pop(0), None)
+    if kind == "half rate":
+        env.unwrapped.frame_skip *= 2
+    elif kind == "double rate":
+        env.unwrapped.model.opt.timestep /= 2
+    return env
 
 
 class Slip(NamedTuple):
@@ -93,8 +108,8 @@ def draw(kind: str, agent, rng: np.random.Generator) -> Slip:
     return slip
 
 
-def play(robot: str, agent, slip: Slip, rng: np.random.Generator) -> dict[str, np.ndarray]:
-    env, rows = make(robot), []
+def play(env: gym.Env, agent, slip: Slip, rng: np.random.Generator) -> dict[str, np.ndarray]:
+    rows = []
     model, spread = env.unwrapped.model, agent.obs_norm.running_var.sqrt().numpy()
     heavier = rng.uniform(0.85, 1.15, model.nbody)
     model.body_mass[:] *= heavier
@@ -108,13 +123,8 @@ def play(robot: str, agent, slip: Slip, rng: np.random.Generator) -> dict[str, n
         action = agent.act(seen)
         obs, _, terminated, truncated, _ = env.step(action[slip.driven])
         rows.append((seen, action, ended := terminated or truncated))
-    return dict(
-        zip(
-            ("observations", "actions", "ended"),
-            map(np.array, zip(*rows, strict=True)),
-            strict=True,
-        )
-    )
+    observations, actions, ended = map(np.array, zip(*rows, strict=True))
+    return {"observations": observations, "actions": actions, "ended": ended}
 
 
 def is_named(slip: Slip, findings) -> bool:
@@ -152,21 +162,31 @@ def outcome(agent, slip: Slip, log: dict[str, np.ndarray]) -> str:
     return "noticed" if causes <= {"different_dynamics", "heavy_clipping"} else "wrong"
 
 
-def tally(robot: str, slips: int, healthy: int, seed: int = 1000) -> dict[str, Counter]:
+def tally(robot: str, logs: dict[str, int], seed: int = 1000) -> dict[str, Counter]:
+    """The outcomes of so many logs of each kind."""
     agent, rng, table = trained(robot), np.random.default_rng(seed), {}
-    for kind in ("healthy", *KINDS):
-        drawn = [draw(kind, agent, rng) for _ in range(healthy if kind == "healthy" else slips)]
-        table[kind] = Counter(outcome(agent, slip, play(robot, agent, slip, rng)) for slip in drawn)
+    for kind, count in logs.items():
+        drawn = [draw(kind, agent, rng) for _ in range(count)]
+        table[kind] = Counter(
+            outcome(agent, slip, play(make_faulty(robot, kind), agent, slip, rng)) for slip in drawn
+        )
     return table
 
 
+def print_row(robot: str) -> None:
+    logs = {"healthy": 100} | dict.fromkeys(KINDS, 20) | dict.fromkeys(UNREPAIRABLE, 10)
+    counts = tally(robot, logs)
+    total = sum((counts[kind] for kind in KINDS), Counter())
+    shares = [f"{total[o] / total.total():.0%}" for o in ("named", "noticed", "wrong", "silent")]
+    alarms = 100 - counts["healthy"]["silent"]
+    guesses = [counts[kind]["wrong"] for kind in UNREPAIRABLE]
+    cells = [robot, *(counts[kind]["named"] for kind in KINDS), *shares, alarms, *guesses]
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)
+
+
 if __name__ == "__main__":
-    print(f"| Named of 20 | {' | '.join(KINDS)} | All | Noticed | Wrong | Silent | False alarms |")
-    for name in TUNED + HELD_OUT:
-        counts = tally(name, slips=20, healthy=100)
-        alarms, total = 100 - counts.pop("healthy")["silent"], sum(counts.values(), Counter())
-        shares = [
-            f"{total[o] / total.total():.0%}" for o in ("named", "noticed", "wrong", "silent")
-        ]
-        cells = [name, *(counts[kind]["named"] for kind in KINDS), *shares, f"{alarms} of 100"]
-        print(f"| {' | '.join(map(str, cells))} |", flush=True)
+    guessed = (f"Repairs guessed in 10 with {kind}" for kind in UNREPAIRABLE)
+    totals = "All", "Noticed", "Wrong", "Silent", "False alarms in 100"
+    print(f"| Named of 20 | {' | '.join([*KINDS, *totals, *guessed])} |")
+    for name in sys.argv[1:] or ROBOTS:
+        print_row(name)

@@ -52,6 +52,8 @@ def diagnosed(log, names=NAMES):
         ({"seen": in_order([1, 0, 2, 3], [ECHOES])}, "permuted", [9, 10], [10, 9], []),
         ({"driven": lambda a: a[CYCLE]}, "permuted_actions", range(4), [3, 0, 1, 2], []),
         ({"driven": lambda a: a * [1, -1, 1, 1]}, "flipped_actions", [1], [], [-1]),
+        ({"driven": lambda a: a / 4}, "scaled_actions", range(4), [], [0.25] * 4),
+        ({"seen": times(57.3, [13])}, "changed_units", [13], [], [57.3]),
         ({"seen": times(-1, [3, 7])}, "changed_units", [3, 7], [], [-1, -1]),
         ({"seen": times(-1, [0])}, "changed_units", [0], [], [-1]),
         ({"seen": times(0.05, SPEEDS)}, "changed_units", SPEEDS, [], [0.05] * 4),
@@ -87,10 +89,59 @@ def test_a_healthy_robot_with_a_steady_command_raises_no_alarm(mass):
     assert "(command/0), which the log has at one value" in report.unchecked[0]
 
 
+def with_wandering_term(log, size, is_alike, mean=0.0, spread=1.0):
+    """One more term, which no action moves: commands, or a scan whose heights are alike."""
+    random, steps = np.random.default_rng(len(log["ended"])), len(log["ended"])
+    values = random.normal(size=(steps, size))
+    if is_alike:
+        values = 0.95 * values[:, :1] + 0.3 * values
+    for t in range(1, steps):
+        values[t] = 0.95 * values[t - 1] + 0.3 * values[t]
+    return log | {"observations": np.hstack([log["observations"], mean + spread * values])}
+
+
+@pytest.mark.parametrize("size,is_alike", [(3, False), (100, True)], ids=["commands", "scan"])
+def test_other_commands_or_other_ground_are_no_slip_but_their_units_are(size, is_alike):
+    training = with_wandering_term(random_log(5000, seed=1), size, is_alike)
+    obs, model = training["observations"], torchnorm.StepModel(len(FEATURES) + size, 4)
+    model.update(obs[:-1], training["actions"][:-1], obs[1:], ~training["ended"][:-1])
+    names = {**NAMES, "observations": [*FEATURES, *(f"outside/{i}" for i in range(size))]}
+
+    def findings(mean, spread):
+        log = with_wandering_term(random_log(), size, is_alike, mean, spread)
+        return torchnorm.diagnose(torch.nn.Identity(), **log, model=model, names=names).findings
+
+    assert findings(1.7, 0.2) == findings(-1, 1) == findings(0, 0.3) == findings(0, 1.5) == ()
+    (finding,) = findings(0, 100)
+    assert finding.factors == pytest.approx([100] * size, rel=0.4)
+
+
 def test_a_delay_is_no_slip_that_it_knows():
     log = random_log()
     log["actions"] = np.roll(log["actions"], -2, 0)
     assert [finding.cause for finding in diagnosed(log).findings] == ["different_dynamics"]
+
+
+@pytest.mark.parametrize("spread", [0, 1])
+def test_actions_from_another_column_do_not_pass(spread):
+    """Torque moves a pendulum so little that the residuals alone would not show it."""
+    env, rows = gym.make("Pendulum-v1", max_episode_steps=3000), []
+    obs, random = env.reset(seed=0)[0], np.random.default_rng(0)
+    for action in random.uniform(-1, 1, (2000, 1)):
+        rows.append((obs, action, obs := env.step(action)[0]))
+    before, actions, after = map(np.array, zip(*rows, strict=True))
+    (model := torchnorm.StepModel(3, 1)).update(before, actions, after)
+    check = functools.partial(torchnorm.diagnose, torch.nn.Identity(), before[:900], model=model)
+    assert "and the actions" in check(actions=actions[:900]).passed[0]
+    report = check(actions=spread * actions[1000:1900])
+    assert "and the actions" not in str(report) and "other columns" in report.unchecked[0]
+
+
+def test_a_model_of_a_few_steps_passes_nothing():
+    few, log = torchnorm.StepModel(len(FEATURES), 4), random_log()
+    few.update(log["observations"][:-1], log["actions"][:-1], log["observations"][1:])
+    report = torchnorm.diagnose(torch.nn.Identity(), **log, model=few)
+    assert not report.passed and "399 usable steps of 500" in report.unchecked[0]
 
 
 def at_rest():
@@ -183,6 +234,8 @@ TEXTS = {
     "reversed": csv_text(HEADER[::-1], TABLE[:, ::-1], mark="\t"),
     "sorted as text": csv_text([NUMBERED[i] for i in SORTED], TABLE[:, SORTED]),
     "capitals": csv_text([name.upper() for name in HEADER[::-1]], TABLE[:, ::-1]),
+    "units": csv_text(["s", *["rad"] * 19], title=",".join(HEADER) + "\n"),
+    "savetxt": "# " + csv_text(mark=" "),
     "cut off": csv_text() + "8.0,0.1,0.",
 }
 
@@ -232,9 +285,15 @@ def test_the_file_on_the_robot_is_enough_and_the_repair_is_drawn(cli):
 
 @pytest.mark.slow
 def test_a_trained_cheetahs_slips_are_named_in_closed_loop():
-    table = slips.tally("HalfCheetah", slips=5, healthy=20)
+    table = slips.tally("HalfCheetah", {"healthy": 20} | dict.fromkeys(slips.KINDS, 5))
     assert table.pop("healthy") == {"silent": 20}
     assert sum(counts["named"] for counts in table.values()) >= 32
+
+
+def test_columns_that_are_taken_by_their_order_are_named(cli, tmp_path):
+    torchnorm.save(agent_with_a_model(), "agent.pt")
+    (tmp_path / "log").write_text(csv_text([*"abcdefghijklmnopq", "reward"], TABLE[:, 1:-1]))
+    assert "of actions o, p, q, reward." in cli("diagnose agent.pt log", code=3).err
 
 
 def test_a_table_without_a_header_gives_the_same_as_with_one(cli, tmp_path):
@@ -247,4 +306,4 @@ def test_a_table_without_a_header_gives_the_same_as_with_one(cli, tmp_path):
 def test_a_log_without_actions_is_compared_with_the_statistics_alone(cli, tmp_path):
     torchnorm.save(agent_with_a_model(), "agent.pt")
     (tmp_path / "log").write_text(csv_text(FEATURES, random_log()["observations"]))
-    assert "takes actions=" in cli("diagnose agent.pt log --strict", code=4).out
+    assert "takes a log with the actions" in cli("diagnose agent.pt log --strict", code=4).out

@@ -24,7 +24,9 @@ from torchnorm.normalizers.obs import ObsNorm
 from torchnorm.spaces import Path, Spec, entry_text, pick, to_spec
 
 GUESSES = ("permuted", "changed_units", "already_normalized")  # from means and variances alone
-_NO_NORM = "Not checked: the statistics, since no single ObsNorm that fits is at hand."
+_NO_NORM = (
+    "Not checked: the statistics, since they are not stored as one ObsNorm for these features."
+)
 _DROP_INS = ("EmpiricalNormalization", "RunningStandardScaler")
 
 
@@ -148,7 +150,11 @@ def diagnose_log(expected: Expected, observations: Any, actions: Any, ended: Any
         leading_shape(values, norm.sample(), f"{entry_text(path)}: ObsNorm" if path else "ObsNorm")
         by_statistics += check_distributions(norm, values, path, feature_names(names, path))
     if actions is None or model is None:
-        missing = "actions=" if model else "a step model, which trainers and save(env=) make"
+        missing = (
+            "a log with the actions"
+            if model
+            else "a step model, which trainers and save(env=) make"
+        )
         is_needed = actions is not None or model is not None
         note = f"Not checked: how the features answer the actions, since that takes {missing}."
         return by_statistics + Diagnosis(unchecked=(note,) * is_needed + (_NO_NORM,) * (not norms))

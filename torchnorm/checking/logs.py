@@ -4,22 +4,27 @@ import dataclasses
 from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from torchnorm.checking.findings import Diagnosis, FeatureFit
-from torchnorm.checking.misfit import SENSOR_NOISE, Misfit, Moments, Repair
+from torchnorm.checking.misfit import Misfit, Repair
+from torchnorm.checking.moments import SENSOR_NOISE, Moments
 from torchnorm.checking.repair_texts import Labels, findings_of
 from torchnorm.checking.repairs import anatomy_of, best_repair
 from torchnorm.checking.step_model import LARGEST_VALUE, StepModel
 
 MIN_STEPS, MAX_STEPS = 100, 1_000_000
-STEPS_PER_COLUMN = 3  # that a model must have seen
+SLOW_STEPS = 4  # of the moving average
+LEAST_TRAINED, STEPS_PER_COLUMN = 500, 3  # the steps that a model must have seen
 MOST_REPEATS = 0.3  # the share of steps in which nothing changes
 STILL = 0.1  # the share of training's spread below which a feature is at rest
 LEAST_EXPLAINED = 0.05  # of a feature's change, for its standing still to be a fault
+LEAST_EFFECT = 0.2  # of the actions, as a share of training's, for a log to pass on them
 ECHO = 0.99  # the correlation of a feature with the action that it repeats
 # What a repair must gain. The last two are divided by the steps of the log and of the model.
 LEAST_GAIN, CHANCE_IN_LOG, CHANCE_IN_MODEL = 0.25, 30.0, 500.0
 WELL_TRAINED, IN_RANGE = 10_000, 2.0  # a model of fewer steps says nothing beyond this range
+SAME_RATE = 0.3  # the largest logarithm of a ratio of rates that may be chance
 BAD_FIT = 0.5  # the misfit per feature, beyond training's, of other dynamics
 LEAST_SHARE = 0.25  # of that excess, which a repair must remove
 
@@ -41,17 +46,21 @@ def check_log(model: StepModel, log: Log, labels: Labels) -> Diagnosis:
         notes.append(f"Not checked: {lost} steps with NaN or infinity, which are left out.")
     mean, covariance = (buffer.cpu().numpy() for buffer in (model.mean, model.covariance))
     trained = Moments(mean, covariance, model.observation_size, int(model.count))
+    needed = max(LEAST_TRAINED, STEPS_PER_COLUMN * len(mean))
     if len(rows) < MIN_STEPS:
         result = _not_checked(f"the log has {len(rows)} usable steps, and it takes {MIN_STEPS}")
     elif (~rows[:, trained.inputs :].any(1)).mean() > MOST_REPEATS:
         result = _not_checked(
             "rows repeat: the robot stands still, or the rate is above training's"
         )
-    elif model.count < STEPS_PER_COLUMN * len(mean) or not np.isfinite(covariance).all():
-        result = _not_checked(f"the step model has seen only {float(model.count):.0f} usable steps")
+    elif trained.steps < needed or not np.isfinite(covariance).all():
+        result = _not_checked(
+            f"the step model has seen only {trained.steps} usable steps of {needed}"
+        )
     else:
         seen = Moments(rows.mean(0), np.cov(rows.T), trained.features, len(rows))
-        result = _compare(trained, seen, np.ptp(rows, axis=0) == 0, labels)
+        slow = np.cov(sliding_window_view(rows, SLOW_STEPS, axis=0).mean(-1).T)
+        result = _compare(trained, seen, slow, np.ptp(rows, axis=0) == 0, labels)
     return dataclasses.replace(result, unchecked=(*notes, *result.unchecked))
 
 
@@ -61,58 +70,67 @@ def _not_checked(reason: str) -> Diagnosis:
     )
 
 
-def _compare(trained: Moments, seen: Moments, is_constant: np.ndarray, labels: Labels) -> Diagnosis:
+def _compare(
+    trained: Moments, seen: Moments, slow: np.ndarray, is_constant: np.ndarray, labels: Labels
+) -> Diagnosis:
     names, echoes = labels.columns.given_names, _echoes(trained)
     is_telling = _telling_inputs(trained, echoes, names)
     is_stuck = is_constant[: trained.inputs] & (np.arange(trained.inputs) < trained.features)
-    if _stands_still(trained, seen, np.flatnonzero(is_telling[: trained.features]), is_stuck):
+    features = np.flatnonzero(is_telling[: trained.features])
+    if _stands_still(trained, seen, features, is_stuck):
         return _not_checked("the robot stands still, or hardly a feature follows from the last")
     seen_with_noise = seen.with_noise(SENSOR_NOISE / 2)  # so that no relation is exact
-    whole = Misfit(trained, seen_with_noise, np.flatnonzero(is_telling))
-    dead = whole.features[is_stuck[whole.features] & (whole.explained > LEAST_EXPLAINED)].tolist()
-    misfit = whole.only(np.flatnonzero(is_telling & ~is_stuck))
+    misfit = Misfit(trained, seen_with_noise, slow, np.flatnonzero(is_telling & ~is_stuck))
+    _, explained = trained.regression(np.flatnonzero(is_telling))
+    dead = features[is_stuck[features] & (explained > LEAST_EXPLAINED)].tolist()
     if dead:  # the policy then misbehaves, which a repair would only seem to explain
         message = f"Stuck at one value: {labels.columns.names(dead)}. Check the sensor."
         finding = labels.columns.finding("dead_sensor", message, dead)
         return Diagnosis((finding,), fits=_fits(misfit, misfit.base, labels))
 
     least = LEAST_GAIN + CHANCE_IN_LOG / seen.steps + CHANCE_IN_MODEL / trained.steps
-    anatomy = anatomy_of(misfit, names, labels.actions)
+    anatomy = anatomy_of(trained, misfit.inputs, names, labels.actions)
     repair, gain, rival = best_repair(misfit, anatomy, trained.spread, least)
-    excess = misfit(misfit.base) - misfit.as_in_training
-    other_rate = _not_checked(
-        f"the log's rate seems to be {repair.rate:.2g} times that of training"
-    )
-    if abs(np.log(repair.rate)) > 0.3:
-        return other_rate
-    is_doubtful = gain >= LEAST_SHARE * excess and bool(findings_of(repair, None, labels))
+    excess = misfit.excess(misfit.base)
+    if abs(np.log(repair.rate)) > SAME_RATE:
+        return _not_checked(f"the log's rate seems to be {repair.rate:.2g} times that of training")
     if repair.rate != 1 or gain < LEAST_SHARE * excess:
         repair, rival = misfit.base, None
     findings = findings_of(_with_echoes(repair, echoes, _echoes(seen)), rival, labels)
-    if not findings and excess > BAD_FIT * len(misfit.features):
-        residuals, distances = np.split(misfit.errors(misfit.base), 2)
-        if trained.steps < WELL_TRAINED and distances.mean() > IN_RANGE:
-            return _not_checked("the log lies outside the few steps that the model has seen")
-        worst = misfit.features[np.argsort(-residuals)[:3]].tolist()
+    if not findings and excess > BAD_FIT * misfit.weights.sum():
+        if trained.steps < WELL_TRAINED and misfit.distances().mean() > IN_RANGE:
+            return _not_checked(
+                f"the log lies outside the {trained.steps} steps that the step model has seen. "
+                "Update it during training"
+            )
+        worst = misfit.features[np.argsort(-misfit.residuals(misfit.base))[:3]].tolist()
         message = (
             "The log does not move as training did, and no swap, sign, scale or offset explains "
             f"that. It fits worst in {labels.columns.names(worst)}. Check gains and delays."
         )
         findings = [labels.columns.finding("different_dynamics", message, worst)]
-    if is_doubtful and not findings:  # a repair fits, but only together with another rate
-        return other_rate
+    unchecked, others = [], "each other and the actions"
+    if idle := np.flatnonzero(is_telling & is_stuck).tolist():
+        unchecked.append(
+            f"Not checked: {labels.columns.names(idle)}, which the log has at one value."
+        )
+    if not findings and misfit.effect_of_actions(repair) < LEAST_EFFECT:
+        others = "each other"
+        unchecked.append(
+            "Not checked: the actions, since the log hardly shows the effect that they had in "
+            "training. Are they delayed, or from other columns?"
+        )
     passed = (
-        f"The features answer each other and the actions as in training, in {seen.steps} steps."
+        ()
+        if findings
+        else (f"The features answer {others} as in training, in {seen.steps} steps.",)
     )
-    idle = np.flatnonzero(is_telling & is_stuck).tolist()
-    unchecked = f"Not checked: {labels.columns.names(idle)}, which the log has at one value."
-    fits = _fits(misfit, repair, labels)
-    return Diagnosis((*findings,), (passed,) * (not findings), (unchecked,) * bool(idle), fits=fits)
+    return Diagnosis((*findings,), passed, (*unchecked,), fits=_fits(misfit, repair, labels))
 
 
 def _fits(misfit: Misfit, repair: Repair, labels: Labels) -> tuple[FeatureFit, ...]:
     names = (labels.columns.given_names[i] or labels.columns.name(i) for i in misfit.features)
-    before, after = (np.sqrt(misfit.errors(one)).tolist() for one in (misfit.base, repair))
+    before, after = (np.sqrt(misfit.residuals(one)).tolist() for one in (misfit.base, repair))
     return tuple(map(FeatureFit, names, before, after))
 
 

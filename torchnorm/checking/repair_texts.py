@@ -60,6 +60,13 @@ def _action_findings(repair: Repair, labels: Labels) -> Iterator[Finding]:
         ]
         message = f"The actions' order has changed: {listing(texts)}."
         yield Finding("permuted_actions", message, tuple(moved), sources=tuple(moved.values()))
+    for strength in set(np.abs(repair.gains[features:]).tolist()) - {1}:  # one for all, if any
+        message = (
+            f"The actions act {_about(strength)} times as strongly as in training. "
+            "Check their scale, and the motors' gains."
+        )
+        every = tuple(range(len(driven)))
+        yield Finding("scaled_actions", message, every, factors=(strength,) * len(every))
     if flipped := [i for i, joint in enumerate(driven) if repair.gains[features + joint] < 0]:
         message = f"The sign is flipped in {listing([*map(labels.action, flipped)])}."
         yield Finding("flipped_actions", message, tuple(flipped), factors=(-1.0,) * len(flipped))
@@ -74,8 +81,13 @@ def _term_text(features: list[int], columns: Columns) -> str:
     return f"all of {term}" if is_whole else columns.names(features)
 
 
+def _about(factor: float) -> str:
+    """Two digits, but 120 rather than 1.2e+02."""
+    return f"about {float(f'{factor:.2g}'):g}"
+
+
 def _change_text(factor: float, offset: float) -> str:
-    times = "the sign is flipped" if factor == -1 else f"about {factor:.2g} times training's value"
+    times = "the sign is flipped" if factor == -1 else f"{_about(factor)} times training's value"
     changes = [times] * bool(factor != 1) + [f"off by about {offset:+.2g}"] * bool(offset)
     return " and ".join(changes)
 

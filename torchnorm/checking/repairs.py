@@ -10,13 +10,17 @@ import numpy as np
 
 from torchnorm.checking.explanations import cheapest_assignment
 from torchnorm.checking.misfit import Misfit, Repair
+from torchnorm.checking.moments import Moments
 
 MOST_SLIPS = 3
 LONGEST_ORDER = 32  # a longer term, such as a height scan, is not searched for another order
-COST_OF_A_MOVE = 0.05  # for each joint or feature that changes places
-NOTICEABLE, CERTAIN_GAIN = 1.5, 3.5  # the first in multiples of training's squared error
-LEAST_FURTHER_GAIN, LEAST_FURTHER_SHARE = 2.0, 0.5  # of the misfit that is left
-NEARLY_AS_GOOD = 0.85  # of the best gain
+RESTARTS = 4  # from random orders, once the present one is known to be wrong
+# What a slip must gain, in the misfit's units, by how easily another gait would fake it.
+COST_OF_A_MOVE, COST_OF_A_SIGN, COST_OF_AN_OFFSET, COST_OF_A_SCALE = 0.05, 1.5, 2.5, 3.5
+COST_OF_A_RARE_SLIP = 2.0  # on top, for one that treats a part of a term or of a joint alone
+LEAST_FURTHER_GAIN, LEAST_FURTHER_SHARE = 4.0, 0.5  # the second of the excess that is left
+NEARLY_AS_GOOD = 0.5  # below the best gain
+RATE_IS_LIKELIER = 0.6  # the share of the best gain from which another rate is the explanation
 _FACTORS = np.geomspace(1.8, 1000, 100)
 _GAINS, _RATES = np.concatenate([_FACTORS, 1 / _FACTORS]), np.geomspace(1 / 20, 20, 100)
 _SHIFTS = np.concatenate([np.geomspace(0.5, 1000, 150), -np.geomspace(0.5, 1000, 150)])  # spreads
@@ -31,13 +35,15 @@ class Anatomy(NamedTuple):
     motors: np.ndarray  # one row, in the order of `joints`
 
 
-def anatomy_of(misfit: Misfit, features: Sequence[str], actions: Sequence[str]) -> Anatomy:
+def anatomy_of(
+    model: Moments, inputs: np.ndarray, features: Sequence[str], actions: Sequence[str]
+) -> Anatomy:
     """By the names where they show joints, and otherwise by what each action moves."""
     terms: dict[str, dict[str, int]] = defaultdict(dict)
-    for i in misfit.features:
+    for i in inputs[inputs < model.features]:
         term, slash, part = (features[i] or f"/{i}").partition("/")
         terms[term if slash else ""][part or term] = i
-    motors = misfit.inputs[len(misfit.features) :]
+    motors = inputs[inputs >= model.features]
     named = {actions[i - len(features)]: i for i in motors} if actions else {}
     with_joints = [parts for parts in terms.values() if len(parts.keys() & named.keys()) > 1]
     shared = [name for name in named if all(name in parts for parts in with_joints)]
@@ -45,16 +51,16 @@ def anatomy_of(misfit: Misfit, features: Sequence[str], actions: Sequence[str]) 
     if with_joints and len(shared) > 1:
         joints = np.array([[parts[name] for name in shared] for parts in with_joints])
         return Anatomy(groups, joints, np.array([[named[name] for name in shared]]))
-    joints = _joints_by_effect(misfit)
+    joints = _joints_by_effect(model, inputs)
     return Anatomy(groups + list(joints), joints, motors[None])
 
 
-def _joints_by_effect(misfit: Misfit) -> np.ndarray:
+def _joints_by_effect(model: Moments, inputs: np.ndarray) -> np.ndarray:
     """An action changes its joint's speed most, and that speed its position."""
-    count = len(misfit.features)
-    causes, taken = np.arange(count, len(misfit.inputs)), set[int]()
+    slopes, _ = model.regression(inputs)
+    causes, taken = np.arange(len(slopes), len(inputs)), set[int]()
     rows: list[np.ndarray] = []
-    shares = misfit.slopes**2 / ((misfit.slopes**2).sum(1, keepdims=True) + _LEAST_SLOPE**2)
+    shares = slopes**2 / ((slopes**2).sum(1, keepdims=True) + _LEAST_SLOPE**2)
     while len(causes) and len(rows) < 2:
         effects = shares[:, causes]
         effects[list(taken)] = 0
@@ -62,8 +68,8 @@ def _joints_by_effect(misfit: Misfit) -> np.ndarray:
         if len(set(causes)) < len(causes) or effects.max(0).min() < _LEAST_EFFECT:
             break
         taken.update(causes)
-        rows.append(misfit.features[causes])
-    return np.array(rows, int).reshape(len(rows), len(misfit.inputs) - count)
+        rows.append(inputs[causes])
+    return np.array(rows, int).reshape(len(rows), len(inputs) - len(slopes))
 
 
 class Outcome(NamedTuple):
@@ -73,57 +79,69 @@ class Outcome(NamedTuple):
 
 
 def best_repair(misfit: Misfit, anatomy: Anatomy, spread: np.ndarray, least: float) -> Outcome:
-    """Greedy: each round adds the slip that helps most, while one helps by at least `least`."""
+    """Greedy: each round adds the slip that helps most, while one helps by at least `least`.
+
+    Another rate mimics many slips. If it may be the first, it is the whole outcome.
+    """
     outcome = Outcome(misfit.base, 0.0, None)
     for _ in range(MOST_SLIPS):
         before = misfit(misfit.base)
-        tried = {_key(repair): repair for repair in _candidates(misfit, anatomy, spread)}
+        tried = {_key(one): (one, cost) for one, cost in _candidates(misfit, anatomy, spread)}
         tried.pop(_key(misfit.base), None)
-        gains = [(before - _priced(misfit, repair), repair) for repair in tried.values()]
+        gains = [(before - _with_moves(misfit, one) - cost, one) for one, cost in tried.values()]
         (gain, repair), (next_gain, rival) = sorted(gains, key=lambda pair: -pair[0])[:2]
-        if gain < least or (gain < CERTAIN_GAIN and not _mends_something(misfit, repair)):
+        at_other_rate = misfit.best_of(misfit.base.at_rate, _RATES)
+        rate_gain = before - misfit(at_other_rate) - COST_OF_A_SCALE
+        if rate_gain > max(least, RATE_IS_LIKELIER * gain):
+            return outcome if outcome.gain else Outcome(at_other_rate, rate_gain, None)
+        if gain < least:
             break
-        is_close = next_gain > NEARLY_AS_GOOD * gain
+        is_close = next_gain > gain - NEARLY_AS_GOOD
         outcome = Outcome(repair, outcome.gain + gain, rival if is_close else outcome.rival)
         misfit = misfit.around(repair)
-        left = misfit(repair) - misfit.as_in_training
-        least = max(LEAST_FURTHER_GAIN, LEAST_FURTHER_SHARE * left)
+        least = max(LEAST_FURTHER_GAIN, LEAST_FURTHER_SHARE * misfit.excess(repair))
     return outcome
 
 
-def _mends_something(misfit: Misfit, repair: Repair) -> bool:
-    """A log that fits as well as training did needs no repair, though one may fit better still."""
-    before, after = misfit.errors(misfit.base), misfit.errors(repair)
-    return bool(((before > NOTICEABLE) & (after < 0.7 * before)).any())
-
-
 def _key(repair: Repair) -> bytes:
-    return np.concatenate([repair.sources, repair.gains, repair.shifts, [repair.rate]]).tobytes()
+    return np.concatenate([repair.sources, repair.gains, repair.shifts]).tobytes()
 
 
-def _priced(misfit: Misfit, repair: Repair) -> float:
+def _with_moves(misfit: Misfit, repair: Repair) -> float:
     return misfit(repair) + COST_OF_A_MOVE * np.count_nonzero(repair.sources != misfit.base.sources)
 
 
-def _candidates(misfit: Misfit, anatomy: Anatomy, spread: np.ndarray) -> Iterator[Repair]:
+def _candidates(
+    misfit: Misfit, anatomy: Anatomy, spread: np.ndarray
+) -> Iterator[tuple[Repair, float]]:
+    """Each with its cost. Where two are the same, the later one counts."""
     base, (terms, joints, motors) = misfit.base, anatomy
-    actions = misfit.inputs[len(misfit.features) :]
-    groups = [*terms, *joints.T, misfit.features]
-    for inputs in [*misfit.inputs[:, None], *groups, actions]:
-        yield base.scaled(inputs, -1)
-    for inputs in filter(len, [*misfit.features[:, None], *groups]):
-        yield misfit.best_of(functools.partial(base.scaled, inputs), _GAINS)
+    parts, wholes = (
+        [*misfit.features[:, None], *joints.T],
+        [*terms, misfit.features, misfit.actions],
+    )
+    for inputs in [*parts, *misfit.actions[:, None], *wholes]:
+        yield base.scaled(inputs, -1), COST_OF_A_SIGN
+    for groups, extra in (parts, COST_OF_A_RARE_SLIP), (wholes, 0):
+        for inputs in filter(len, groups):
+            scaled = misfit.best_of(functools.partial(base.scaled, inputs), _GAINS)
+            yield scaled, COST_OF_A_SCALE + extra
     for feature in misfit.features[:, None]:
-        yield misfit.best_of(functools.partial(base.shifted, feature), _SHIFTS * spread[feature])
-    yield misfit.best_of(base.at_rate, _RATES)
+        shifts = _SHIFTS * spread[feature]
+        yield misfit.best_of(functools.partial(base.shifted, feature), shifts), COST_OF_AN_OFFSET
+    for term in terms:
+        if 1 < len(term) <= LONGEST_ORDER:
+            places = np.arange(len(term))
+            turned = base.moved(term[None], np.roll(places, -1))  # as xyzw for wxyz
+            for moved in [turned, *_orders(misfit, term[None], np.roll(places, 1), restarts=0)]:
+                yield moved, COST_OF_A_RARE_SLIP
     both = np.vstack([joints, motors])
     for slots in [joints, motors, both] if len(joints) else [motors]:
         if 1 < slots.shape[1] <= LONGEST_ORDER:
-            yield from _orders(misfit, slots, _order_joint_by_joint(misfit, slots, both))
-    for term in terms:
-        if 1 < len(term) <= LONGEST_ORDER:
-            yield from _orders(misfit, term[None], np.roll(np.arange(len(term)), 1))
-            yield base.moved(term[None], np.roll(np.arange(len(term)), -1))  # as xyzw for wxyz
+            for moved in _orders(
+                misfit, slots, _order_joint_by_joint(misfit, slots, both), RESTARTS
+            ):
+                yield moved, COST_OF_A_RARE_SLIP * (slots is both)
 
 
 def _order_joint_by_joint(misfit: Misfit, slots: np.ndarray, joints: np.ndarray) -> np.ndarray:
@@ -145,23 +163,27 @@ def _swapped(order: np.ndarray, one: int, other: int) -> np.ndarray:
     return order
 
 
-def _orders(misfit: Misfit, slots: np.ndarray, guess: np.ndarray) -> Iterator[Repair]:
-    """Swaps for as long as that helps, from the present order and from `guess`.
-
-    Each end comes with its best neighbour, which may be a rival.
-    """
+def _orders(misfit: Misfit, slots: np.ndarray, guess: np.ndarray, restarts: int) -> list[Repair]:
+    """The two best orders that are met while swapping for as long as that helps."""
+    present, costs = np.arange(len(guess)), dict[tuple[int, ...], float]()
 
     def cost(order: np.ndarray) -> float:
-        return _priced(misfit, misfit.base.moved(slots, order))
+        if (key := tuple(order.tolist())) not in costs:
+            costs[key] = _with_moves(misfit, misfit.base.moved(slots, order))
+        return costs[key]
 
-    pairs = list(itertools.combinations(range(len(guess)), 2))
-    for order in np.unique([np.arange(len(guess)), guess], axis=0):
-        lowest, has_improved = cost(order), True
-        while has_improved:
-            has_improved, neighbours = False, []
-            for pair in pairs:
-                neighbours.append((found := cost(other := _swapped(order, *pair)), other))
-                if found < lowest:
-                    order, lowest, has_improved = other, found, True
-        yield misfit.base.moved(slots, order)
-        yield misfit.base.moved(slots, min(neighbours, key=lambda pair: pair[0])[1])
+    def descend(order: np.ndarray) -> None:
+        start = None
+        while order is not start:
+            start = order
+            for pair in itertools.combinations(range(len(order)), 2):
+                order = min(order, _swapped(order, *pair), key=cost)
+
+    descend(present)
+    descend(guess)
+    if min(costs.values()) < cost(present):
+        random = np.random.default_rng(0)
+        for _ in range(restarts):
+            descend(random.permutation(present))
+    best = sorted(costs, key=costs.__getitem__)[:2]
+    return [misfit.base.moved(slots, np.array(order)) for order in best]

@@ -147,7 +147,8 @@ def read_for_diagnosis(source: Any) -> Saved:
 def _saved_in_export(description: dict[str, Any]) -> Saved:
     if (model := step_model_in(description)) is None:
         raise ValueError(
-            "it holds no step model. Export a trainer's file, or one from torchnorm.save(env=)."
+            "it holds no step model. Export a trainer's file, or one from torchnorm.save(env=). "
+            "With the checkpoint itself, diagnose can compare means and variances."
         )
     shapes = description["step_model"]["entries"]
     spec = to_spec(shapes.get("", shapes))

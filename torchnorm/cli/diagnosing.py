@@ -10,6 +10,7 @@ import tyro
 from torchnorm import files
 from torchnorm.checking.columns import Columns
 from torchnorm.checking.diagnosis import Expected, diagnose_log, expected_by
+from torchnorm.checking.findings import listing
 from torchnorm.checking.step_model import vector_entries
 from torchnorm.cli import plots
 from torchnorm.cli.terminal import File, exit_for, print_report, say
@@ -80,7 +81,7 @@ def _from_arrays(arrays: dict[str, np.ndarray], expected: Expected) -> Recorded:
     else:
         raise ValueError(f"it has no array named observations. It has {', '.join(arrays)[:200]}.")
     flags = [array for name, array in arrays.items() if re.fullmatch(_ENDED, name)]
-    actions = first("actions", "action")
+    actions = first("actions", "action", "act")
     return Recorded(observations, actions, np.any(flags, axis=0) if flags else None)
 
 
@@ -121,6 +122,9 @@ def _from_table(table: Table, expected: Expected) -> Recorded:
             _in_order([i for i in rest if i not in motors], header),
             _in_order(motors, header),
         )
+        if table.header:
+            used = (listing([header[i] for i in kind]) or "none" for kind in (features, motors))
+            say("By their order, the columns of features are {}, and of actions {}.".format(*used))
     if len(features) != len(names) or (actions and len(motors) not in (0, actions)):
         raise ValueError(
             f"it has {len(features) + len(motors)} columns besides time and ended, and the policy "

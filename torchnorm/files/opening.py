@@ -33,6 +33,8 @@ def blaming(path: FilePath) -> Iterator[None]:
 def open_for_reading(path: FilePath) -> BinaryIO:
     path = os.path.expanduser(path)
     if not os.path.isfile(path):
+        if os.path.isdir(path):
+            raise ValueError("it is not a file, but a folder. Name one of the files in it.")
         raise ValueError("it is not a file." if os.path.exists(path) else "there is no such file.")
     if os.path.getsize(path) == 0:
         raise ValueError("the file is empty.")

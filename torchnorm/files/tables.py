@@ -50,22 +50,31 @@ def _read_csv(content: bytes) -> Table:
         raise ValueError(f"it is past the limit of {MAX_ROWS:,} rows.")
     middle = "".join(lines[len(lines) // 2 :][:9])
     delimiter = next((mark for mark in ";\t|," if mark in middle), " ")
-    cells = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    cells = csv.reader(
+        (line.lstrip("# ") if line.startswith("#") else line for line in lines),
+        delimiter=delimiter,
+        skipinitialspace=True,
+    )
     rows = ((line, [cell.strip() for cell in row]) for line, row in enumerate(cells, 1))
     filled = ((line, row) for line, row in rows if any(row))
-    above: list[str] = []
+    above: list[list[str]] = []
     for first in itertools.islice(filled, _LINES_BEFORE_DATA):
         if _is_data(first[1]):
             break
-        above = first[1]
+        above.append(first[1])
     else:
         raise ValueError("it has no rows of numbers.")
-    if (width := len(_trimmed(above or first[1]))) > MAX_COLUMNS:
+    header = _header_among(above, len(_trimmed(first[1])))
+    if (width := len(header or _trimmed(first[1]))) > MAX_COLUMNS:
         raise ValueError(f"it is past the limit of {MAX_COLUMNS} columns.")
-    has_header = bool(above) and width >= len(_trimmed(first[1]))  # otherwise it is a title
-    header = [name.lstrip("# ") for name in above[:width]] if has_header else None
-    data = [first, *((line, row) for line, row in filled if row != above)]
-    return Table(header, *_numbers(data, width if has_header else len(_trimmed(first[1]))))
+    data = [first, *((line, row) for line, row in filled if row not in above)]
+    return Table(header, *_numbers(data, width))
+
+
+def _header_among(rows: list[list[str]], width: int) -> list[str] | None:
+    """A title is narrower than the data, and a row of units or of groups repeats itself."""
+    wide = [row for row in map(_trimmed, reversed(rows)) if len(row) >= width]
+    return max(wide, key=lambda row: len(set(row)), default=None)
 
 
 def _trimmed(row: list[str]) -> list[str]:

@@ -145,10 +145,11 @@ def opened_run(
             beside = (folder if library == "rsl_rl" else folder.parent) / CONFIG
             config = beside if beside.is_file() else None
             if config is None and needs_config:
-                other_way = ", or give activation=" if library == "rsl_rl" else ""
+                other_way = ", or activation= (--activation)" if library == "rsl_rl" else ""
                 raise ValueError(
-                    f"weights do not record their activation, and {beside} is missing. Name "
-                    f"the run's config with config= or --config{other_way}."
+                    f"weights do not record their activation, and {beside} is missing. Give "
+                    f"agent_from_{library} or `torchnorm import` the run's config= (--config)"
+                    f"{other_way}."
                 )
         if config is not None and not isinstance(config, Mapping):
             from torchnorm.files.configs import read_config
