@@ -4,6 +4,7 @@ import json
 
 from tests.support.runs import state_in
 from tests.support.truth import assert_same
+from torchnorm.training import resume
 
 TRAIN = "train ppo --env-id CartPole-v1 --num-steps 64 --total-timesteps 256 --resume --out"
 
@@ -19,3 +20,11 @@ def test_the_same_command_starts_a_run_or_goes_on_with_it_in_its_log_folder(cli,
     cli(f"{TRAIN} run.pt --total-timesteps 320")
     summary = json.loads(cli("inspect run.pt --json --plot run.png").out)
     assert [steps for steps, _ in summary["curve"]] == [64, 128, 192, 256, 320]
+
+
+def test_a_flag_at_its_default_counts_and_one_that_is_left_out_does_not(cli):
+    cli(f"{TRAIN} run.pt --gamma 0.9 --learning-rate 0.01 --stop-at 64")
+    assert "gamma=0.9, which cannot change" in cli(f"{TRAIN} run.pt --gamma 0.99", 1).err
+    cli(f"{TRAIN} run.pt --learning-rate=3e-4")
+    config = resume("run.pt").config
+    assert (config.gamma, config.learning_rate) == (0.9, 3e-4)

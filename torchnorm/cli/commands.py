@@ -47,11 +47,13 @@ def run(argv: list[str] | None) -> None:
 
 
 def _run(name: str, argv: list[str]) -> None:
+    kind = TRAINERS.get(name.removeprefix("train "))
+    command = COMMANDS[name] if kind is None else runs.train_command(kind, argv)
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
         try:
             tyro.cli(
-                COMMANDS[name],
+                command,
                 args=_with_plain_integers(argv),
                 prog=f"torchnorm {name}",
                 config=(tyro.conf.OmitArgPrefixes,),

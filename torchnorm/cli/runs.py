@@ -5,7 +5,7 @@ import dataclasses
 import inspect
 import os
 import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -42,13 +42,16 @@ class Run:
     """Show a progress bar."""
 
 
-def train_command(kind: type[Trainer]) -> Callable[..., None]:
+def train_command(kind: type[Trainer], argv: Sequence[str] = ()) -> Callable[..., None]:
+    """`argv` tells a flag that is given at its default from one that is left out."""
+
     def train(out: Path, run: Run, hyperparameters: Config, *, resume: bool = False) -> None:
+        given = _given(hyperparameters, argv)
         with _placement(run) as where:
             if resume and files.resolved(out).exists():
-                _learn(_requeued(kind, out, hyperparameters, where), run, out)
+                _learn(_requeued(kind, out, given, where), run, out)
             else:
-                _learn(kind(out=out, **where, **_not_default(hyperparameters)), run, out)
+                _learn(kind(out=out, **where, **given), run, out)
 
     train.__annotations__["hyperparameters"] = kind.ALGORITHM.CONFIG  # which gives the flags
     together = (
@@ -63,20 +66,25 @@ def train_command(kind: type[Trainer]) -> Callable[..., None]:
     return train
 
 
-def _not_default(config: Config) -> dict[str, Any]:
+def _given(config: Config, argv: Sequence[str]) -> dict[str, Any]:
     defaults = vars(type(config)())
-    return {name: value for name, value in vars(config).items() if value != defaults[name]}
+    flags = (word.partition("=")[0].replace("-", "_") for word in argv if word.startswith("--"))
+    typed = {flag.removeprefix("__").removeprefix("no_") for flag in flags}
+    typed.discard("num_envs")  # whose default leaves the number to a batch
+    return {k: v for k, v in vars(config).items() if k in typed or v != defaults[k]}
 
 
-def _requeued(kind: type[Trainer], out: Path, given: Config, where: dict[str, Any]) -> Trainer:
+def _requeued(
+    kind: type[Trainer], out: Path, given: dict[str, Any], where: dict[str, Any]
+) -> Trainer:
     """The run in `out`, if it is the one that the flags describe."""
     content = archive.read(out)
     saved = content.get("trainer") if archive.is_ours(content) else None
     if saved is None or saved["algorithm"] != kind.ALGORITHM.NAME:
         raise ValueError(f"{out} holds no run of {kind.__name__}. Choose another --out.")
     changeable = inspect.signature(training.resume).parameters
-    stored = vars(type(given)(**saved["config"]))
-    changes = {k: v for k, v in _not_default(given).items() if v != stored[k]}
+    stored = vars(kind.ALGORITHM.CONFIG(**saved["config"]))
+    changes = {k: v for k, v in given.items() if v not in (None, stored[k])}
     if name := min(changes.keys() - changeable, default=None):
         raise ValueError(
             f"The run in {out} has {name}={stored[name]!r}, which cannot change to "
