@@ -129,3 +129,5 @@ def test_two_ranks_resume_exactly_and_one_process_can_go_on(tmp_path):
     whole, halved = torch.load(tmp_path / "whole"), torch.load(tmp_path / "halved")
     assert_same([halved["agent"], halved["trainer"]], [whole["agent"], whole["trainer"]])
     assert whole["agent"]["state"]["obs_norm.running_count"][0] == 384
+    assert_same(halved["step_model"], whole["step_model"])
+    assert 160 < whole["step_model"]["count"] <= 192  # the first rank's steps, less episodes' ends

@@ -14,6 +14,8 @@ from tests.support.runs import observations, short_run
 from tests.support.truth import assert_close
 from torchnorm import agents
 from torchnorm.envs.episode_log import EpisodeLog
+from torchnorm.normalizers.base import is_blank
+from torchnorm.training.algorithms import ppo
 
 on_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -64,6 +66,15 @@ class Choices(sims.IsaacCounters):
 def test_ppo_reads_its_device_only_once_per_rollout(env_type, monkeypatch):
     options = {"num_steps": 4, "target_kl": 0.01, "adaptive_kl": 0.01, "ent_coef": 0.1}
     assert reads_on_fake_tensors("ppo", env_type, monkeypatch, **options) == [16, 32, 32]
+
+
+def test_ppo_stops_asking_whether_its_statistics_are_blank(monkeypatch):
+    """Fake tensors hide that read, which waits for a real GPU."""
+    asked, trainer = [], short_run("ppo", "Pendulum-v1", num_steps=8, num_envs=1)
+    monkeypatch.setattr(ppo, "is_blank", lambda norm: asked.append(trainer.steps) or is_blank(norm))
+    trainer.learn(40).agent.obs_norm.reset()
+    trainer.learn(8)
+    assert asked == [8, 16, 48]
 
 
 @pytest.mark.parametrize("kind", ["sac", "tqc", "td3"])

@@ -69,8 +69,8 @@ class Moments(Normalizer):
     def limit_count(self, count: float) -> None:
         """Let all samples so far weigh as `count` at most, so that new ones matter again.
 
-        The mean and the variance stay as they are. With several processes, call it on each of them
-        after `sync`.
+        The mean and the variance stay as they are, except that a constant feature's variance
+        becomes exactly 0. With several processes, call it on each of them after `sync`.
         """
         count = options.positive("count", count)
         for norm in normalizers_in(self):

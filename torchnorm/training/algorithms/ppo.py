@@ -1,8 +1,8 @@
 """Proximal policy optimization."""
 
 import dataclasses
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from operator import itemgetter
 from typing import Any, Literal
 
@@ -20,7 +20,6 @@ from torchnorm.checking.step_model import ROWS_PER_UPDATE
 from torchnorm.envs.source import Transition
 from torchnorm.kernels.torch_internals import is_readable
 from torchnorm.normalizers.base import is_blank, learned_buffers
-from torchnorm.normalizers.obs import ObsNorm
 from torchnorm.normalizers.stats import overwrite_features
 from torchnorm.training.algorithm import Algorithm
 from torchnorm.training.config import Config, hyperparameter
@@ -88,6 +87,7 @@ class PPOConfig(Config):
 class PPOAlgorithm(Algorithm[PPOAgent, PPOConfig]):
     NAME, CONFIG, AGENT = "ppo", PPOConfig, PPOAgent
     storage: Rollout
+    _has_all_statistics = False  # remembered, since looking waits for a GPU
 
     def __init__(
         self, agent: PPOAgent, config: PPOConfig, ranks: Ranks, generator: torch.Generator
@@ -140,18 +140,19 @@ class PPOAlgorithm(Algorithm[PPOAgent, PPOConfig]):
     def anneals(self) -> bool:
         return super().anneals() and self.config.adaptive_kl is None
 
+    @contextmanager
+    def collecting(self) -> Iterator[None]:
+        self._has_all_statistics = False  # the user may have reset them
+        with super().collecting():
+            yield
+
     def update(self, progress: float) -> dict[str, Tensor]:
         agent, rollout = self.agent, self.storage.data()
         self.storage.clear()
         if self.config.adaptive_kl is None:
             self.learning_rate.fill_(self._rate_at(progress))
         raw_obs = self.storage.observations(rollout, "obs")
-        # Statistics without data only clip, which can leave the networks nothing to learn from.
-        learns_first = agent.obs_norm is not None and is_blank(agent.obs_norm)
-        if learns_first:
-            self._update_statistics(raw_obs, rollout["valid"])
-        elif agent.obs_norm is not None:
-            self._learn_new_features(agent.obs_norm, raw_obs, rollout["valid"])
+        learns_first = self._fill_blank_statistics(raw_obs, rollout["valid"])
         rows = len(rollout) // self.config.num_minibatches
         is_large = self.device.type == "cpu" and rows >= LEAST_ROWS
         with torch.no_grad(), LargeBatches() if is_large else nullcontext():
@@ -172,16 +173,24 @@ class PPOAlgorithm(Algorithm[PPOAgent, PPOConfig]):
             self.agent.obs_norm.update(self.agent.clipped(raw_obs), valid)
         self.ranks.sync(self.agent)
 
-    def _learn_new_features(self, norm: ObsNorm, raw_obs: Any, valid: Tensor) -> None:
-        """Those from `remap`. Their weights are 0, so the policy stays the one that acted."""
+    def _fill_blank_statistics(self, raw_obs: Any, valid: Tensor) -> bool:
+        """Those only clip, which can leave nothing to learn from. True if all were blank."""
+        if (norm := self.agent.obs_norm) is None or self._has_all_statistics:
+            return False
+        if is_blank(norm):
+            self._update_statistics(raw_obs, valid)
+            return True
         leaves = [leaf for _, leaf in norm.leaves()]
-        if all(not is_readable(leaf.running_count) or leaf.running_count.all() for leaf in leaves):
-            return
-        before = [cloned(learned_buffers(leaf)) for leaf in leaves]
-        norm.update(self.agent.clipped(raw_obs), valid)
-        self.ranks.sync(norm)
-        for leaf, old in zip(leaves, before, strict=True):
-            overwrite_features(leaf, old["running_count"] > 0, old)
+        counts = (leaf.running_count for leaf in leaves)
+        self._has_all_statistics = all(not is_readable(count) or count.all() for count in counts)
+        if not self._has_all_statistics:
+            # Features from `remap` have weights of 0, so the policy stays the one that acted.
+            before = [cloned(learned_buffers(leaf)) for leaf in leaves]
+            norm.update(self.agent.clipped(raw_obs), valid)
+            self.ranks.sync(norm)
+            for leaf, old in zip(leaves, before, strict=True):
+                overwrite_features(leaf, old["running_count"] > 0, old)
+        return False
 
     def _prepare_samples(
         self, rollout: TensorDict, actor_input: Any, critic_input: Any
