@@ -29,12 +29,12 @@ class Args:
     device: str = "cuda" if torch.cuda.is_available() else "cpu"
     seed: int = 1
     total_timesteps: int = 1_000_000
-    num_envs: int = 512
+    num_envs: int = 256
     num_steps: int = 32
     num_minibatches: int = 8
     update_epochs: int = 5
     learning_rate: float = 2e-3
-    gamma: float = 0.95
+    gamma: float = 0.98
     gae_lambda: float = 0.95
     clip_coef: float = 0.2
     max_grad_norm: float = 0.5
