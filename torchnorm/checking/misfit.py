@@ -104,10 +104,8 @@ class Misfit:
         """Finds the rows of weights that give each change less, and then plus, its prediction."""
         model, given = self._model, len(inputs)
         self.inputs, self._columns = inputs, model.columns(inputs)
-        self.features, self.actions = (
-            inputs[inputs < model.features],
-            inputs[inputs >= model.features],
-        )
+        self.features = inputs[inputs < model.features]
+        self.actions = inputs[inputs >= model.features]
         self._spread = model.spread[self.features]
         alike = (model.correlations(self.features) ** 2).sum(1)
         self.weights = (MOST_ALIKE / alike).clip(max=1)

@@ -115,32 +115,44 @@ def _candidates(
     misfit: Misfit, anatomy: Anatomy, spread: np.ndarray
 ) -> Iterator[tuple[Repair, float]]:
     """Each with its cost. Where two are the same, the later one counts."""
-    base, (terms, joints, motors) = misfit.base, anatomy
-    parts, wholes = (
-        [*misfit.features[:, None], *joints.T],
-        [*terms, misfit.features, misfit.actions],
-    )
+    base, (terms, joints, _) = misfit.base, anatomy
+    narrow = _without_scans(misfit, anatomy)
+    parts = [*narrow.features[:, None], *joints.T]
+    wholes = [*terms, misfit.features, misfit.actions]
     for inputs in [*parts, *misfit.actions[:, None], *wholes]:
         yield base.scaled(inputs, -1), COST_OF_A_SIGN
     for groups, extra in (parts, COST_OF_A_RARE_SLIP), (wholes, 0):
         for inputs in filter(len, groups):
             scaled = misfit.best_of(functools.partial(base.scaled, inputs), _GAINS)
             yield scaled, COST_OF_A_SCALE + extra
-    for feature in misfit.features[:, None]:
+    for feature in narrow.features[:, None]:
         shifts = _SHIFTS * spread[feature]
         yield misfit.best_of(functools.partial(base.shifted, feature), shifts), COST_OF_AN_OFFSET
+    yield from _other_orders(narrow, anatomy)
+
+
+def _without_scans(misfit: Misfit, anatomy: Anatomy) -> Misfit:
+    """A long term without joints is tried only as a whole, or the search would be slow."""
+    long_terms = (term for term in anatomy.terms if len(term) > LONGEST_ORDER)
+    scans = [i for term in long_terms if not np.isin(term, anatomy.joints).any() for i in term]
+    if not scans or not anatomy.joints.size:  # unnamed features all form one term
+        return misfit
+    return misfit.only(np.setdiff1d(misfit.inputs, scans)).around(misfit.base)
+
+
+def _other_orders(misfit: Misfit, anatomy: Anatomy) -> Iterator[tuple[Repair, float]]:
+    terms, joints, motors = anatomy
     for term in terms:
         if 1 < len(term) <= LONGEST_ORDER:
             places = np.arange(len(term))
-            turned = base.moved(term[None], np.roll(places, -1))  # as xyzw for wxyz
+            turned = misfit.base.moved(term[None], np.roll(places, -1))  # as xyzw for wxyz
             for moved in [turned, *_orders(misfit, term[None], np.roll(places, 1), restarts=0)]:
                 yield moved, COST_OF_A_RARE_SLIP
     both = np.vstack([joints, motors])
     for slots in [joints, motors, both] if len(joints) else [motors]:
         if 1 < slots.shape[1] <= LONGEST_ORDER:
-            for moved in _orders(
-                misfit, slots, _order_joint_by_joint(misfit, slots, both), RESTARTS
-            ):
+            guess = _order_joint_by_joint(misfit, slots, both)
+            for moved in _orders(misfit, slots, guess, RESTARTS):
                 yield moved, COST_OF_A_RARE_SLIP * (slots is both)
 
 
