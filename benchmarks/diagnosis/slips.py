@@ -2,9 +2,9 @@
 
 python -m benchmarks.diagnosis.slips [ROBOT ...]
 
-The first run trains five agents, which takes about 20 minutes. Each log has 400 steps on a robot
+The first run trains seven agents, which takes about 25 minutes. Each log has 400 steps on a robot
 whose masses are off by up to 15% and whose friction by up to 30%, with sensor noise of 5% of each
-feature's spread. The search was tuned on all robots but Humanoid, with other seeds than these.
+feature's spread. The search was tuned on the first four agents, with other logs than these.
 """
 
 import sys
@@ -20,13 +20,14 @@ from torchnorm.agents import PPOAgent
 from torchnorm.training import PPO
 
 FOLDER = Path("runs/diagnosis")
-ROBOTS = "Hopper", "HalfCheetah", "Walker2d", "Ant", "Humanoid"
+ROBOTS = "Hopper", "HalfCheetah", "Walker2d", "Ant", "Humanoid", "Walker2d-7", "Ant-7"
 KINDS = "swap", "order", "swap actions", "order actions", "sign", "scale", "offset", "dead"
 UNREPAIRABLE = "delay", "half rate", "double rate"
 STEPS, NOISE, FACTOR_WITHIN = 400, 0.05, 1.5
 
 
 def make(robot: str) -> gym.Env:
+    robot = robot.partition("-")[0]  # a number after that is the agent's seed
     extras = {"Ant": ["cfrc_ext"], "Humanoid": ["cfrc_ext", "cinert", "cvel", "qfrc_actuator"]}
     options = {f"include_{term}_in_observation": False for term in extras.get(robot, ())}
     return gym.make(f"{robot}-v5", **options)
@@ -35,7 +36,9 @@ def make(robot: str) -> gym.Env:
 def trained(robot: str) -> PPOAgent:
     if not (path := FOLDER / f"{robot}.pt").exists():
         sizes = {"num_envs": 16, "num_steps": 256, "num_minibatches": 16, "learning_rate": 5e-4}
-        torchnorm.save(PPO(env_fn=lambda: make(robot), progress=False, **sizes).learn(), path)
+        seed = int(robot.partition("-")[2] or 0)
+        trainer = PPO(env_fn=lambda: make(robot), seed=seed, progress=False, **sizes)
+        torchnorm.save(trainer.learn(), path)
     agent = torchnorm.load(path)
     agent.names = names_of(make(robot).unwrapped.model)
     return agent
