@@ -26,6 +26,7 @@ from tests.support.linkage import (
 )
 from torchnorm.adapters.rsl_rl import EmpiricalNormalization
 from torchnorm.agents import PPOAgent
+from torchnorm.checking.repairs import Outcome
 
 MODEL, CYCLE = fitted_model(), [1, 2, 3, 0]
 
@@ -163,6 +164,15 @@ def test_a_log_that_cannot_be_judged_is_not_checked(log, reason):
     report = diagnosed(log)
     assert report.ok and not report.passed and reason in report.unchecked[0]
     assert "No fault" not in str(report)
+
+
+def test_a_slightly_other_rate_that_ends_the_search_does_not_pass(monkeypatch):
+    def ends_at_a_rate(misfit, *_):
+        return Outcome(misfit.base.at_rate(0.8), 5.0, None)
+
+    monkeypatch.setattr("torchnorm.checking.logs.best_repair", ends_at_a_rate)
+    report = diagnosed(random_log())
+    assert report.ok and not report.passed and "0.8 times" in report.unchecked[0]
 
 
 def test_rows_with_nan_are_left_out_and_counted():

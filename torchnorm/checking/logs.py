@@ -25,7 +25,7 @@ ECHO = 0.99  # the correlation of a feature with the action that it repeats
 LEAST_GAIN, CHANCE_IN_LOG, CHANCE_IN_MODEL = 0.25, 30.0, 500.0
 WELL_TRAINED, IN_RANGE = 10_000, 2.0  # a model of fewer steps says nothing beyond this range
 SAME_RATE = 0.3  # the largest logarithm of a ratio of rates that may be chance
-BAD_FIT = 0.5  # the misfit per feature, beyond training's, of other dynamics
+BAD_FIT = 0.5  # the excess per feature of other dynamics
 LEAST_SHARE = 0.25  # of that excess, which a repair must remove
 
 
@@ -92,9 +92,11 @@ def _compare(
     anatomy = anatomy_of(trained, misfit.inputs, names, labels.actions)
     repair, gain, rival = best_repair(misfit, anatomy, trained.spread, least)
     excess = misfit.excess(misfit.base)
-    if abs(np.log(repair.rate)) > SAME_RATE:
-        return _not_checked(f"the log's rate seems to be {repair.rate:.2g} times that of training")
-    if repair.rate != 1 or gain < LEAST_SHARE * excess:
+    rate = repair.rate
+    other_rate = _not_checked(f"the log's rate seems to be {rate:.2g} times that of training")
+    if abs(np.log(rate)) > SAME_RATE:
+        return other_rate
+    if rate != 1 or gain < LEAST_SHARE * excess:
         repair, rival = misfit.base, None
     findings = findings_of(_with_echoes(repair, echoes, _echoes(seen)), rival, labels)
     if not findings and excess > BAD_FIT * misfit.weights.sum():
@@ -109,6 +111,8 @@ def _compare(
             f"that. It fits worst in {labels.columns.names(worst)}. Check gains and delays."
         )
         findings = [labels.columns.finding("different_dynamics", message, worst)]
+    if rate != 1 and not findings:  # it has ended the search, and may hide a slip
+        return other_rate
     unchecked, others = [], "each other and the actions"
     if idle := np.flatnonzero(is_telling & is_stuck).tolist():
         unchecked.append(

@@ -17,7 +17,7 @@ LONGEST_ORDER = 32  # a longer term, such as a height scan, is not searched for 
 RESTARTS = 4  # from random orders, once the present one is known to be wrong
 # What a slip must gain, in the misfit's units, by how easily another gait would fake it.
 COST_OF_A_MOVE, COST_OF_A_SIGN, COST_OF_AN_OFFSET, COST_OF_A_SCALE = 0.05, 1.5, 2.5, 3.5
-COST_OF_A_RARE_SLIP = 2.0  # on top, for one that treats a part of a term or of a joint alone
+COST_OF_A_RARE_SLIP = 2.0  # on top, such as for one feature's scale or one term's order
 LEAST_FURTHER_GAIN, LEAST_FURTHER_SHARE = 4.0, 0.5  # the second of the excess that is left
 NEARLY_AS_GOOD = 0.5  # below the best gain
 RATE_IS_LIKELIER = 0.6  # the share of the best gain from which another rate is the explanation
