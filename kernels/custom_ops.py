@@ -1,45 +1,41 @@
 """The back end inside `torch.compile`: two ops that a graph cannot see into, which run the kernels.
 
-They take a normalizer's buffers as arguments, so a graph serves every normalizer of its shape.
+They change nothing. Each gives the new statistics, which the graph copies into the buffers, because
+Inductor loses track of earlier values where an op itself writes into a graph's input.
 """
 
 from __future__ import annotations  # Dynamo in torch 2.4 cannot evaluate an inner function's
 
+import threading
 from collections.abc import Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import dispatch, torch_backend, torch_internals
+from . import dispatch, graph_ops, torch_backend, torch_internals
 from .dispatch import describe
-from .interface import EMIT, UNWATCHED, Backend, ObservePlan, Plan, RewardPlan, State, Task
+from .interface import (
+    EMIT,
+    LEARNS_TWICE,
+    UNWATCHED,
+    Backend,
+    CannotCompile,
+    ObservePlan,
+    Plan,
+    RewardPlan,
+    State,
+    Task,
+)
 from .memory import check_memory
 
 TAKES_ARRAYS = False
 
-_STATE = (
-    "Tensor(a!) mean, Tensor(b!) var, Tensor(c!) count, Tensor(d!) skipped, "
-    "Tensor settings, Tensor paused"
-)
-_NAMES = (
-    *("running_mean", "running_var", "running_count", "skipped_count"),
-    *("settings", "pause_depth", "running_peak"),  # only rewards have a peak
-)
+_LEARNED = "running_mean", "running_var", "running_count", "skipped_count", "running_peak"
 _READ_ON_THE_CPU = (torch.float32, torch.float64, torch.uint8)
 
-# An op cannot return None, so each gives an empty tensor where it has no result.
-_library = torch.library.Library("torchnorm", "DEF")
-_library.define(
-    f"observe(Tensor x, Tensor? mask, {_STATE}, "
-    "int inner, int mask_span, int work, ScalarType dtype) -> Tensor"
-)
-_library.define(
-    "reward_step(Tensor(e!) returns, Tensor reward, Tensor terminated, Tensor? truncated, "
-    f"Tensor? mask, {_STATE}, Tensor(f!) peak, int work, ScalarType dtype) -> Tensor"
-)
 _plans: dict[Hashable, Plan] = {}
-_address = Tensor.data_ptr
+_scratch: dict[Hashable, Tensor] = {}
 
 
 # What Dynamo traces.
@@ -52,15 +48,15 @@ def adopt(x: Tensor) -> Tensor:
 
 def plan_observe(state: State, task: Task, x: Tensor, mask: Tensor | None) -> ObservePlan:
     def run(x: Tensor, mask: Tensor | None, work: int) -> Tensor:
-        sizes = state.inner, task.mask_span
-        result: Tensor = torch.ops.torchnorm.observe(
-            x.detach(), mask, *_tensors_of(state), *sizes, work, task.out_dtype
-        )
-        return result
+        learned = [state.mean, state.var, state.count, state.skipped]
+        options = state.inner, task.mask_span, work, task.out_dtype
+        y, new = OBSERVE(x.detach(), mask, learned, state.settings, state.paused, *options)
+        _store(learned, new)
+        return y
 
     def observe(x: Tensor, mask: Tensor | None, out: Tensor | None) -> Tensor | None:
         if task.work & EMIT and not dispatch.needs_gradient(x):
-            y = run(x, mask, task.work)  # not into `out`, which is often a view: see `_tensors_of`
+            y = run(x, mask, task.work)
             return y if out is None else out.copy_(y)
         run(x, mask, task.work & ~EMIT)
         return torch_backend.normalize(state, x, task.out_dtype) if task.work & EMIT else None
@@ -70,60 +66,102 @@ def plan_observe(state: State, task: Task, x: Tensor, mask: Tensor | None) -> Ob
 
 def plan_reward_step(state: State, task: Task, reward: Tensor) -> RewardPlan:
     def step(returns: Tensor, reward: Tensor, *flags: Tensor | None) -> Tensor | None:
-        tensors = *_tensors_of(state), state.peak
-        scaled = torch.ops.torchnorm.reward_step(
-            returns, reward.detach(), *flags, *tensors, task.work, task.out_dtype
-        )
+        assert state.peak is not None
+        learned = [state.mean, state.var, state.count, state.skipped, state.peak]
+        scaled, new, new_returns = REWARD_STEP(
+            returns, reward.detach(), *flags, learned, state.settings, state.paused,
+            task.work, task.out_dtype,
+        )  # fmt: skip
+        _store(learned, new)
+        returns.copy_(new_returns)
         return scaled if task.work & EMIT else None
 
     return step
 
 
-def _tensors_of(state: State) -> tuple[Tensor, ...]:
-    """The buffers themselves, never views: Inductor lets an op write to a view at a wrong place."""
-    return state.mean, state.var, state.count, state.skipped, state.settings, state.paused
+def _store(buffers: list[Tensor], rows: Tensor) -> None:
+    # On a GPU, Inductor does the copies in one launch only if they all read the same values.
+    zeros = rows[2] + rows[3] < 0  # the two counts
+    for i, buffer in enumerate(buffers):
+        torch_backend.store(buffer, rows[i] + zeros)
 
 
-# What the graph runs.
+# What the graph runs. An op cannot return None, so it gives an empty tensor for no result.
 
 
-def _observe(x: Tensor, mask: Tensor | None, *rest: Any) -> Tensor:
-    buffers, options = rest[:6], rest[6:]
-    key = options, describe(x), describe(mask), buffers[0].numel(), *map(_address, buffers)
-    plan = _plans.get(key) or _new_observe(key, x, mask, buffers, *options)
-    y: Tensor | None = plan(x, mask, None)
-    torch_internals.bump_versions(buffers[:4])
-    return x.new_empty(0, dtype=options[-1]) if y is None else y
-
-
-def _new_observe(
-    key: Hashable, x: Tensor, mask: Tensor | None, buffers: tuple[Tensor, ...],
+def _observe(
+    x: Tensor, mask: Tensor | None, learned: list[Tensor], settings: Tensor, paused: Tensor,
     inner: int, mask_span: int, work: int, dtype: torch.dtype,
-) -> ObservePlan:  # fmt: skip
-    state, backend = _borrowed_state(buffers, inner, x, mask), _backend_for(x)
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    new = _working_copy(learned, settings)
+    addresses = new.data_ptr(), settings.data_ptr(), paused.data_ptr()
+    key = inner, mask_span, work, dtype, describe(x), describe(mask), new.shape, addresses
+    if (plan := _plans.get(key)) is None:
+        state = _borrowed_state(new, settings, paused, inner, x, mask)
+        plan = _keep(key, x, _new_observe(state, Task(work, dtype, mask_span), x, mask))
+    y: Tensor | None = plan(x, mask, None)
+    return x.new_empty(0, dtype=dtype) if y is None else y, _as_result(new)
+
+
+def _new_observe(state: State, task: Task, x: Tensor, mask: Tensor | None) -> ObservePlan:
+    backend = _backend_for(x)
     values, flags = _readable(backend, x, mask)
-    plan: Plan = backend.plan_observe(state, Task(work, dtype, mask_span), values, flags)
+    try:
+        plan: Plan = backend.plan_observe(state, task, values, flags)
+    except CannotCompile as error:
+        dispatch.give_up_on_kernels(x.device, error)
+        return _new_observe(state, task, x, mask)
     if values is x and flags is mask:
-        return _keep(key, x, plan)
-    return _keep(key, x, lambda x, mask, out: plan(*_readable(backend, x, mask), out))
+        return plan
+    return lambda x, mask, out: plan(*_readable(backend, x, mask), out)
 
 
-def _reward_step(*arguments: Any) -> Tensor:
-    step, buffers, options = arguments[:5], arguments[5:12], arguments[12:]
-    key = options, *map(describe, step), *map(_address, buffers)
-    plan = _plans.get(key) or _new_reward_step(key, step, buffers, *options)
-    scaled: Tensor | None = plan(*step)
-    torch_internals.bump_versions((*buffers[:4], buffers[-1]))
-    return step[0].new_empty(0, dtype=options[-1]) if scaled is None else scaled
+def _reward_step(returns: Tensor, reward: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
+    *flags, learned, settings, paused, work, dtype = rest
+    new = _working_copy(learned, settings, returns)
+    returns = returns.clone(memory_format=torch.contiguous_format)
+    addresses = new.data_ptr(), settings.data_ptr(), paused.data_ptr()
+    key = work, dtype, describe(reward), *map(describe, flags), addresses
+    if (plan := _plans.get(key)) is None:
+        state = _borrowed_state(new, settings, paused, 1, reward, *flags)
+        plan = _keep(key, reward, _new_reward_step(state, Task(work, dtype), reward))
+    scaled: Tensor | None = plan(returns, reward, *flags)
+    return returns.new_empty(0, dtype=dtype) if scaled is None else scaled, _as_result(new), returns
 
 
-def _new_reward_step(
-    key: Hashable, step: tuple[Any, ...], buffers: tuple[Tensor, ...], work: int, dtype: torch.dtype
-) -> RewardPlan:
-    reward = step[1]
-    state, backend = _borrowed_state(buffers, 1, *step), _backend_for(reward)
-    plan = backend.plan_reward_step(state, Task(work, dtype), _readable(backend, reward)[0])
-    return _keep(key, reward, lambda returns, *rest: plan(returns, *_readable(backend, *rest)))
+def _new_reward_step(state: State, task: Task, reward: Tensor) -> RewardPlan:
+    backend = _backend_for(reward)
+    try:
+        plan = backend.plan_reward_step(state, task, _readable(backend, reward)[0])
+    except CannotCompile as error:
+        dispatch.give_up_on_kernels(reward.device, error)
+        return _new_reward_step(state, task, reward)
+    return lambda returns, *rest: plan(returns, *_readable(backend, *rest))
+
+
+def _working_copy(learned: list[Tensor], settings: Tensor, *others: Tensor) -> Tensor:
+    """Stacks the statistics for a kernel to change. Freed memory is refused, also in `others`.
+
+    Plans go by address. CUDA's allocator gives the same few again, but the CPU's does not.
+    """
+    if torch_internals.backward_pass_id() >= 0:  # an eager `checkpoint` around the graph
+        raise RuntimeError(LEARNS_TWICE.format("normalizer"))
+    for tensor in (*learned, *others):
+        if tensor.untyped_storage().nbytes() < tensor.nbytes:
+            check_memory(tensor, "A buffer of the normalizer")
+    if not settings.is_cpu:
+        return torch.stack(learned).contiguous()
+    key = threading.get_ident(), len(learned), learned[0].shape
+    if (scratch := _scratch.get(key)) is None:
+        if len(_scratch) >= dispatch.MOST_PLANS:
+            _scratch.clear()
+        with torch.inference_mode(False):
+            scratch = _scratch[key] = settings.new_empty((len(learned), *learned[0].shape))
+    return torch.stack(learned, out=scratch)
+
+
+def _as_result(working_copy: Tensor) -> Tensor:
+    return working_copy.clone() if working_copy.is_cpu else working_copy
 
 
 def _backend_for(values: Tensor) -> Backend:
@@ -138,18 +176,20 @@ def _readable(backend: Backend, values: Tensor, *flags: Tensor | None) -> list[A
     ]
 
 
-def _borrowed_state(tensors: tuple[Tensor, ...], inner: int, *arguments: Tensor | None) -> State:
+def _borrowed_state(
+    learned: Tensor, settings: Tensor, paused: Tensor, inner: int, *arguments: Tensor | None
+) -> State:
     """A kept plan must not keep memory alive: that would leak it, and break CUDA graphs' pools.
 
-    It is used again only when the op is handed the same addresses, which are then alive.
+    It is used again only when the op has the same addresses, which are then alive.
     """
-    for argument in arguments:
+    for argument in (settings, paused, *arguments):
         if argument is not None:
             check_memory(argument, "The input")
-    buffers, features = dict(zip(_NAMES, tensors, strict=False)), tensors[0].numel()
-    dispatch.check_fit(State(buffers, features, inner, UNWATCHED))
-    borrowed = {name: torch_internals.without_ownership(tensor) for name, tensor in buffers.items()}
-    return State(borrowed, features, inner, UNWATCHED)
+    learned, settings, paused = map(torch_internals.without_ownership, (learned, settings, paused))
+    buffers = dict(zip(_LEARNED, learned.unbind(), strict=False))  # only rewards have a peak
+    buffers |= {"settings": settings, "pause_depth": paused}
+    return State(buffers, learned.numel() // len(learned), inner, UNWATCHED)
 
 
 def _keep(key: Hashable, values: Tensor, plan: Plan) -> Plan:
@@ -160,17 +200,32 @@ def _keep(key: Hashable, values: Tensor, plan: Plan) -> Plan:
     return plan
 
 
-def _observe_without_data(x: Tensor, mask: Tensor | None, *rest: Any) -> Tensor:
-    *_, work, dtype = rest
-    return x.new_empty(x.shape if work & EMIT else (0,), dtype=dtype)
+def _results_without_data(
+    x: Tensor, learned: list[Tensor], work: int, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    y = x.new_empty(x.shape if work & EMIT else (0,), dtype=dtype)
+    return y, learned[0].new_empty((len(learned), *learned[0].shape))
 
 
-def _reward_step_without_data(returns: Tensor, reward: Tensor, *rest: Any) -> Tensor:
-    *_, work, dtype = rest
-    return reward.new_empty(reward.shape if work & EMIT else (0,), dtype=dtype)
+def _observe_without_data(x: Tensor, mask: Any, learned: list[Tensor], *rest: Any) -> Any:
+    return _results_without_data(x, learned, *rest[-2:])
 
 
-_library.impl("observe", _observe, "CompositeExplicitAutograd")
-_library.impl("observe", _observe_without_data, "Meta")
-_library.impl("reward_step", _reward_step, "CompositeExplicitAutograd")
-_library.impl("reward_step", _reward_step_without_data, "Meta")
+def _reward_step_without_data(returns: Tensor, reward: Tensor, *rest: Any) -> Any:
+    *_, learned, _, _, work, dtype = rest
+    return *_results_without_data(reward, learned, work, dtype), returns.new_empty(returns.shape)
+
+
+_STATE = "Tensor[] learned, Tensor settings, Tensor paused"
+OBSERVE = graph_ops.opaque(
+    f"observe(Tensor x, Tensor? mask, {_STATE}, int inner, int mask_span, int work, "
+    "ScalarType dtype) -> (Tensor, Tensor)",
+    _observe,
+    _observe_without_data,
+)
+REWARD_STEP = graph_ops.opaque(
+    "reward_step(Tensor returns, Tensor reward, Tensor terminated, Tensor? truncated, "
+    f"Tensor? mask, {_STATE}, int work, ScalarType dtype) -> (Tensor, Tensor, Tensor)",
+    _reward_step,
+    _reward_step_without_data,
+)

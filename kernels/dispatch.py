@@ -13,8 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from . import self_check, slots, torch_backend
-from .interface import LEARN, Backend, Buffers, Plan, State, Watcher
+from .guards import Guards
+from .interface import LEARN, Backend, Buffers, CannotCompile, Plan, PolicyLauncher, State, Watcher
 from .memory import ORDINARY_TENSORS, check_buffers
+from .program import Program
 from .torch_internals import MISSING, is_recording, likeness_test
 
 BACKENDS = ("auto", "triton", "numba", "torch")
@@ -23,7 +25,7 @@ MOST_PLANS = 1024  # a caller may use another batch size every time
 NATIVE = {"cpu": "numba", "cuda": "triton"}
 
 _NUMBERS = (int, float, np.number, np.bool_)
-_UNKNOWN = object()
+UNKNOWN = object()  # the description of what can share no plan
 _ndarray = np.ndarray
 _chosen: dict[torch.device, Backend] = {}
 
@@ -47,8 +49,8 @@ def describe(argument: Any) -> Hashable:
                 argument.requires_grad and torch.is_grad_enabled(),
             )
         except RuntimeError:  # it is sparse or nested, which planning refuses by name
-            return _UNKNOWN
-    return kind if issubclass(kind, _NUMBERS) else _UNKNOWN
+            return UNKNOWN
+    return kind if issubclass(kind, _NUMBERS) else UNKNOWN
 
 
 def needs_gradient(x: Any) -> bool:
@@ -87,10 +89,14 @@ class Binding:
             return _backend_in_a_graph(self.state)
         return self.backend
 
+    def give_up_on_kernels(self, error: CannotCompile) -> None:
+        give_up_on_kernels(self.state.device, error)
+        self.backend = PLAIN_TORCH
+
     def keep(self, key: tuple[Hashable, ...], plan: Plan, lone_input: Any = None) -> Kept:
         is_ordinary = type(lone_input) is Tensor and not lone_input.requires_grad
         kept = Kept(plan, likeness_test(lone_input) if is_ordinary else None)
-        if _UNKNOWN not in key:
+        if UNKNOWN not in key:
             if len(self.plans) >= MOST_PLANS:
                 self.plans.clear()
             self.plans[key] = kept
@@ -127,14 +133,18 @@ class Binder:
                 and (len(at) == 6 or buffers["running_peak"].data_ptr() == at[6])
             ):
                 return binding
-        state = self._state(buffers, watcher)
-        check_fit(state)
+        state = self.checked_state(buffers, watcher)
         backend = backend_for(state.device)
         binding = Binding(state, backend or PLAIN_TORCH)
         if backend:
             binding.pin()
             self._pinned = binding
         return binding
+
+    def checked_state(self, buffers: Buffers, watcher: Watcher) -> State:
+        state = self._state(buffers, watcher)
+        check_fit(state)
+        return state
 
     def _state(self, buffers: Buffers, watcher: Watcher) -> State:
         state = State(buffers, self.features, self.inner, watcher)
@@ -175,7 +185,7 @@ def check_fit(state: State) -> None:
 def _backend_in_a_graph(state: State) -> Backend:
     from . import custom_ops, while_compiling
 
-    if not while_compiling.may_use_custom_ops(state.device.type):
+    if not while_compiling.may_use_kernels(state.device.type):
         return PLAIN_TORCH
     check_fit(state)
     return custom_ops
@@ -220,11 +230,37 @@ def _load_or_fall_back(name: str, device: torch.device) -> Backend:
         if name == "triton":
             self_check.compare_with_plain_torch(backend, device)
     except Exception as error:
-        fix = f"Install {name}" if isinstance(error, ImportError) else "Please report this"
-        warnings.warn(
-            f"torchnorm cannot use {name} on {device} ({error}) and takes its slower plain-torch "
-            f"path. {fix}, or set TORCHNORM_BACKEND=torch to silence this.",
-            stacklevel=2,
-        )
+        _warn_about_fall_back(name, device, error)
         return PLAIN_TORCH
     return backend
+
+
+def give_up_on_kernels(device: torch.device, error: CannotCompile) -> None:
+    """Chooses plain torch for this device from now on, unless the user has forced a back end."""
+    if requested_backend() != "auto":
+        raise error
+    if _chosen.get(device) is not PLAIN_TORCH:
+        _chosen[device] = PLAIN_TORCH
+        _warn_about_fall_back(NATIVE[device.type], device, error)
+
+
+def policy_kernel(program: Program, guards: Guards, device: torch.device) -> PolicyLauncher | None:
+    """Gives the kernel for a whole policy, which only numba has."""
+    if device.type != "cpu" or not has_kernels(device) or requested_backend() == "triton":
+        return None
+    from . import numba_acting
+
+    try:
+        return numba_acting.Launcher(program, guards)
+    except CannotCompile as error:
+        give_up_on_kernels(device, error)
+        return None
+
+
+def _warn_about_fall_back(name: str, device: torch.device, error: Exception) -> None:
+    fix = f"Install {name}" if isinstance(error, ImportError) else "Please report this"
+    warnings.warn(
+        f"torchnorm cannot use {name} on {device} ({error}) and takes its slower plain-torch "
+        f"path. {fix}, or set TORCHNORM_BACKEND=torch to silence this.",
+        stacklevel=3,
+    )

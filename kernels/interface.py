@@ -20,6 +20,7 @@ RewardPlan = Callable[
     [Any, Any, Any, Any, Any], Any
 ]  # returns, reward, terminated, truncated, mask
 Plan = Callable[..., Any]  # either, where they are kept together
+PolicyPlan = Callable[[Any], Values | None]  # the joined observation; None once a guard has failed
 
 # The bits of a call's `work`.
 LEARN = 1
@@ -30,11 +31,22 @@ EMIT = 16  # give the normalized values
 KEEP_ARRAYS = 32  # for an array, the back end may give an array
 WIDE = 64  # give float64
 
+LEARNS_TWICE = (
+    "This {} learns inside a function that activation checkpointing runs again, which would count "
+    "the batch twice. Call it before the checkpointed part."
+)
+
 _MOMENTS = "running_mean", "running_var", "running_count", "skipped_count"
+
+
+class CannotCompile(RuntimeError):
+    """A back end could not build the kernel for a plan. Nothing has run."""
 
 
 class Watcher(Protocol):
     """Is told of trouble that a call meets, on the CPU, where looking costs no host sync."""
+
+    def count_use(self, buffers: Buffers) -> None: ...
 
     def warn_about_skips(self, skipped: Tensor) -> None: ...
 
@@ -44,6 +56,8 @@ class Watcher(Protocol):
 
 
 class _Unwatched:
+    def count_use(self, buffers: Buffers) -> None: ...
+
     def warn_about_skips(self, skipped: Tensor) -> None: ...
 
     def warn_about_impossible_state(self) -> None: ...
@@ -105,3 +119,10 @@ class Backend(Protocol):
     def plan_reward_step(self, state: State, task: Task, reward: Any) -> RewardPlan:
         """`plan(returns, reward, terminated, truncated, mask)` advances `returns` in place,
         learns from them and scales `reward`. `truncated` and `mask` may be None."""
+
+
+class PolicyLauncher(Protocol):
+    """Runs one `Program`, for as long as its guards hold."""
+
+    def plan(self, x: Values, batch_shape: tuple[int, ...]) -> PolicyPlan:
+        """`x` is contiguous float32 or float64. An array gives an array, and a tensor a tensor."""

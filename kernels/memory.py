@@ -17,14 +17,17 @@ def check_memory(tensor: Tensor, name: str) -> None:
             f"{name} is a {kind} tensor, and normalizers take only dense ones. "
             "Convert it with to_dense(), or join a nested one with torch.cat(x.unbind())."
         )
-    if is_recording() or type(tensor) not in ORDINARY_TENSORS or not tensor.numel():
-        return
-    steps = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    needed = (tensor.storage_offset() + steps + 1) * tensor.element_size()
-    if tensor.untyped_storage().nbytes() < needed:
+    if not is_recording() and type(tensor) in ORDINARY_TENSORS and not has_memory(tensor):
         raise ValueError(
             f"{name} has no memory for its values. Was its storage freed, as offloading code does?"
         )
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """Whether a dense tensor's storage reaches as far as its elements do."""
+    steps = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    needed = (tensor.storage_offset() + steps + 1) * tensor.element_size()
+    return not tensor.numel() or tensor.untyped_storage().nbytes() >= needed
 
 
 def check_buffers(buffers: Buffers) -> None:

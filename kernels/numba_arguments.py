@@ -11,8 +11,11 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import NativeValue, models, register_model, unbox
 
+from .interface import CannotCompile
+
 Memory = Any  # an array, a tensor or None, of which a kernel is handed only the address
-_STRIDED = cgutils.int32_t(0x18)  # PyBUF_STRIDES
+# numba's view of an array: four words, the address, and NumPy's 64 sizes and strides at most.
+_DATA_WORD, _ARRAY_WORDS = 4, 5 + 2 * 64
 
 
 class Job(NamedTuple):
@@ -32,21 +35,27 @@ class Job(NamedTuple):
     paused_at: int
     peak_at: int  # 0 for all but rewards
 
-    def packed(self) -> bytes:
-        """As a kernel takes it, which is quicker than a tuple of Python's integers."""
-        return np.array(self, np.intp).tobytes()
+
+def pack(job: tuple[int, ...]) -> np.ndarray:
+    """Gives a job as a kernel takes it, which is quicker than a tuple of Python's integers."""
+    return np.array(job, np.intp)
 
 
-_JOB = types.NamedUniTuple(types.intp, len(Job._fields), Job)
+def record_type(record: Any) -> Any:
+    """numba's type for a `NamedTuple` class of integers."""
+    return types.NamedUniTuple(types.intp, len(record._fields), record)
 
 
 @functools.cache
-def machine_code(kernel: Any, *arguments: str | type[int]) -> Callable[..., Any]:
-    """An entry for a packed `Job` and memory of these dtypes. Its calls inspect no types."""
+def machine_code(kernel: Any, job: type, *arguments: str | type[int]) -> Callable[..., Any]:
+    """An entry for a packed `job` and memory of these dtypes. Its calls inspect no types."""
     rest = [
         types.intp if a is int else MemoryType(numba.from_dtype(np.dtype(a))) for a in arguments
     ]
-    code: Callable[..., Any] = kernel.compile((MemoryType(_JOB), *rest))
+    try:
+        code: Callable[..., Any] = kernel.compile((MemoryType(record_type(job)), *rest))
+    except Exception as error:  # numba, LLVM and the cache on disk each raise their own kinds
+        raise CannotCompile(f"{type(error).__name__}: {error}".splitlines()[0]) from error
     return code
 
 
@@ -63,7 +72,7 @@ register_model(MemoryType)(models.OpaqueModel)
 
 @unbox(MemoryType)
 def _address_of(_: Any, argument: Any, c: Any) -> Any:
-    """In C: 0 for None, else the start of the object's buffer, else its `data_ptr()`."""
+    """In C: 0 for None, else an array's start, else the object's `data_ptr()`."""
     builder, python = c.builder, c.pyapi
 
     def call(name: str, result: Any, *args: Any, variadic: bool = False) -> Any:
@@ -74,15 +83,11 @@ def _address_of(_: Any, argument: Any, c: Any) -> Any:
     null = cgutils.get_null_value(python.voidptr)
     address = cgutils.alloca_once_value(builder, null)
     with builder.if_then(builder.icmp_unsigned("!=", argument, python.borrow_none())):
-        has_buffer = call("PyObject_CheckBuffer", cgutils.int32_t, argument)
-        with builder.if_else(cgutils.is_true(builder, has_buffer)) as (array, tensor):
-            with array:
-                view = python.alloca_buffer()
-                failed = call("PyObject_GetBuffer", cgutils.int32_t, argument, view, _STRIDED)
-                with builder.if_then(cgutils.is_null(builder, failed)):
-                    start = builder.load(builder.bitcast(view, python.voidptr.as_pointer()))
-                    builder.store(start, address)
-                    python.release_buffer(view)
+        view = cgutils.alloca_once(builder, python.voidptr, _ARRAY_WORDS)
+        is_no_array = call(
+            "numba_adapt_ndarray", cgutils.int32_t, argument, builder.bitcast(view, python.voidptr)
+        )
+        with builder.if_else(cgutils.is_true(builder, is_no_array)) as (tensor, array):
             with tensor:
                 name = builder.load(_interned("data_ptr", c))
                 number = call(
@@ -91,6 +96,8 @@ def _address_of(_: Any, argument: Any, c: Any) -> Any:
                 with builder.if_then(cgutils.is_not_null(builder, number)):
                     builder.store(python.long_as_voidptr(number), address)
                     python.decref(number)
+            with array:
+                builder.store(builder.load(cgutils.gep(builder, view, _DATA_WORD)), address)
     return NativeValue(builder.load(address), is_error=python.c_api_error())
 
 

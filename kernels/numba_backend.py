@@ -12,8 +12,18 @@ import torch
 from torch import Tensor
 
 from . import numba_kernels as kernels
-from .interface import EMIT, KEEP_ARRAYS, LEARN, ObservePlan, RewardPlan, State, Task, Values
-from .numba_arguments import Job, machine_code
+from .interface import (
+    EMIT,
+    KEEP_ARRAYS,
+    LEARN,
+    CannotCompile,
+    ObservePlan,
+    RewardPlan,
+    State,
+    Task,
+    Values,
+)
+from .numba_arguments import Job, machine_code, pack
 from .torch_backend import work_dtype
 from .torch_internals import bump_versions, cpu_allocator
 
@@ -56,9 +66,9 @@ def _is_for_threads(x: Values) -> bool:
 
 def plan_observe(state: State, task: Task, x: Values, mask: Values | None) -> ObservePlan:
     job, allocate = _job(state, task, x), _allocator(task, x)
-    packed = job.packed()
+    packed = pack(job)
     element, result = _ELEMENTS[x.dtype], _ELEMENTS[task.out_dtype]
-    kernel = machine_code(kernels.observe, element, _FLAGS, result, result)
+    kernel = machine_code(kernels.observe, Job, element, _FLAGS, result, result)
     if _is_for_threads(x):
         kernel = functools.partial(_observe_in_threads, kernel, job, element, result)
     learns, learned, buffers = task.work & LEARN, state.picker(), state.buffers
@@ -82,9 +92,11 @@ def plan_observe(state: State, task: Task, x: Values, mask: Values | None) -> Ob
 
 
 def plan_reward_step(state: State, task: Task, reward: Values) -> RewardPlan:
-    packed, allocate = _job(state, task, reward).packed(), _allocator(task, reward)
+    packed, allocate = pack(_job(state, task, reward)), _allocator(task, reward)
     element, result = _ELEMENTS[reward.dtype], _ELEMENTS[task.out_dtype]
-    kernel = machine_code(kernels.reward_step, "float64", element, _FLAGS, _FLAGS, _FLAGS, result)
+    kernel = machine_code(
+        kernels.reward_step, Job, "float64", element, _FLAGS, _FLAGS, _FLAGS, result
+    )
     learned, buffers = state.picker(), state.buffers
 
     def step(returns: Any, reward: Values, terminated: Values, truncated: Any, mask: Any) -> Any:
@@ -150,7 +162,8 @@ def _workers(pid: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="torchnorm")
 
 
-def _share_out(work: Callable[[int, int], Any], items: int, threads: int) -> None:
+def share_out(work: Callable[[int, int], Any], items: int, threads: int) -> None:
+    """Calls `work(first, last)` for ranges of the items, side by side."""
     threads = min(threads, items)
     edges = [items * i // threads for i in range(threads + 1)]
     pool = _workers(os.getpid())
@@ -165,18 +178,30 @@ def _share_out(work: Callable[[int, int], Any], items: int, threads: int) -> Non
 
 def _observe_in_threads(
     alone: Callable[..., int], job: Job, element: str, result: str,
-    packed: bytes, x: Values, mask: Values | None, out: Values | None, slopes: Tensor | None,
+    packed: np.ndarray, x: Values, mask: Values | None, out: Values | None, slopes: Tensor | None,
 ) -> int:  # fmt: skip
     threads = min(torch.get_num_threads(), math.prod(x.shape) // ELEMENTS_PER_THREAD)
-    if threads == 1:
+    try:
+        steps = _steps_for_threads(element, result) if threads > 1 else None
+    except CannotCompile:
+        steps = None
+    if steps is None:
         return alone(packed, x, mask, out, slopes)
-    blocks = machine_code(kernels.count_blocks, element)(packed, x)
+    count, measure, absorb, normalize = steps
+    blocks = count(packed, x)
     table = np.empty(4 * job.features * blocks)
     if blocks:
-        measure = machine_code(kernels.measure_blocks, element, _FLAGS, "float64", int, int)
-        _share_out(functools.partial(measure, packed, x, mask, table), blocks, threads)
-    trouble: int = machine_code(kernels.absorb_blocks, "float64", int)(packed, table, blocks)
+        share_out(functools.partial(measure, packed, x, mask, table), blocks, threads)
+    trouble: int = absorb(packed, table, blocks)
     if out is not None:
-        normalize = machine_code(kernels.normalize, element, result, result, int, int)
-        _share_out(functools.partial(normalize, packed, x, out, slopes), job.outer, threads)
+        share_out(functools.partial(normalize, packed, x, out, slopes), job.outer, threads)
     return trouble
+
+
+def _steps_for_threads(element: str, result: str) -> list[Callable[..., Any]]:
+    return [
+        machine_code(kernels.count_blocks, Job, element),
+        machine_code(kernels.measure_blocks, Job, element, _FLAGS, "float64", int, int),
+        machine_code(kernels.absorb_blocks, Job, "float64", int),
+        machine_code(kernels.normalize, Job, element, result, result, int, int),
+    ]

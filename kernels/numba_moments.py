@@ -4,6 +4,8 @@ Narrow rows are folded into wide ones of up to `LANES` values, so that inner loo
 width. Moments are tables of four rows: count, mean, sum of squared deviations, skipped.
 """
 
+from typing import Any
+
 import numpy as np
 
 from . import slots
@@ -176,8 +178,11 @@ def is_learning(job: Job) -> bool:
 
 
 @internal
-def is_impossible(job: Job) -> bool:
-    """Whether no data could give this state. `Alerts.warn_if_impossible` has the same rule."""
+def is_impossible(job: Any) -> bool:
+    """Whether no data could give this state. `Alerts.warn_if_impossible` has the same rule.
+
+    `job` is a `Job`, or another record with its `features` and the addresses of its moments.
+    """
     mean, var, count = doubles_at(job.mean_at), doubles_at(job.var_at), doubles_at(job.count_at)
     possible = 0
     for j in range(job.features):

@@ -21,7 +21,8 @@ Pointer = Any
 Array = np.ndarray
 
 _FOLDER = Path(__file__).parent
-_FILES = *sorted(_FOLDER.glob("numba_*.py")), _FOLDER / "slots.py", _FOLDER / "interface.py"
+_CONSTANTS = "slots.py", "interface.py", "program.py"
+_FILES = *sorted(_FOLDER.glob("numba_*.py")), *(_FOLDER / name for name in _CONSTANTS)
 _SOURCES = zlib.crc32(b"".join(map(Path.read_bytes, _FILES)))
 
 # No fastmath: even a subset of its flags lets NaN pass the tests for bad values.
@@ -31,6 +32,11 @@ _OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True}
 def internal(function: Callable[..., Any]) -> Any:
     """Compile a function that only other kernels call."""
     return numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function)
+
+
+def inlined(function: Callable[..., Any]) -> Any:
+    """Compile a function for use in loops, which a call would keep from being vectorized."""
+    return numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function)
 
 
 def entry(function: Callable[..., Any], nogil: bool = False) -> Any:
@@ -47,14 +53,29 @@ def entry_without_gil(function: Callable[..., Any]) -> Any:
     return entry(function, nogil=True)
 
 
+def pointer_reader(element: Any) -> Any:
+    """Makes the function that takes an address for a pointer to this type."""
+    result = types.CPointer(element)
+
+    @intrinsic
+    def pointer_at(_: Any, address: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            return builder.inttoptr(args[0], context.get_value_type(result))
+
+        return result(address), emit
+
+    return pointer_at
+
+
+doubles_at, floats_at, integers_at = map(pointer_reader, (types.float64, types.float32, types.intp))
+
+
 @intrinsic
-def doubles_at(_: Any, address: Any) -> Any:
-    result = types.CPointer(types.float64)
-
+def address_of(_: Any, pointer: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.inttoptr(args[0], context.get_value_type(result))
+        return builder.ptrtoint(args[0], cgutils.intp_t)
 
-    return result(address), emit
+    return types.intp(pointer), emit
 
 
 @intrinsic
@@ -143,11 +164,12 @@ def runtime_int(_: Any, number: Any) -> Any:
 
 @intrinsic
 def multiply_add(_: Any, a: Any, b: Any, c: Any) -> Any:
-    """`a * b + c` in float64, as one instruction where the processor has it."""
+    """`a * b + c`, as one instruction where the processor has it. In float64 unless none is."""
+    kind = types.float32 if a == b == c == types.float32 else types.float64
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        double = args[0].type
-        shape = ir.FunctionType(double, [double] * 3)
-        return builder.call(builder.module.declare_intrinsic("llvm.fmuladd", [double], shape), args)
+        number = args[0].type
+        shape = ir.FunctionType(number, [number] * 3)
+        return builder.call(builder.module.declare_intrinsic("llvm.fmuladd", [number], shape), args)
 
-    return types.float64(types.float64, types.float64, types.float64), emit
+    return kind(kind, kind, kind), emit

@@ -24,10 +24,20 @@ MOST_LANES = 1024  # the table must stay in the nearest cache
 
 
 @internal
-def _clipped(y: float, clip: float) -> float:
+def clipped(y: float, clip: float) -> float:
     """NaN stays."""
     y = clip if y > clip else y
     return -clip if y < -clip else y
+
+
+@internal
+def clip_of(settings: Pointer) -> float:
+    return settings[slots.CLIP] if settings[slots.CLIP_ON] > 0.5 else np.inf
+
+
+@internal
+def scale_of(var: float, eps: float, offset: float, floor: float) -> float:
+    return 1.0 / max(np.sqrt(var + eps) + offset, floor)
 
 
 @internal
@@ -41,10 +51,10 @@ def _apply(
         for j in range(size):
             factor = scale[j]
             y = ((x[j] - table[j]) - low[j]) * factor
-            out[j], slopes[j] = _clipped(y, clip), zero if abs(y) > clip else factor
+            out[j], slopes[j] = clipped(y, clip), zero if abs(y) > clip else factor
     else:
         for j in range(size):
-            out[j] = _clipped(((x[j] - table[j]) - low[j]) * scale[j], clip)
+            out[j] = clipped(((x[j] - table[j]) - low[j]) * scale[j], clip)
 
 
 @internal
@@ -60,14 +70,14 @@ def _fill_table(job: Job, table: Pointer, lanes: int, first: int, width: int) ->
     for j in range(width):
         high[j] = mean[j]
         low[j] = mean[j] - high[j]
-        scale[j] = 1.0 / max(np.sqrt(var[j] + eps) + offset, floor)
+        scale[j] = scale_of(var[j], eps, offset, floor)
     if job.peak_at:  # rewards are not centred
         high[0] = low[0] = 0.0
     while width < lanes:
         for j in range(width):
             high[width + j], low[width + j], scale[width + j] = high[j], low[j], scale[j]
         width *= 2
-    table[3 * lanes] = settings[slots.CLIP] if settings[slots.CLIP_ON] > 0.5 else np.inf
+    table[3 * lanes] = clip_of(settings)
     table[3 * lanes + 1] = 0.0
 
 

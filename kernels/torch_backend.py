@@ -6,14 +6,15 @@ stay within TorchScript.
 
 import math
 import warnings
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from . import interface, slots
+from . import graph_ops, interface, slots
 from .interface import EMIT, LEARN, ObservePlan, RewardPlan, State, Task
-from .torch_internals import is_readable, untraced
+from .torch_internals import is_readable, never_recomputed, untraced
 
 TAKES_ARRAYS = False
 _SMALLEST_WEIGHT = 1e-300
@@ -62,13 +63,15 @@ def _clip(setting: Settings) -> Tensor:
     return setting.value[slots.CLIP].masked_fill(setting.is_off[slots.CLIP_ON], math.inf)
 
 
+def _clipped(y: Tensor, clip: Tensor) -> Tensor:
+    if not y.requires_grad:
+        return y.clamp(-clip, clip)
+    clip = clip.to(y.dtype)  # `clamp` would give NaN a gradient of 0
+    return torch.where(y > clip, clip, torch.where(y < -clip, -clip, y))
+
+
 def _limit(y: Tensor, setting: Settings) -> Tensor:
-    clip = _clip(setting)
-    if y.requires_grad:  # `clamp` would give NaN a gradient of 0
-        clip = clip.to(y.dtype)
-        y = torch.where(y > clip, clip, torch.where(y < -clip, -clip, y))
-    else:
-        y = y.clamp(-clip, clip)
+    y = _clipped(y, _clip(setting))
     is_nan_and_on = (y != y) > setting.is_off[slots.ZERO_NAN]
     return y.masked_fill(is_nan_and_on, 0.0)
 
@@ -116,25 +119,67 @@ def undo_constants(y: Tensor, table: Tensor, inner: int) -> Tensor:
     return x if values is y else x.view_as(y)
 
 
-def _for_a_graph(
-    x: Tensor, mean: Tensor, var: Tensor, settings: Tensor, peak: Tensor | None, inner: int
+def _table(
+    mean: Tensor, var: Tensor, settings: Tensor, peak: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
-    """Normalize with no float64 work per element. A saved graph's buffers may have been cast."""
-    setting, dtype = _with_flags(settings.double()), work_dtype(x)
+    """The coefficients, the clip, and what NaN becomes. A saved graph's buffers may be cast."""
+    setting = _with_flags(settings.double())
     centre = mean.double() if peak is None else torch.zeros_like(mean).double()
     rows = _coefficients(centre, divisor(var.double(), setting.value, peak), dtype)
     zeros = var.isnan().to(dtype)
     rows += [_clip(setting).to(dtype), zeros.masked_fill(setting.is_off[slots.ZERO_NAN], math.nan)]
     # Stacking makes Inductor compute the rows once, not once per element of the batch. On a GPU it
     # does so in one launch only if they all read the same buffer, which they do through `zeros`.
-    values, table = _aligned(x.to(dtype), torch.stack([row + zeros for row in rows]), inner)
-    y = _scaled(values, table)
-    if y.requires_grad:
-        y = _limit(y, setting)
-    else:
-        y = torch.where(y != y, table[4], y.clamp(-table[3], table[3]))
+    return torch.stack([row + zeros for row in rows])
+
+
+def _apply_table(x: Tensor, table: Tensor, inner: int) -> Tensor:
+    """Normalizes with no float64 work per element."""
+    values, table = _aligned(x.to(table.dtype), table, inner)
+    y = _clipped(_scaled(values, table), table[3])
+    y = y.masked_fill((y != y) & (table[4] == 0), 0.0)
     # A trace keeps no shape check, but `view_as` fails there if the input was broadcast.
     return y.view_as(x)
+
+
+def _for_a_graph(
+    x: Tensor, mean: Tensor, var: Tensor, settings: Tensor, peak: Tensor | None, inner: int
+) -> Tensor:
+    with never_recomputed():
+        table = _table(mean, var, settings, peak, work_dtype(x))
+    return _apply_table(x, table, inner)
+
+
+def _stacked(tensors: list[Tensor]) -> Tensor:
+    with never_recomputed():
+        return torch.stack(tensors)
+
+
+NORMALIZE = graph_ops.transparent(
+    "normalize(Tensor x, Tensor mean, Tensor var, Tensor settings, Tensor? peak, int inner) "
+    "-> Tensor",
+    _for_a_graph,
+)
+_SNAPSHOT = graph_ops.transparent("snapshot(Tensor[] tensors) -> Tensor", _stacked)
+
+
+def may_use_ops() -> bool:
+    """Whether Dynamo is tracing a graph that may hold ops of ours."""
+    if not torch.compiler.is_dynamo_compiling():
+        return False
+    from . import while_compiling
+
+    return while_compiling.may_use_ops()
+
+
+def snapshot(*tensors: Tensor) -> Sequence[Tensor]:
+    """Gives values of one shape, which were derived from statistics, for a backward pass to keep.
+
+    A compiled one would rather derive them again, from statistics that may have changed.
+    """
+    if not torch.compiler.is_dynamo_compiling():
+        return tensors
+    return (_SNAPSHOT if may_use_ops() else torch.stack)(list(tensors)).unbind()
 
 
 def scripted(
@@ -149,7 +194,7 @@ def scripted(
             "A scripted normalizer was cast to 16 bits, which has rounded its statistics and eps, "
             "so its output may be far off. Cast the module before scripting it."
         )
-    y = _for_a_graph(x, mean, var, settings, peak, inner)
+    y = _apply_table(x, _table(mean, var, settings, peak, work_dtype(x)), inner)
     return y.to(x.dtype if x.is_floating_point() else torch.float32)
 
 
@@ -171,9 +216,11 @@ def normalize(state: State, x: Tensor, dtype: torch.dtype) -> Tensor:
 def _normalize(state: State, x: Tensor, setting: Settings, dtype: torch.dtype) -> Tensor:
     if torch.jit.is_tracing() and torch.onnx.is_in_onnx_export():
         return _for_onnx(state, x).to(dtype)
+    statistics = state.mean, state.var, state.settings, state.peak
+    if may_use_ops():
+        return NORMALIZE(x, *statistics, state.inner).to(dtype)
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
-        y = _for_a_graph(x, state.mean, state.var, state.settings, state.peak, state.inner)
-        return y.to(dtype)
+        return _apply_table(x, _table(*statistics, work_dtype(x)), state.inner).to(dtype)
     # Eagerly, float64 takes five ops fewer than the split mean.
     rows, spread = (
         _rows(state, x),
@@ -185,9 +232,9 @@ def _normalize(state: State, x: Tensor, setting: Settings, dtype: torch.dtype) -
 
 
 def denormalize(state: State, y: Tensor) -> Tensor:
-    spread = _per_feature(state, divisor(state.var, state.settings, state.peak))
-    x = _rows(state, adopt(y)) * spread
-    return (x if state.peak is not None else x + _per_feature(state, state.mean)).reshape(y.shape)
+    mean, spread = snapshot(state.mean, divisor(state.var, state.settings, state.peak))
+    x = _rows(state, adopt(y)) * _per_feature(state, spread)
+    return (x if state.peak is not None else x + _per_feature(state, mean)).reshape(y.shape)
 
 
 def _rows(state: State, x: Tensor) -> Tensor:

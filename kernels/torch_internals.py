@@ -5,6 +5,8 @@ A torch that lacks one of these names costs speed, and never the import.
 
 import contextlib
 import functools
+import itertools
+import operator
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -30,6 +32,8 @@ _forward_ad: Any = forward_ad
 if not hasattr(forward_ad, "_current_level"):
     MISSING.append("torch.autograd.forward_ad._current_level")
     _forward_ad = types.SimpleNamespace(_current_level=-1)
+backward_pass_id = getattr(torch._C, "_current_graph_task_id", lambda: -1)  # -1 outside any
+version_of = operator.attrgetter("_version")
 CAN_BORROW_MEMORY = hasattr(torch._C, "_construct_storage_from_data_pointer")
 
 
@@ -141,6 +145,32 @@ def is_dynamo_exporting() -> bool:
         return bool(InstructionTranslator.current_tx().output.export)
     except (ImportError, AttributeError):
         return True  # plain ops are right in either case
+
+
+@contextlib.contextmanager
+def never_recomputed() -> Iterator[None]:
+    """Has a compiled backward pass keep what is traced here, even inside `checkpoint`."""
+    from torch.fx.experimental import proxy_tensor
+    from torch.utils import checkpoint
+
+    mode = getattr(proxy_tensor, "get_proxy_mode", lambda: None)()
+    known = len(mode.tracer.graph.nodes) if mode else 0
+    yield
+    if mode and hasattr(checkpoint, "CheckpointPolicy"):
+        nodes = mode.tracer.graph.nodes
+        for node in itertools.islice(reversed(nodes), len(nodes) - known):
+            node.meta["recompute"] = checkpoint.CheckpointPolicy.MUST_SAVE
+
+
+def autograd_time() -> int:
+    """The number of the first autograd node that can depend on what is computed now."""
+    is_in_a_node = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    return int(torch.autograd._get_sequence_nr()) - is_in_a_node
+
+
+def time_of_running_node() -> int:
+    """In a backward pass, the number of the autograd node that is being run."""
+    return int(torch._C._current_autograd_node()._sequence_nr())
 
 
 def error_that_dynamo_passes_on() -> type[Exception]:

@@ -15,6 +15,7 @@ from .triton_tiling import Tiling
 
 TAKES_ARRAYS = False
 REWARD_ROWS = 512  # more spill registers
+ONE_PROGRAM_ENVS = 2048  # past this, a consumer card takes longer for float64 than for a launch
 
 Launches = Callable[..., None]
 
@@ -133,7 +134,7 @@ def plan_reward_step(state: State, task: Task, reward: Tensor) -> RewardPlan:
 def _stepping(state: State, envs: int, rule: int, emits: bool) -> Launches:
     """`launches(returns, reward, terminated, truncated, mask, out)`."""
     pointers = *_pointers(state), state.peak
-    if envs <= triton_tiling.ONE_PROGRAM_TILES * REWARD_ROWS:
+    if envs <= ONE_PROGRAM_ENVS:
         return Launch(kernels.reward_step, (1, 1), state.device, *pointers, envs, rule, REWARD_ROWS)
     tiling = triton_tiling.split(envs, 1, REWARD_ROWS, 1, 1)
     advance = Launch(

@@ -9,7 +9,8 @@ from typing import NamedTuple
 TILE_ELEMENTS = 1024  # larger tiles spill registers
 ONE_PROGRAM_TILES = 8  # past this, a second launch is quicker
 ONE_PROGRAM_FEATURES = 512
-FEWEST_PROGRAMS = 256  # two for each processor of a large GPU
+# Under one for each processor. Each program's merges are float64, in which a consumer card is slow.
+FEWEST_PROGRAMS = 96
 MOST_PROGRAMS = 1024
 TILES_PER_PROGRAM = 8  # between those two, to spread what a program does only once
 MERGE_BYTES = 8 << 20  # what all programs together may read of one another's moments

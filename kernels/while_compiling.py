@@ -23,16 +23,20 @@ def refuse(message: str) -> None:
 
 
 @torch.compiler.assume_constant_result
-def may_use_custom_ops(device_type: str) -> bool:
+def may_use_ops() -> bool:
     """An exported file must run without torchnorm, and `torch.func` has no rules for the ops."""
-    if (
+    return not (
         torch.__version__ < OLDEST_WITH_CUSTOM_OPS
         or torch_internals.MISSING
-        or not torch_internals.CAN_BORROW_MEMORY
         or torch.compiler.is_exporting()
         or torch_internals.is_dynamo_exporting()
         or torch_internals.is_transforming()
-    ):
+    )
+
+
+@torch.compiler.assume_constant_result
+def may_use_kernels(device_type: str) -> bool:
+    if not (may_use_ops() and torch_internals.CAN_BORROW_MEMORY):
         return False
     requested, native = dispatch.requested_backend(), dispatch.NATIVE.get(device_type)
     if requested == "auto":

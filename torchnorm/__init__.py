@@ -8,6 +8,7 @@ from torchnorm.checking.verification import verify
 from torchnorm.envs.names import names_of
 from torchnorm.exporting import export
 from torchnorm.files import CheckpointError
+from torchnorm.fusing.function import fuse
 from torchnorm.normalizers.base import frozen
 from torchnorm.normalizers.concat import ConcatObs
 from torchnorm.normalizers.distributed.sync import prepare_ddp, sync
@@ -35,6 +36,7 @@ __all__ = [
     "evaluate",
     "export",
     "frozen",
+    "fuse",
     "keeping_outputs",
     "load",
     "names_of",

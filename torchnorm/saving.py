@@ -56,7 +56,7 @@ from torchnorm.envs.source import CutEpisode
 from torchnorm.envs.stack import normalized_by
 from torchnorm.files import archive
 from torchnorm.files.loop_state import pack_state, restoring_state
-from torchnorm.normalizers.inputs import CPU, as_tensor
+from torchnorm.normalizers.inputs import CPU, as_tensor, require_float64
 
 if TYPE_CHECKING:
     from torchnorm.training.trainer import Trainer
@@ -172,6 +172,7 @@ def load(
             changed then.
     """
     if device is not None:
+        require_float64(torch.device(device))
         torch.empty(0, device=device)  # a missing device fails before anything is filled
     if is_sb3_model(path) or is_sb3_zip(path):
         if into is not None or state is not None:

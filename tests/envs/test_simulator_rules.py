@@ -197,3 +197,15 @@ def test_tf32_is_on_only_while_the_trainer_learns(tf32):
     env.step = lambda action: flags.append(torch.backends.cuda.matmul.allow_tf32) or step(action)
     run(env, 1, tf32=tf32)
     assert flags == [tf32] and not torch.backends.cuda.matmul.allow_tf32
+
+
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="has only the older switch")
+@pytest.mark.parametrize("precision", ["tf32", "ieee"])
+def test_tf32_works_after_torchs_newer_switch_and_leaves_it_as_it_was(precision, request):
+    env, flags, matmul = Clocked(), [], torch.backends.cuda.matmul
+    step = env.step
+    env.step = lambda action: flags.append(matmul.fp32_precision) or step(action)
+    request.addfinalizer(lambda: setattr(matmul, "fp32_precision", "none"))
+    matmul.fp32_precision = precision
+    run(env, 1, tf32=True)
+    assert flags == ["tf32"] and matmul.fp32_precision == precision

@@ -68,7 +68,10 @@ def test_models_act_as_sb3_does_with_their_weights(name, policy_type, entries, b
         norm = from_sb3(stats).obs_norm
         raw = norm.inverse({key: value / 5 for key, value in raw.items()})
         seen = {key: value.numpy() for key, value in norm(raw).items()}
-    assert_close(agent_from_sb3(path, stats).act(raw), policy.predict(seen, deterministic=True)[0])
+    agent, expected = agent_from_sb3(path, stats), policy.predict(seen, deterministic=True)[0]
+    assert_close(agent(raw), expected)
+    # The kernel adds in another order. SB3's own float32 is up to 1.4e-5 from float64 here.
+    assert_close(agent.act(raw), expected, 3e-5)
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ import torch
 
 from tests.support.processes import python
 from tests.support.truth import assert_close, assert_same, assert_statistics, normalized, snapshot
-from torchnorm import ObsNorm, RewardNorm, frozen
+from torchnorm import ObsNorm, RewardNorm, frozen, fuse
 from torchnorm.kernels import triton_backend
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -137,3 +137,30 @@ def test_the_drop_ins_never_sync_with_the_host():
     with syncs_raise():
         rsl_rl.update(x), rsl_rl(x), skrl(x, train=True)
     assert (rsl_rl.count, skrl.current_count) == (4096, 1 + 2 * 4096)
+
+
+def test_a_blank_normalizer_in_training_can_be_captured():
+    net = torch.nn.Sequential(ObsNorm(3), torch.nn.Linear(3, 1)).cuda()
+    x = torch.randn(8, 3, device="cuda")
+    net(x)
+    with (
+        pytest.warns(RuntimeWarning, match="no data yet"),
+        torch.cuda.graph(torch.cuda.CUDAGraph()),
+    ):
+        net(x)
+
+
+def test_fuse_replays_one_graph_for_each_batch_size_on_live_weights(monkeypatch):
+    net = torch.nn.Sequential(ObsNorm(3), torch.nn.Linear(3, 2), torch.nn.Tanh()).cuda()
+    act, replays, replay = fuse(net), [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: replays.append(g) or replay(g))
+    results = []
+    for rows in 4, 9, 4, 9:
+        x = torch.randn(rows, 3, device="cuda")
+        net[0].update(x), net[1].reset_parameters()
+        results.append((act(x), net(x)))
+    for found, expected in results:
+        assert_close(found, expected)
+    assert (len(replays), len(set(replays))) == (4, 2)
+    with syncs_raise():
+        act(x)

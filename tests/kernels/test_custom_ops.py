@@ -1,4 +1,4 @@
-"""Inside `torch.compile`, learning runs the fused kernels, in place, and nowhere else."""
+"""Inside `torch.compile`, learning runs the fused kernels, and nowhere else."""
 
 import copy
 import gc
@@ -56,8 +56,7 @@ def test_inductor_runs_every_kernel_in_place_and_in_order(runs):
     norms += [ValueNorm(), PopArt(nn.Linear(3, 2)), RewardNorm(num_envs=5)]
     norms = nn.ModuleList(norms).to(DEVICE)
     eager, in_graph = copy.deepcopy(norms), compiled(step, "inductor", dynamic=True)
-    means = [b.data_ptr() for name, b in norms.named_buffers() if name.endswith("mean")]
-    means.remove(norms[4].running_mean.data_ptr())  # PopArt needs the old one too, so it is copied
+    addresses = [buffer.data_ptr() for buffer in norms.buffers()]
     with torch._dynamo.config.patch(error_on_recompile=True):
         for size in (7, 9, 300):
             x, tables = rows(size, 4), [torch.zeros(3, 301, 2, 2, device=DEVICE) for _ in "ab"]
@@ -66,8 +65,8 @@ def test_inductor_runs_every_kernel_in_place_and_in_order(runs):
             found = in_graph(list(norms), x, x.bfloat16(), tables[1])
             torch.testing.assert_close(found, expected)
             assert_same(*tables)
-            assert len(runs) == 8 * IS_FUSED
-            assert [mean in runs for mean in means] == [IS_FUSED] * 6
+            assert sorted(runs) == (["observe"] * 6 + ["reward"] * 2) * IS_FUSED
+    assert [buffer.data_ptr() for buffer in norms.buffers()] == addresses
     torch.testing.assert_close(norms.state_dict(), eager.state_dict())
 
 
@@ -233,13 +232,12 @@ def test_the_ops_take_plain_torch_where_the_kernels_cannot_run(monkeypatch):
 
 
 def state_of(norm):
-    names = "running_mean", "running_var", "running_count", "skipped_count"
-    return [norm.get_buffer(name) for name in (*names, "settings", "pause_depth")]
+    return [norm.get_buffer(name) for name in norm.LEARNED], norm.settings, norm.pause_depth
 
 
 @pytest.mark.parametrize("emit", [0, interface.EMIT])
 def test_opcheck_accepts_observe(emit):
-    x, state = rows(6, 3), [tensor.clone() for tensor in state_of(ObsNorm(3).to(DEVICE))]
+    x, state = rows(6, 3), state_of(ObsNorm(3).to(DEVICE))
     arguments = x, x[:, 0] > 99, *state, 1, 1, interface.LEARN | emit, torch.float32
     torch.library.opcheck(torch.ops.torchnorm.observe.default, arguments)
 
@@ -247,7 +245,7 @@ def test_opcheck_accepts_observe(emit):
 @pytest.mark.parametrize("emit", [0, interface.EMIT])
 def test_opcheck_accepts_the_reward_step(emit):
     norm, reward = RewardNorm(num_envs=6).to(DEVICE), rows(6)
-    state = [tensor.clone() for tensor in (*state_of(norm), norm.running_peak)]
+    state = state_of(norm)
     work = interface.LEARN | interface.CLEAR_AFTER_DONE | emit
     arguments = norm.returns, reward, reward > 101, None, None, *state, work, torch.float32
     torch.library.opcheck(torch.ops.torchnorm.reward_step.default, arguments)

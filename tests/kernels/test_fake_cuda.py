@@ -1,12 +1,16 @@
 """No host sync and no mix of devices, in the modules and in the Triton launcher."""
 
+import types
+
 import pytest
 import torch
 from torch._subclasses.fake_tensor import DataDependentOutputException
 
+import torchnorm
 from tests.support.fake_cuda import CrossesDevices, OneDeviceOnly, fake_device
 from torchnorm import ObsNorm, RewardNorm, frozen
 from torchnorm.kernels import dispatch, triton_backend, triton_launch
+from torchnorm.training import PPO
 
 
 @pytest.fixture(params=["plain torch", "triton launcher"])
@@ -63,3 +67,30 @@ def test_a_planted_sync_is_caught(launches, monkeypatch, fault, error):
     monkeypatch.setattr(dispatch.PLAIN_TORCH, "adopt", lambda x: (fault(x), adopt(x))[1])
     with pytest.raises(error):
         use_everything()
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_a_blank_normalizer_is_noticed_without_reading_the_gpu(is_frozen, recwarn):
+    """Reading would break the capture of a CUDA graph."""
+    with fake_device():
+        norm = ObsNorm(3).freeze() if is_frozen else ObsNorm(3)
+        for name, buffer in norm.named_buffers():  # as after .cuda(), with no write by the fakes
+            if not (is_frozen and name == "settings"):
+                setattr(norm, name, buffer.clone())
+        for _ in range(2):
+            norm._note_use_while_blank(torch.randn(8, 3))
+    assert any("no data yet" in str(warning.message) for warning in recwarn) != is_frozen
+
+
+def test_mps_is_refused_by_name(tmp_path):
+    norm = ObsNorm(3)
+    on_mps = types.SimpleNamespace(device=torch.device("mps"))
+    torchnorm.save(norm, tmp_path / "norm.pt")
+    for move in (
+        lambda: norm._apply(lambda tensor: on_mps),
+        lambda: torchnorm.load(tmp_path / "norm.pt", "mps", into=norm),
+        lambda: PPO("Pendulum-v1", device="mps"),
+    ):
+        with pytest.raises(TypeError, match=r"Apple's MPS.*Use the CPU"):
+            move()
+    assert norm.running_mean.is_cpu

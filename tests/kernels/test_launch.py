@@ -90,7 +90,7 @@ def test_an_unchecked_version_takes_the_ordinary_launch(ordinary, monkeypatch):
 )
 def test_large_batches_fill_a_gpu_with_full_tiles(samples, features, inner):
     tiling = triton_tiling.in_parts(samples, features, inner, None)
-    assert tiling.blocks * tiling.parts >= 132  # an H100's processors
+    assert tiling.blocks * tiling.parts >= 96  # most processors of a large GPU
     offered = tiling.blocks * tiling.parts * tiling.tiles * tiling.rows * tiling.cols
     assert 0.85 < samples * features / offered <= 1
 

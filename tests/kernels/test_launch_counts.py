@@ -78,7 +78,7 @@ LAUNCHES = {
     "observe": (1, 2, 3),
     "observe with a mask and out": (1, 2, 3),
     "observe two entries": (2, 4, 6),
-    "reward step": (1, 1, 2),
+    "reward step": (1, 2, 2),
     "ValueNorm.observe": (1, 1, 3),
     "rsl_rl drop-in, normalize": (1, 1, 1),
     "rsl_rl drop-in, both": (3, 4, 4),
@@ -101,15 +101,15 @@ def test_torchs_own_ops_are_counted(launches_of):
 # For each graph: (Inductor's kernels, calls of libraries such as cuBLAS, our own ops).
 COMPILED = {
     "norm(x)": [2, 0, 0],
-    "update": [0, 0, 1],
-    "observe": [0, 0, 1],
-    "reward step": [0, 0, 1],
+    "update": [1, 0, 1],
+    "observe": [1, 0, 1],
+    "reward step": [2, 0, 1],
     "ppo _explore": [5, 3, 0],
-    "ppo _record_step": [3, 0, 1],
+    "ppo _record_step": [5, 0, 1],
     "ppo deal": [1, 0, 0],
     "ppo _gradient_step": [42, 16, 0],
     "sac _act_by_policy": [5, 3, 0],
-    "sac _record_step": [5, 0, 2],
+    "sac _record_step": [7, 0, 2],
     "sac _gradient_step": [73, 41, 0],
 }
 

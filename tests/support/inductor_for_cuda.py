@@ -29,6 +29,7 @@ from tests.support.absent_gpu import AbsentDriver
 from tests.support.runs import short_run
 from tests.support.simulators import Pendulums
 from torchnorm import ObsNorm, RewardNorm
+from torchnorm.kernels import dispatch
 from torchnorm.training import algorithm
 
 CUDA = torch.device("cuda", 0)
@@ -69,6 +70,7 @@ def recorded_graphs():
     recording(obs_norm.update, "update")(x)
     recording(obs_norm.observe, "observe")(x, x[:, 0] > 0)
     recording(reward_norm.observe, "reward step")(x[:, 0].clone(), x[:, 1] > 0)
+    dispatch.policy_kernel = lambda *_: None  # as on a GPU
     envs = algorithm.LEAST_ENVS_TO_COMPILE
     for kind, options in {
         "ppo": {"num_steps": 3},

@@ -1,4 +1,4 @@
-"""Shows which kernels ran, and on whose memory."""
+"""Shows which kernels ran."""
 
 import torch
 
@@ -6,21 +6,21 @@ from torchnorm.kernels import custom_ops, dispatch
 
 
 class Recorded:
-    """A real back end that notes the address of the mean at each run of a kernel."""
+    """A real back end that notes what kind of step each run of a kernel takes."""
 
     def __init__(self, backend):
-        self.backend, self.means = backend, []
+        self.backend, self.runs = backend, []
         self.TAKES_ARRAYS, self.adopt = backend.TAKES_ARRAYS, backend.adopt
 
     def plan_observe(self, state, *rest):
-        return self._noting(state, self.backend.plan_observe(state, *rest))
+        return self._noting("observe", self.backend.plan_observe(state, *rest))
 
     def plan_reward_step(self, state, *rest):
-        return self._noting(state, self.backend.plan_reward_step(state, *rest))
+        return self._noting("reward", self.backend.plan_reward_step(state, *rest))
 
-    def _noting(self, state, plan):
+    def _noting(self, kind, plan):
         def run(*arguments):
-            self.means.append(state.mean.data_ptr())
+            self.runs.append(kind)
             return plan(*arguments)
 
         return run
@@ -32,4 +32,4 @@ def record_kernel_runs(monkeypatch, device):
     recorded = Recorded(backend)
     monkeypatch.setattr(dispatch, "backend_for", lambda device: recorded)
     monkeypatch.setattr(custom_ops, "_plans", {})  # an earlier test may have had these addresses
-    return recorded.means
+    return recorded.runs

@@ -68,6 +68,7 @@ class Warp:
         self.registers = {name: np.full(32, v, np.uint64) for name, v in registers.items()}
         self.memories = memories  # state space -> [(first address, bytes)]
         self.enabled = np.ones(32, bool)
+        self.executed = []
 
     def read(self, operand, suffix):
         bits = self.registers.get(operand)
@@ -95,6 +96,7 @@ class Warp:
         while True:
             guard, op, operands = program[counter]
             counter += 1
+            self.executed.append(op)
             self.enabled = np.ones(32, bool)
             if guard:
                 self.enabled = (self.read(guard.lstrip("!"), "pred") == 1) != guard.startswith("!")
@@ -225,7 +227,7 @@ def bits_of(argument):
 
 
 def execute(compiled, grid, args, backwards):
-    """Run one launch in place on the tensors among `args`."""
+    """Run one launch in place on the tensors among `args`. Gives the last block's instructions."""
     program, labels = parse(compiled.asm["ptx"])
     kinds = compiled.src.signature.values()
     passed = [arg for arg, kind in zip(args, kinds, strict=True) if kind != "constexpr"]
@@ -239,12 +241,12 @@ def execute(compiled, grid, args, backwards):
         place["%nctaid.x"] = grid[0]
         shared = np.full(compiled.metadata.shared, 0xFF, np.uint8)
         memories = {"global": spans, "shared": [(0, shared)]}
-        running = [
-            Warp({**registers, **place, "global_smem": 0, "%tid.x": LANES + 32 * w}, memories).run(
-                program, labels
-            )
+        warps = [
+            Warp({**registers, **place, "global_smem": 0, "%tid.x": LANES + 32 * w}, memories)
             for w in range(compiled.metadata.num_warps)[::direction]
         ]
+        running = [warp.run(program, labels) for warp in warps]
         with np.errstate(all="ignore"):
             while running:
                 running = [warp for warp in running if next(warp, False)]
+    return [op for warp in warps for op in warp.executed]

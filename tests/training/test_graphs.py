@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from tests.support.runs import Recorder, short_run
 from tests.support.simulators import IsaacCountersWithFinalObs
 from tests.support.truth import assert_close, assert_same
+from torchnorm.kernels import dispatch
 from torchnorm.training import algorithm
 
 ENVS = algorithm.LEAST_ENVS_TO_COMPILE
@@ -89,6 +90,7 @@ def without_caches():
 @pytest.mark.parametrize("kind", ["ppo", "sac", "td3"])
 def test_each_step_is_a_graph_that_could_be_replayed(kind, monkeypatch, without_caches):
     torch.compiler.reset()
+    monkeypatch.setattr(dispatch, "policy_kernel", lambda *_: None)  # as on a GPU
     monkeypatch.setattr(algorithm, "compiled", graphs := Graphs())
     trainer = trainer_of(kind, compile=True, callbacks=[seen := Recorder()]).learn(13 * ENVS)
     eager = trainer_of(kind, callbacks=[expected := Recorder()]).learn(13 * ENVS)
@@ -122,3 +124,21 @@ def test_torchs_step_marker_is_as_before_afterwards():
         torch.compiler.cudagraph_mark_step_begin()
         assert MarkStepBox.mark_step_counter
     assert not MarkStepBox.mark_step_counter
+
+
+def test_every_trainer_of_a_sweep_is_compiled(monkeypatch):
+    torch.compiler.reset()
+    runs = []
+
+    def counting(graph, _):
+        return lambda *inputs: runs.append(1) or graph.forward(*inputs)
+
+    monkeypatch.setattr(algorithm, "compiled", lambda f, _: torch.compile(f, backend=counting))
+    name = "recompile_limit" if torch.__version__ >= "2.7" else "cache_size_limit"
+    with torch._dynamo.config.patch({name: 1}):
+        for width in 4, 5, 6:
+            runs.clear()
+            options = {"num_steps": 6, "update_epochs": 1, "hidden_sizes": (width,)}
+            short_run("ppo", "Pendulum-v1", compile=True, clip_coef=1 / width, **options).learn(6)
+            assert len(runs) >= 3  # one for each minibatch
+        assert getattr(torch._dynamo.config, name) == 1

@@ -7,10 +7,13 @@ override are used elsewhere.
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
+
+if TYPE_CHECKING:
+    from torchnorm.kernels.guards import Guards
 
 COMPILED_INNER = "_orig_mod"  # what `torch.compile`'s wrapper calls the module inside it
 COMPILED_CALL = "_compiled_call_impl"  # what `module.compile()` adds to a module
@@ -51,6 +54,15 @@ def call_is_only_forward(module: nn.Module) -> bool:
         )
     except KeyError:
         return False
+
+
+def guard_plain_call(module: nn.Module, guards: "Guards") -> bool:
+    """Whether a call gives just what the class's `forward` gives. The guards keep the answer."""
+    own = vars(module)
+    hooks = [guards.item(own, name) for name in ("_forward_hooks", "_forward_pre_hooks")]
+    return guards.item(own, "forward") is None and not any(
+        table is None or guards.size(table) for table in (_forward, _before_forward, *hooks)
+    )
 
 
 def has_forward_hooks(module: nn.Module) -> bool:
@@ -147,4 +159,18 @@ def tracing_gradients() -> contextlib.AbstractContextManager[object]:
     if not hasattr(config, "trace_autograd_ops"):
         return contextlib.nullcontext()
     patch: contextlib.AbstractContextManager[object] = config.patch(trace_autograd_ops=True)
+    return patch
+
+
+def allowing_more_graphs() -> contextlib.AbstractContextManager[object]:
+    """Keeps the graphs that exist from counting towards Dynamo's limits for each function.
+
+    Past those it runs eagerly, and a sweep's trainers all compile the same few functions.
+    """
+    from torch._dynamo import config, utils
+
+    so_far = utils.counters["frames"]["total"] + utils.counters["stats"]["unique_graphs"]
+    name = "recompile_limit" if hasattr(config, "recompile_limit") else "cache_size_limit"
+    limits = {limit: getattr(config, limit) + so_far for limit in (name, f"accumulated_{name}")}
+    patch: contextlib.AbstractContextManager[object] = config.patch(limits)
     return patch

@@ -1,5 +1,6 @@
 """From a policy network's output to a distribution, and to the environment's action."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from torchnorm.fusing.chain import Chain
+from torchnorm.kernels.program import Op
 from torchnorm.normalizers.base import discards_values
 from torchnorm.spaces import Spec
 
@@ -64,6 +67,14 @@ class BoxActions(nn.Module):
 
     def forward(self, output: Tensor) -> Tensor:
         return self.to_bounds(output.tanh() if self.mapping == "tanh" else output)
+
+    def _extend_chain(self, chain: Chain) -> Chain:
+        read = functools.partial(chain.reader.attribute, self)
+        chain = chain.expecting((self.size,))
+        chain = chain.then(Op.TANH) if read("mapping") == "tanh" else chain
+        chain = chain.combined(Op.MULTIPLY, read("radius")).combined(Op.ADD, read("centre"))
+        chain = chain.combined(Op.AT_LEAST, read("low")).combined(Op.AT_MOST, read("high"))
+        return chain.reshaped(self.shape)
 
     def _scripted_forward(self, output: Tensor) -> Tensor:
         unit = output.tanh() if self.mapping == "tanh" else output
@@ -144,6 +155,10 @@ class CategoricalActions(nn.Module):
         if any(self.starts):
             indices = torch.stack([indices[..., i] + s for i, s in enumerate(self.starts)], -1)
         return indices.reshape((*indices.shape[:-1], *self.shape))
+
+    def _extend_chain(self, logits: Chain) -> Chain:
+        """Adds `mode` too."""
+        return logits.argmax(self.choices, self.starts).reshaped(self.shape)
 
     def _scripted_forward(self, indices: Tensor) -> Tensor:
         indices = torch.stack([indices[..., i] + s for i, s in enumerate(self.starts)], -1)

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 from torchnorm import options
 from torchnorm.agents.networks import call
+from torchnorm.fusing.chain import CannotFuse, Chain
+from torchnorm.fusing.layers import through, through_child
 from torchnorm.normalizers.concat import ConcatObs
 from torchnorm.normalizers.inputs import CPU, as_tensor
 from torchnorm.spaces import Path, Spec, pick, with_entries
@@ -86,6 +88,11 @@ class Encoder(nn.Module):
         for path, encoder in zip(self.image_paths, self.images, strict=True):
             parts.append(encoder(pick(observation, path)))
         return torch.cat([part.to(parts[-1]) for part in parts], -1)
+
+    def _extend_chain(self, chain: Chain) -> Chain:
+        if self.image_paths:
+            raise CannotFuse("it takes images")
+        return through_child(self, "concat", chain)
 
     def _scripted_forward(self, observation: Tensor) -> Tensor:
         """An agent lets itself be scripted only if its observation is one vector."""
@@ -206,6 +213,11 @@ class EntryEncoder(nn.Module):
         images = x.to(self.layers[0].weight).reshape(-1, *self.shape)
         return self.layers(images).reshape(*x.shape[:-1], self.out_features)
 
+    def _extend_chain(self, chain: Chain) -> Chain:
+        if self.is_image or self.reading.pixels:
+            raise CannotFuse("it takes images")
+        return through_child(self, "concat", chain)
+
     def extra_repr(self) -> str:
         return str(self.reading)
 
@@ -238,6 +250,11 @@ class LayoutEncoder(nn.Module):
         parts = [entry(pick(observation, path)) for path, entry in pairs]
         placed = [part for part in parts if not part.is_cpu] or parts
         return torch.cat([part.to(placed[0].device) for part in parts], -1)
+
+    def _extend_chain(self, chain: Chain) -> Chain:
+        entries = chain.reader.children(chain.reader.attribute(self, "entries"))
+        pairs = zip(self.paths, entries, strict=True)
+        return Chain.joined([through(entry, chain.pick(path)) for path, entry in pairs])
 
 
 class Padding:

@@ -1,8 +1,7 @@
 """An agent's networks, stock or the user's, called so that one observation costs little."""
 
-import contextlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +10,9 @@ from torch.nn.functional import linear
 
 from torchnorm import options
 from torchnorm._compat.torch_internals import call_is_only_forward
+from torchnorm.fusing.chain import Chain
+from torchnorm.fusing.layers import through_child
+from torchnorm.normalizers.base import in_eval_mode
 from torchnorm.normalizers.inputs import as_tensor, is_compiling
 from torchnorm.spaces import Spec, assemble, pick
 
@@ -85,6 +87,9 @@ class Network(nn.Module):
         layers = parts["layers"]
         return call(layers, like_weights(call(parts["encoder"], observation), layers))
 
+    def _extend_chain(self, chain: Chain) -> Chain:
+        return through_child(self, "layers", through_child(self, "encoder", chain))
+
     def _scripted_forward(self, observation: Tensor) -> Tensor:
         return self.layers(self.encoder(observation))
 
@@ -122,18 +127,6 @@ def require_output(
         wanted = f"(2, {width or 'features'})"
         raise ValueError(f"For 2 observations, {name}= must give shape {wanted}, but gave {found}.")
     return output.shape[1]
-
-
-@contextlib.contextmanager
-def in_eval_mode(module: nn.Module) -> Iterator[None]:
-    """Afterwards each layer is in the mode that it had."""
-    modes = [(layer, layer.training) for layer in module.modules()]
-    module.eval()
-    try:
-        yield
-    finally:
-        for layer, mode in modes:
-            layer.training = mode
 
 
 def as_batch(observation: Any, spec: Spec, device: torch.device) -> tuple[Any, torch.Size]:

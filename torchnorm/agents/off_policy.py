@@ -13,6 +13,9 @@ from torchnorm.agents.actions import LOG_ROOT_TWO_PI, BoxActions
 from torchnorm.agents.base import Agent
 from torchnorm.agents.networks import OwnNetworks, call, mlp, require_output
 from torchnorm.agents.policy import Policy
+from torchnorm.fusing.chain import Chain
+from torchnorm.fusing.layers import through_child
+from torchnorm.kernels.program import Op
 from torchnorm.spaces import Spec
 
 SAMPLING_NOISE = 0.1  # of `act(deterministic=False)`; the trainer has its own
@@ -78,6 +81,13 @@ class SquashedGaussianAgent(OffPolicyAgent):
         """The deterministic action for raw `obs`, one or a batch, as a tensor. Nothing learns."""
         return call(self._modules["actions"], self._gaussian(self.actor_output(obs))[0])
 
+    def _extend_chain(self, chain: Chain) -> Chain:
+        size, limit = self.actions.size, self._options["clip_mean"]
+        mean = self._chain_to("actor", chain).expecting((2 * size,)).reshaped((size,))
+        if limit is not None:
+            mean = mean.combined(Op.AT_LEAST, -limit).combined(Op.AT_MOST, limit)
+        return through_child(self, "actions", mean)
+
     def _scripted_forward(self, obs: Tensor) -> Tensor:
         mean = self._scripted_output(obs).chunk(2, -1)[0]
         return self.actions(mean.clamp(-self._script_limit, self._script_limit))
@@ -98,7 +108,7 @@ class SquashedGaussianAgent(OffPolicyAgent):
         return action, (-0.5 * noise.square() - LOG_ROOT_TWO_PI - log_std - squash).sum(-1)
 
     def _sample_action(self, obs: Any) -> Tensor:
-        output = self.actor_output(obs)
+        output = self.quick_actor_output(obs)
         noise = output.new_empty((*output.shape[:-1], self.actions.size)).normal_()
         return self.actions.to_bounds(self.squashed_sample(output, noise)[0])
 
@@ -241,5 +251,5 @@ class TD3Agent(OffPolicyAgent):
     forward.__wrapped__ = _scripted_forward  # type: ignore[attr-defined]
 
     def _sample_action(self, obs: Any) -> Tensor:
-        unit = self.actor_output(obs).tanh()
+        unit = self.quick_actor_output(obs).tanh()
         return self.actions.to_bounds(unit + SAMPLING_NOISE * torch.randn_like(unit))

@@ -1,6 +1,7 @@
 """How every agent acts: from raw observations, through its normalizer, to its networks."""
 
 import copy
+import dataclasses
 import functools
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any, ClassVar
@@ -26,12 +27,15 @@ from torchnorm.agents.networks import (
     activation_name,
     as_batch,
     call,
-    in_eval_mode,
     mlp,
     require_output,
 )
 from torchnorm.envs.source import action_array
-from torchnorm.normalizers.inputs import as_tensor
+from torchnorm.fusing.chain import CannotFuse, Chain
+from torchnorm.fusing.layers import through, through_child
+from torchnorm.fusing.runners import LiveKernel
+from torchnorm.normalizers.base import in_eval_mode
+from torchnorm.normalizers.inputs import as_tensor, is_compiling, to_tensor
 from torchnorm.normalizers.obs import ObsNorm
 from torchnorm.normalizers.reward import RewardNorm
 from torchnorm.spaces import Spec, map_entries, pick, to_spec
@@ -41,6 +45,7 @@ Entries = dict[Hashable, bool]  # keys of an observation, and whether each is no
 _OPTIONAL = {"actor_keys", "critic_keys", "normalized_keys", "layout"}
 _OPTIONAL |= {"action_bounds", "clip_actions", "clip_observations"}
 _MAX_SPACE_SIZE = 1 << 24
+_CACHES = "_output_kernels", "_action_kernel", "_finished_dtype"  # which no copy or file holds
 _ARRAYS = Tensor, np.ndarray
 
 
@@ -85,7 +90,7 @@ class Policy(nn.Module):
     # so the usual `forward` needs no branch for it.
     __jit_ignored_attributes__: ClassVar[list[str]] = [
         *("critic", "reward_norm", "value_norm"),
-        *("_step_models", "_names", "_first_weights"),
+        *("_step_models", "_names", "_first_weights", *_CACHES),
     ]
     __jit_unused_properties__: ClassVar[list[str]] = [
         *("obs_spec", "actor_spec", "critic_spec", "action_spec", "env_record", "inheritance"),
@@ -255,6 +260,63 @@ class Policy(nn.Module):
         """Internal. From raw observations, of which it needs only the actor's keys."""
         return self._run("actor", self.normalized(obs, self._actor_entries))
 
+    def quick_actor_output(self, obs: Any) -> Tensor:
+        """Internal. `actor_output` in eval mode and without gradients: by the kernel, if it can."""
+        output = self.output_by_kernel("actor", obs)
+        return self.actor_output(obs) if output is None else output
+
+    def output_by_kernel(self, role: str, obs: Any) -> Tensor | None:
+        """Internal. The actor's or the critic's output for raw `obs`; None without a kernel."""
+        output = None if is_compiling() else self._output_kernels[role].run(obs)
+        return None if output is None else to_tensor(output)
+
+    def acts_by_kernel(self) -> bool:
+        """Internal. Whether `quick_actor_output` would take the kernel now."""
+        return self._output_kernels["actor"].read_module() is not None
+
+    def quick_action(self, obs: Any) -> Tensor:
+        """Internal. The same for `forward`."""
+        action = None if is_compiling() else self._action_kernel.run(obs)
+        return call(self, obs) if action is None else to_tensor(action)
+
+    @functools.cached_property
+    def _output_kernels(self) -> dict[str, LiveKernel]:
+        return {
+            role: LiveKernel(self, functools.partial(self._chain_to, role), only_kernel=True)
+            for role in ("actor", "critic")
+        }
+
+    @functools.cached_property
+    def _action_kernel(self) -> LiveKernel:
+        return LiveKernel(self, functools.partial(through, self), only_kernel=True)
+
+    @functools.cached_property
+    def _finished_dtype(self) -> np.dtype | None:
+        """An action of this dtype is as the environment takes it."""
+        return np.dtype("float32") if self._action_spec.dtype == "float32" else None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            name: value for name, value in super().__getstate__().items() if name not in _CACHES
+        }
+
+    def _extend_chain(self, chain: Chain) -> Chain:
+        return through_child(self, "actions", self._chain_to("actor", chain))
+
+    def _chain_to(self, role: str, chain: Chain) -> Chain:
+        """Adds all from the raw observation to the actor's or the critic's output."""
+        reader = chain.reader
+        reader.attribute(self, "_obs_spec")  # which is replaced with all that follows from it
+        if not type(self).__module__.startswith("torchnorm.") or self._padding is not None:
+            raise CannotFuse("it is a subclass, or takes a stack of frames")
+        if chain.is_whole_observation:
+            reader.takes_bare_entry = len(self._options.get(f"{role}_keys", ())) == 1
+        if chain.shape is None:
+            chain = dataclasses.replace(chain, space=self._spec_of(role))
+        if self._largest_raw is not None:
+            chain = chain.limited(self._largest_raw)
+        return through_child(self, role, through_child(self, "obs_norm", chain))
+
     def __prepare_scriptable__(self) -> "Policy":
         spec = self._obs_spec
         is_prepared = self._layout is not None or self._largest_raw is not None
@@ -286,14 +348,20 @@ class Policy(nn.Module):
         """
         if deterministic is not True:
             deterministic = options.flag("deterministic", deterministic)
+        action = self._action_kernel.run(obs) if deterministic and not is_compiling() else None
+        if action is None:
+            action = self._act_in_torch(obs, deterministic)
+        elif action.dtype is self._finished_dtype:
+            return action
+        array = action_array(action, spec := self._action_spec)
+        return array if spec.shape or spec.kind == "Box" else array[()]
+
+    def _act_in_torch(self, obs: Any, deterministic: bool) -> Tensor:
         if self._has_own_networks and self.training:
             with in_eval_mode(self):
-                return Policy.act(self, obs, deterministic)
+                return self._act_in_torch(obs, deterministic)
         with torch.inference_mode():
-            action = call(self, obs) if deterministic else self._sample_action(obs)
-            spec = self._action_spec
-            array = action_array(action, spec)
-        return array if spec.shape or spec.kind == "Box" else array[()]
+            return call(self, obs) if deterministic else self._sample_action(obs)
 
     def require_fit(self, obs_spec: Spec, action_spec: Spec, actor_only: bool = False) -> None:
         """Internal. Raises unless the spaces fit. Entries that it does not see may differ."""

@@ -122,5 +122,5 @@ class PPOAgent(Agent):
         return self.actions.entropy(self.actor_output(obs)) + self.actions.log_scale()
 
     def _sample_action(self, obs: Any) -> Tensor:
-        output, actions = self.actor_output(obs), self.actions
+        output, actions = self.quick_actor_output(obs), self.actions
         return actions(actions.sample(output, actions.fill_noise(torch.empty_like(output))))

@@ -13,12 +13,11 @@ from torch.distributions import Categorical, Distribution
 
 from torchnorm._compat.torch_internals import uncompiled
 from torchnorm.agents.base import Agent
-from torchnorm.agents.networks import in_eval_mode
 from torchnorm.envs import making
 from torchnorm.envs.simulators import device_of, require_known, spaces_of
 from torchnorm.envs.source import PLACEHOLDER_RADIUS, action_array, take_over
 from torchnorm.normalizers.alerts import WarnedOnce
-from torchnorm.normalizers.base import frozen, learned_buffers, normalizers_in
+from torchnorm.normalizers.base import frozen, in_eval_mode, learned_buffers, normalizers_in
 from torchnorm.normalizers.inputs import CPU, as_tensor
 from torchnorm.normalizers.obs import ObsNorm
 from torchnorm.spaces import Path, Spec, assemble, map_entries, pick
@@ -117,8 +116,9 @@ class AgentActor(Actor):
 
     @torch.no_grad()
     def act_on_batch(self, obs: Any, deterministic: bool) -> Tensor:
-        actions: Tensor = self.module(obs) if deterministic else torch.tensor(self.act(obs, False))
-        return actions
+        if deterministic:
+            return self.module.quick_action(obs)
+        return torch.tensor(self.act(obs, False))
 
     @torch.no_grad()
     def is_usable(self, obs: Any, action: Any) -> bool:

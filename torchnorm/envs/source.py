@@ -140,15 +140,15 @@ def seed_for(*key: int) -> int:
     return int(np.random.SeedSequence(key).generate_state(1)[0] >> 1)
 
 
-def action_array(action: Tensor, spec: Spec) -> np.ndarray:
+def action_array(action: Tensor | np.ndarray, spec: Spec) -> np.ndarray:
     """In the space's dtype, on the host."""
-    if action.dtype == torch.bfloat16:
-        action = action.float()
-    array = action.numpy() if action.is_cpu else action.cpu().numpy()
-    if array.dtype == spec.dtype:
-        return array
+    if isinstance(action, Tensor):
+        action = action.float() if action.dtype == torch.bfloat16 else action
+        action = action.numpy() if action.is_cpu else action.cpu().numpy()
+    if action.dtype == spec.dtype:
+        return action
     # Bounds rounded to another precision may lie outside the space's own.
-    return np.clip(array.astype(float), *spec.bounds()).astype(spec.dtype)
+    return np.clip(action.astype(float), *spec.bounds()).astype(spec.dtype)
 
 
 def require_shape(name: str, shape: Sequence[int], expected: tuple[int, ...]) -> None:

@@ -12,6 +12,7 @@ from torchnorm.kernels.memory import check_buffers, check_memory
 from torchnorm.kernels.torch_backend import is_learning
 from torchnorm.kernels.torch_internals import is_readable, is_unwritten
 from torchnorm.normalizers.inputs import CPU, as_tensor, is_compiling
+from torchnorm.normalizers.readings import Readings
 from torchnorm.normalizers.state import decode_setting
 
 MANY_USES = 20_000  # well past a first rollout, which an on-policy agent collects without data
@@ -37,6 +38,7 @@ class Alerts:
     def __init__(self, owner: str) -> None:
         self.owner = owner  # the normalizer's class name
         self.given = WarnedOnce()
+        self.readings = Readings(owner)
         self.skips_loaded = 0.0  # those came with a file, and were reported where they happened
         self.wrappers: tuple[weakref.ref[object], ...] = ()  # those that hand out the output
         self.uses = 0  # calls that normalized without learning
@@ -45,6 +47,7 @@ class Alerts:
 
     def start_over(self, skipped: Tensor) -> None:
         self.given.clear()
+        self.readings = Readings(self.owner)  # a load may have replaced the buffers
         self.uses, self.may_be_blank, self._blank_batches = 0, True, 0
         self.skips_loaded = float(skipped.sum()) if is_readable(skipped) else 0.0
 
@@ -115,7 +118,7 @@ class Alerts:
         count = buffers["running_count"]
         if not (count.is_cpu or is_unwritten(count)) or (count.is_cpu and count.numpy().any()):
             self.may_be_blank = False
-        elif may_be_training and is_learning(count, buffers["settings"], buffers["pause_depth"]):
+        elif may_be_training and _is_known_to_learn(buffers):
             self._blank_batches += 1
             if self._blank_batches == 2:
                 self.may_be_blank = False
@@ -177,6 +180,14 @@ class Alerts:
                 UserWarning,
                 stacklevel=3,
             )
+
+
+def _is_known_to_learn(buffers: Buffers) -> bool:
+    """A GPU's values are not read: that is a host sync, which breaks a CUDA graph's capture."""
+    switches = buffers["settings"], buffers["pause_depth"]
+    if buffers["settings"].is_cpu:
+        return bool(is_learning(buffers["running_count"], *switches))
+    return all(map(is_unwritten, switches))
 
 
 def _moments(buffers: Buffers) -> list[np.ndarray]:

@@ -14,6 +14,7 @@ from torchnorm.kernels.torch_backend import store
 from torchnorm.kernels.torch_internals import bump_versions, is_readable
 from torchnorm.normalizers.alerts import Alerts
 from torchnorm.normalizers.distributed.history import SharedHistory
+from torchnorm.normalizers.inputs import require_float64
 from torchnorm.normalizers.state import (
     check_state,
     decode_setting,
@@ -54,6 +55,7 @@ class Normalizer(nn.Module):
         self._constants: dict[str, list[float]] = {}  # to refill the buffers after `to_empty`
 
     def _create_state(self, shape: tuple[int, ...], **settings: object) -> None:
+        require_float64(torch.empty(0).device)
         values = initial_settings(**settings)
         with torch.inference_mode(False):
             for name, value in self.LEARNED.items():
@@ -147,6 +149,7 @@ class Normalizer(nn.Module):
 
         if not before:
             return super()._apply(fn, recurse)
+        require_float64(fn(self.settings.new_empty(0, dtype=torch.float32)).device)
         with self.sync_history.own_write():
             super()._apply(keep_float64, recurse)
         self.sync_history.follow_device()
@@ -282,6 +285,24 @@ def is_blank(module: nn.Module) -> bool:
 def normalizers_in(module: nn.Module) -> list[Normalizer]:
     """Each normalizer that has state of its own, once."""
     return [m for m in module.modules() if isinstance(m, Normalizer) and m._buffers]
+
+
+@contextlib.contextmanager
+def in_eval_mode(module: nn.Module) -> Iterator[None]:
+    """Afterwards each layer has its mode again, and whatever else its own `train` has set."""
+    before = [(layer, dict(vars(layer))) for layer in module.modules()]
+    module.eval()
+    to_restore = [
+        (layer, name, value)
+        for layer, attributes in before
+        for name, value in attributes.items()
+        if name == "training" or vars(layer).get(name) is not value
+    ]
+    try:
+        yield
+    finally:
+        for layer, name, value in to_restore:
+            setattr(layer, name, value)
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ from __future__ import annotations  # Dynamo in torch 2.4 cannot evaluate an inn
 
 import math
 import types
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +23,9 @@ from torchnorm.kernels.interface import (
     LEARN,
     WIDE,
     Backend,
+    CannotCompile,
     ObservePlan,
+    Plan,
     RewardPlan,
     State,
     Task,
@@ -64,6 +67,15 @@ def leading_shape(x: Values, sample: Sample, owner: str) -> tuple[int, ...]:
             shape,
         )
     return shape[:leading]
+
+
+def planned(make_plan: Callable[..., Plan], binding: Binding, *arguments: Any) -> Plan:
+    """Makes a plan, in plain torch if the kernel for it cannot be compiled."""
+    try:
+        return make_plan(binding, *arguments)
+    except CannotCompile as error:
+        binding.give_up_on_kernels(error)
+        return make_plan(binding, *arguments)
 
 
 def plan_observation(

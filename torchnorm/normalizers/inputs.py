@@ -37,6 +37,15 @@ def wrong_shape(template: str, *shapes: Sequence[int] | int) -> ValueError:
     return ValueError(message)
 
 
+def require_float64(device: torch.device) -> None:
+    """Refuses a device that cannot hold the statistics."""
+    if device.type == "mps":
+        raise TypeError(
+            "torchnorm does not run on Apple's MPS, which has no float64 for the statistics. Use "
+            "the CPU, or keep the normalizer there and move its output: norm(x).to('mps')."
+        )
+
+
 def read_values(x: Any, device: torch.device, keep_arrays: bool = False) -> Any:
     """`x` as a tensor on `device`. With `keep_arrays`, anything but a tensor becomes an array."""
     if not isinstance(x, Tensor):

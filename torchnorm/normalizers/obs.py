@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torchnorm.kernels import torch_backend
 from torchnorm.kernels.interface import EMIT, KEEP_ARRAYS, LEARN
+from torchnorm.kernels.torch_backend import NORMALIZE, may_use_ops
 from torchnorm.kernels.torch_internals import is_readable
 from torchnorm.normalizers.base import Normalizer
 from torchnorm.normalizers.calls import check_entries_apart, leading_shape
@@ -129,11 +130,30 @@ class ObsNorm(RunningMeanStd):
 
     def forward(self, x: Any, *, out: Any = None) -> Any:
         """Normalize `x` without learning from it. Gradients reach `x`. `out` is as in `observe`."""
-        if not is_compiling() and self.alerts.wrappers:
+        if is_compiling():
+            if out is None and (y := self._as_one_op(x)) is not None:
+                return y
+        elif self.alerts.wrappers:
             self.alerts.warn_if_applied_by_wrapper()
         if self._is_nested:
             return self._rebuild(x, self._run_entries(EMIT, x, None, out))
         return self._plan(EMIT, x, None, out)(x, None, out)
+
+    def _as_one_op(self, x: Any) -> Tensor | None:
+        """Takes the usual input past `_plan`. Each call of a graph checks all that Dynamo read."""
+        if self._is_nested or type(x) is not Tensor or not may_use_ops():
+            return None
+        mean, var = self.running_mean, self.running_var
+        if not (
+            self._channel_dim is None
+            and x.shape[x.ndim - mean.ndim :] == mean.shape
+            and x.is_floating_point()
+            and x.device == mean.device
+            and mean.dtype == var.dtype == torch.float64
+        ):
+            return None
+        y: Tensor = NORMALIZE(x, mean, var, self.settings, None, 1)
+        return y.to(x.dtype)
 
     def _scripted_forward(self, x: Tensor) -> Tensor:
         if self._is_nested:

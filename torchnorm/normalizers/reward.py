@@ -11,9 +11,9 @@ from torch import Tensor
 from torchnorm import options
 from torchnorm.kernels import torch_backend
 from torchnorm.kernels.dispatch import Binder, describe
-from torchnorm.kernels.interface import EMIT, KEEP_ARRAYS, LEARN, WIDE
+from torchnorm.kernels.interface import EMIT, KEEP_ARRAYS, LEARN, WIDE, Buffers
 from torchnorm.kernels.torch_internals import is_readable
-from torchnorm.normalizers.calls import RewardStep, plan_reward_step, read_step
+from torchnorm.normalizers.calls import RewardStep, plan_reward_step, planned, read_step
 from torchnorm.normalizers.inputs import (
     ScriptableInput,
     is_compiling,
@@ -247,7 +247,11 @@ class RewardNorm(Moments):
         values, full_work = (
             (None, work) if returns is None else (returns.values, work | returns.rule)
         )
-        binding = self._binder.bind(self._buffers, self.alerts)
+        buffers: Buffers = self._buffers
+        alerts = self.alerts
+        if not is_compiling():
+            alerts.readings.check(buffers["running_var"], work & LEARN)
+        binding = self._binder.bind(buffers, alerts)
         reward, terminated, truncated, mask = step
         key = kept = None
         if binding.is_pinned:
@@ -265,7 +269,8 @@ class RewardNorm(Moments):
         if kept:
             plan = kept.plan
         else:
-            plan = plan_reward_step(binding, self._agents(), full_work, values, RewardStep(*step))
+            arguments = self._agents(), full_work, values, RewardStep(*step)
+            plan = planned(plan_reward_step, binding, *arguments)
             if key:
                 binding.keep(key, plan)
         scaled: Tensor = plan(values, reward, terminated, truncated, mask)

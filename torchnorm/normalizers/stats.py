@@ -9,11 +9,17 @@ from torch import Tensor
 from torchnorm import options
 from torchnorm.kernels import torch_backend
 from torchnorm.kernels.dispatch import Binder, Binding, describe
-from torchnorm.kernels.interface import EMIT, LEARN, ObservePlan
+from torchnorm.kernels.interface import EMIT, LEARN, Buffers, ObservePlan, State
 from torchnorm.kernels.memory import check_buffers
 from torchnorm.kernels.torch_internals import is_readable, is_vmapped
 from torchnorm.normalizers.base import Normalizer, blank_buffers, learned_buffers, normalizers_in
-from torchnorm.normalizers.calls import Sample, check_out_memory, leading_shape, plan_observation
+from torchnorm.normalizers.calls import (
+    Sample,
+    check_out_memory,
+    leading_shape,
+    plan_observation,
+    planned,
+)
 from torchnorm.normalizers.inputs import as_tensor, is_compiling, output_dtype, read_values
 from torchnorm.normalizers.state import check_entry, scaled_until
 from torchnorm.spaces import to_shape
@@ -55,6 +61,10 @@ class Moments(Normalizer):
         """Internal."""
         return Sample(())
 
+    def kernel_state(self) -> State:
+        """Internal. The buffers, checked so that a kernel may read them by their addresses."""
+        return self._binder.checked_state(self._buffers, self.alerts)
+
     def merge(self, other: "Moments") -> None:
         """Add all samples that the normalizer `other` has seen. A frozen normalizer adds none."""
         if not isinstance(other, Moments) or _statistics_text(other) != _statistics_text(self):
@@ -80,7 +90,10 @@ class Moments(Normalizer):
 
     def _plan(self, work: int, x: Any, mask: Any, out: Any) -> ObservePlan:
         """The function that runs this call. All checks are here, so an error changes nothing."""
-        buffers, alerts = self._buffers, self.alerts  # a module's attributes are slow to reach
+        buffers: Buffers = self._buffers
+        alerts = self.alerts  # a module's attributes are slow to reach
+        if not is_compiling():
+            alerts.readings.check(buffers["running_var"], work & LEARN)
         binding = self._binder.bind(buffers, alerts)
         if not binding.is_pinned:
             if work == EMIT and not is_compiling() and self.training and torch.is_grad_enabled():
@@ -111,9 +124,11 @@ class Moments(Normalizer):
 
     def _new_plan(self, binding: Binding, work: int, x: Any, mask: Any, out: Any) -> ObservePlan:
         sample, owner = self.sample(), type(self).__name__
-        return plan_observation(binding, sample, owner, work, x, mask, out)
+        return planned(plan_observation, binding, sample, owner, work, x, mask, out)
 
     def _denormalize(self, y: Any) -> Tensor:
+        if not is_compiling():
+            self.alerts.readings.check(self.running_var)
         state = self._binder.bind(self._buffers, self.alerts).state
         values = read_values(y, state.device)
         leading_shape(values, self.sample(), type(self).__name__)
@@ -132,7 +147,9 @@ def _statistics_text(norm: Moments) -> str:
 
 def centre_and_divisor(norm: Moments) -> tuple[Tensor, Tensor]:
     """Copies of what it subtracts, and of what it then divides by."""
-    return norm.running_mean.clone(), torch_backend.divisor(norm.running_var, norm.settings)
+    divisor = torch_backend.divisor(norm.running_var, norm.settings)
+    centre, divisor = torch_backend.snapshot(norm.running_mean.clone(), divisor)
+    return centre, divisor
 
 
 def is_learning(norm: Moments) -> Tensor:

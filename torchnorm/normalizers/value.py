@@ -1,5 +1,6 @@
 """Normalizers for critics' targets."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -141,8 +142,11 @@ class PopArt(ValueNorm):
         if weight.is_meta:  # a model is materialized one module at a time
             return
         with torch.no_grad():
-            weight.copy_(weight.double() * (old_std / std)[:, None])
-            bias.copy_(bias.double() * (old_std / std) + (old_mean - mean) / std)
+            rescaled = (weight.double() * (old_std / std)[:, None]).to(weight.dtype)
+            shifted = (bias.double() * (old_std / std) + (old_mean - mean) / std).to(bias.dtype)
+            rescaled, shifted = torch_backend.snapshot(rescaled, shifted[:, None].expand_as(weight))
+            weight.copy_(rescaled)
+            bias.copy_(shifted[:, 0])
 
     def _check_layer(self) -> None:
         _require_own_weights(self.layer)
@@ -219,11 +223,13 @@ class PercentileScale(Normalizer):
     def forward(self, x: Any) -> Tensor:
         """Scale `x` without learning from it. Gradients reach `x`."""
         values, out_dtype = self._read(x)
-        return torch_backend.limit(values / self._scale(), self.settings).to(out_dtype)
+        scale, zero_nan = self._scale_and_zero_nan()
+        scaled = values / scale
+        return scaled.masked_fill(scaled.isnan() & (zero_nan > 0.5), 0.0).to(out_dtype)
 
     def update(self, x: Any, mask: Any = None) -> None:
         """Learn from all elements of `x`, or those whose `mask` is true."""
-        values = self._read(x)[0].detach()
+        values = self._read(x, learns=True)[0].detach()
         good = values.abs() <= self.settings[slots.MAX_ABS]
         active = torch.ones_like(good)
         if mask is not None:
@@ -258,12 +264,15 @@ class PercentileScale(Normalizer):
     def inverse(self, y: Any) -> Tensor:
         """Turn scaled values `y` back into raw ones."""
         values, out_dtype = self._read(y)
-        return (values * self._scale()).to(out_dtype)
+        return (values * self._scale_and_zero_nan()[0]).to(out_dtype)
 
-    def _read(self, x: Any) -> tuple[Tensor, torch.dtype]:
+    def _read(self, x: Any, learns: bool = False) -> tuple[Tensor, torch.dtype]:
+        if not is_compiling():
+            self.alerts.readings.check(self.running_high, learns)
         check_buffers(self._buffers)
         return read_values(x, self.settings.device).double(), output_dtype(x)
 
-    def _scale(self) -> Tensor:
+    def _scale_and_zero_nan(self) -> Sequence[Tensor]:
         least = self.settings[slots.STD_FLOOR].clamp(min=slots.SMALLEST_DIVISOR)
-        return torch.maximum(self.running_high - self.running_low, least)
+        scale = torch.maximum(self.running_high - self.running_low, least)
+        return torch_backend.snapshot(scale, self.settings[slots.ZERO_NAN])

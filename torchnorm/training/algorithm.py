@@ -10,15 +10,15 @@ from torch import Tensor
 
 from torchnorm._compat.held import Held, tensors_in
 from torchnorm._compat.torch_internals import (
+    allowing_more_graphs,
     mark_static,
     restoring_step_marker,
     tracing_gradients,
 )
 from torchnorm.agents.base import Agent
-from torchnorm.agents.networks import in_eval_mode
 from torchnorm.checking.step_model import add_steps, new_step_model
 from torchnorm.envs.source import Transition
-from torchnorm.normalizers.base import learned_buffers
+from torchnorm.normalizers.base import in_eval_mode, learned_buffers
 from torchnorm.normalizers.returns import Returns
 from torchnorm.normalizers.reward import RewardNorm
 from torchnorm.training.clipping import ClippingWatch
@@ -158,6 +158,7 @@ class Algorithm(abc.ABC, Generic[AgentT, ConfigT]):
                 stack.enter_context(in_eval_mode(self.agent))
             if self.config.compile:
                 stack.enter_context(tracing_gradients())
+                stack.enter_context(allowing_more_graphs())
                 stack.enter_context(restoring_step_marker())
             if self.config.tf32:
                 stack.enter_context(allowing_tf32())
@@ -198,6 +199,10 @@ class Algorithm(abc.ABC, Generic[AgentT, ConfigT]):
 
     def for_steps(self, function: Callable[P, T]) -> Callable[P, T]:
         return compiled(function, self.device) if self.compiles_steps else function
+
+    def _for_acting(self, function: Callable[P, T]) -> Callable[P, T]:
+        """The CPU's kernel for a whole actor is faster than its compiled layers."""
+        return function if self.agent.acts_by_kernel() else self.for_steps(function)
 
     def _compiled(self, function: Callable[P, T]) -> Callable[P, T]:
         return compiled(function, self.device) if self.config.compile else function

@@ -162,12 +162,19 @@ def compiled(function: Callable[P, T], device: torch.device) -> Callable[P, T]:
 
 @contextlib.contextmanager
 def allowing_tf32() -> Iterator[None]:
+    """Once a program has set `fp32_precision`, torch's older switch may be set, but not read."""
     matmul = torch.backends.cuda.matmul
-    before, matmul.allow_tf32 = matmul.allow_tf32, True
+    precision = getattr(matmul, "fp32_precision", None)
+    if precision == "tf32" or (precision is None and matmul.allow_tf32):
+        yield
+        return
+    matmul.allow_tf32 = True
     try:
         yield
     finally:
-        matmul.allow_tf32 = before
+        matmul.allow_tf32 = False
+        if precision is not None:
+            matmul.fp32_precision = precision
 
 
 class _Tanh(torch.autograd.Function):

@@ -21,6 +21,7 @@ from torchnorm.envs.serial import SerialSource
 from torchnorm.envs.simulators import Simulator, device_of, is_batched, simulator_of, spaces_of
 from torchnorm.envs.source import PLACEHOLDER_RADIUS, Source, seed_for
 from torchnorm.envs.stack import core_of, layers
+from torchnorm.normalizers.inputs import require_float64
 from torchnorm.spaces import Spec
 from torchnorm.training.algorithm import AgentT, Algorithm, ConfigT
 from torchnorm.training.callbacks import Callback
@@ -85,6 +86,7 @@ def chosen_device(device: str | torch.device | None, envs: Environments) -> torc
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     if torch.device(device).type == "cuda" and not torch.cuda.is_available():
         raise ValueError(f"There is no GPU for device {str(device)!r}. Use 'cpu'.")
+    require_float64(torch.device(device))
     return torch.device(device)
 
 

@@ -139,7 +139,7 @@ class OffPolicy(Algorithm[AgentT, ConfigT]):
         self.counts = dict.fromkeys(self._COUNTERS, 0)
         self.counts["random_steps"] = config.learning_starts
         self.counts["waiting_steps"] = config.learning_starts
-        self._policy = self.for_steps(self._act_by_policy)
+        self._policy = self._for_acting(self._act_by_policy)
         self._next_gradient_step = self._compiled(self._gradient_step)
         self._guide: nn.Module | None = None
         self._guides_share = torch.zeros((), device=self.device)

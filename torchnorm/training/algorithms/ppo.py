@@ -107,12 +107,12 @@ class PPOAlgorithm(Algorithm[PPOAgent, PPOConfig]):
         self._turn = torch.zeros(1, dtype=torch.int64, device=self.device)
         self._stopped = torch.zeros((), device=self.device)  # 1 once `target_kl` is passed
         self._keep_in_place(self._noise, self._turn, self._stopped)
-        self._policy, self._deal = self.for_steps(self._explore), self._compiled(deal)
+        self._policy, self._deal = self._for_acting(self._explore), self._compiled(deal)
         self._next_gradient_step = self._compiled(self._gradient_step)
 
     def _explore(self, obs: Any, noise: Tensor) -> None:
         head = self.agent.actions
-        sample = head.sample(self.agent.actor_output(obs), noise)
+        sample = head.sample(self.agent.quick_actor_output(obs), noise)
         self._chosen.set((sample, call(head, sample)))
 
     def act(self, obs: Any) -> Tensor:
@@ -156,7 +156,7 @@ class PPOAlgorithm(Algorithm[PPOAgent, PPOConfig]):
         rows = len(rollout) // self.config.num_minibatches
         is_large = self.device.type == "cpu" and rows >= LEAST_ROWS
         with torch.no_grad(), LargeBatches() if is_large else nullcontext():
-            metrics = self._prepare_samples(rollout, *agent.network_inputs(raw_obs))
+            metrics = self._prepare_samples(rollout, raw_obs)
         is_large = is_large and not self.config.compile
         with self._training_mode(), LargeBatches() if is_large else nullcontext():
             metrics |= self._optimize()
@@ -192,15 +192,18 @@ class PPOAlgorithm(Algorithm[PPOAgent, PPOConfig]):
                 overwrite_features(leaf, old["running_count"] > 0, old)
         return False
 
-    def _prepare_samples(
-        self, rollout: TensorDict, actor_input: Any, critic_input: Any
-    ) -> dict[str, Tensor]:
+    def _prepare_samples(self, rollout: TensorDict, raw_obs: Any) -> dict[str, Tensor]:
         """Adds values, advantages and log-probabilities, by the same weights that acted."""
         agent, config, valid = self.agent, self.config, rollout["valid"]
-        output = self._in_pieces(agent.actor, actor_input)
-        own_value = self._in_pieces(agent.critic, critic_input)[:, 0]
-        value = own_value if agent.value_norm is None else agent.value_norm.inverse(own_value)
-        next_value = self._in_pieces(agent.value, self.storage.observations(rollout, "next"))
+        actor_input, critic_input = agent.network_inputs(raw_obs)
+        output = self._output("actor", raw_obs, actor_input)
+        own_value = self._output("critic", raw_obs, critic_input)[:, 0]
+        value = self._in_reward_units(own_value)
+        next_obs = self.storage.observations(rollout, "next")
+        if (next_output := agent.output_by_kernel("critic", next_obs)) is None:
+            next_value = self._in_pieces(agent.value, next_obs)
+        else:
+            next_value = self._in_reward_units(next_output[:, 0])
         if config.bootstrap_terminated:
             rollout["terminated"].zero_()
         advantage = advantages(
@@ -219,6 +222,13 @@ class PPOAlgorithm(Algorithm[PPOAgent, PPOConfig]):
         taken = rollout["action"], agent.actions.log_prob(output, rollout["action"])
         self._samples.set(Samples(*inputs, *taken, own_value, target, advantage, valid))
         return metrics
+
+    def _output(self, role: str, raw_obs: Any, normalized: Any) -> Tensor:
+        output = self.agent.output_by_kernel(role, raw_obs)
+        return self._in_pieces(getattr(self.agent, role), normalized) if output is None else output
+
+    def _in_reward_units(self, value: Tensor) -> Tensor:
+        return value if self.agent.value_norm is None else self.agent.value_norm.inverse(value)
 
     def _in_pieces(self, network: Callable[[Any], Tensor], inputs: Any) -> Tensor:
         """On a CPU, the layers' outputs for a whole rollout would fit in no cache."""

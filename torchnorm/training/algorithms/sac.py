@@ -55,7 +55,7 @@ class SoftActorCritic(OffPolicy[AgentT, ConfigT]):
             self.log_alpha.detach().fill_(found.get("log_alpha", math.log(GENTLE_TEMPERATURE)))
 
     def _explore(self, obs: Any, noise: Tensor) -> Tensor:
-        return self.agent.squashed_sample(self.agent.actor_output(obs), noise)[0]
+        return self.agent.squashed_sample(self.agent.quick_actor_output(obs), noise)[0]
 
     def _draw(self, obs: Inputs, noise: Tensor) -> tuple[Tensor, Tensor]:
         return self.agent.squashed_sample(call(self.agent.actor, obs.actor), noise)

@@ -1,0 +1,291 @@
+"""The CPU kernel that runs a whole `Program`, on a tile of rows at a time.
+
+A tile's activations are float32, and stay in the cache from layer to layer. A row never meets
+another, so NaN stays in its row.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numba import float32, types
+
+from . import slots
+from .numba_activations import activate
+from .numba_arguments import Memory, record_type
+from .numba_guards import guards_hold
+from .numba_linear import LANES, MOST_ROWS, ROWS_TOGETHER, linear_by_features, linear_by_rows
+from .numba_moments import is_impossible
+from .numba_primitives import (
+    Pointer,
+    address_of,
+    advance,
+    data,
+    doubles_at,
+    entry,
+    floats_at,
+    integers_at,
+    internal,
+    keep_alive,
+    pointer_reader,
+)
+from .numba_scaling import clip_of, clipped, scale_of
+from .program import WITH_OPERAND, Op
+
+# The bits of what a call reports.
+STALE = 1  # a guard has failed, and nothing was run
+IMPOSSIBLE = 2
+BLANK = 4
+
+CACHE_LINE = 64
+
+_release_gil = types.ExternalFunction("PyEval_SaveThread", types.intp())
+_take_gil = types.ExternalFunction("PyEval_RestoreThread", types.void(types.intp))
+
+
+class PolicyJob(NamedTuple):
+    """What a plan knows of its calls. Fields named `*_at` are addresses."""
+
+    guards_at: int
+    segments_at: int
+    segments: int
+    steps_at: int
+    steps: int
+    inputs: int
+    widest: int  # the most features that a step writes
+    outputs: int
+    few_rows: int  # up to these, dot products beat a vector of rows that is partly empty
+    gives_integers: int
+    takes_doubles: int
+    releases_gil: int
+
+
+class PackedSegment(NamedTuple):
+    features: int
+    limit_at: int
+    mean_at: int  # this and the rest are 0 for columns that are not normalized
+    var_at: int
+    count_at: int
+    settings_at: int
+
+
+class PackedStep(NamedTuple):
+    op: int
+    inputs: int
+    outputs: int
+    a_at: int
+    b_at: int
+    a_stride: int  # 0 where one operand stands for all features
+
+
+class Tile(NamedTuple):
+    """Rows that go through the steps together. Each block is (features, rows), and one of the two
+    numbers is 1: a few rows have a block each, and many share one.
+    """
+
+    blocks: int
+    rows: int
+
+
+_segments_at = pointer_reader(record_type(PackedSegment))
+_steps_at = pointer_reader(record_type(PackedStep))
+
+
+@internal
+def _fill_scales(job: PolicyJob, scales: Pointer) -> int:
+    """Computes each column's factor, and returns any trouble with the statistics."""
+    trouble = 0
+    for i in range(job.segments):
+        segment = _segments_at(job.segments_at)[i]
+        if segment.mean_at:
+            var, settings = doubles_at(segment.var_at), doubles_at(segment.settings_at)
+            eps, offset = settings[slots.EPS], settings[slots.STD_OFFSET]
+            floor = max(settings[slots.STD_FLOOR], slots.SMALLEST_DIVISOR)
+            for j in range(segment.features):
+                scales[j] = scale_of(var[j], eps, offset, floor)
+            trouble |= IMPOSSIBLE * is_impossible(segment)
+            trouble |= BLANK * (doubles_at(segment.count_at)[0] == 0)
+        scales = advance(scales, segment.features)
+    return trouble
+
+
+@internal
+def _normalize_row(job: PolicyJob, x: Pointer, scales: Pointer, y: Pointer) -> None:
+    for i in range(job.segments):
+        segment = _segments_at(job.segments_at)[i]
+        limit, width = doubles_at(segment.limit_at)[0], segment.features
+        if segment.mean_at:
+            mean, settings = doubles_at(segment.mean_at), doubles_at(segment.settings_at)
+            clip, for_nan = clip_of(settings), 0.0 if settings[slots.ZERO_NAN] > 0.5 else np.nan
+            for j in range(width):
+                value = clipped((clipped(x[j], limit) - mean[j]) * scales[j], clip)
+                y[j] = value if value == value else for_nan
+        else:
+            for j in range(width):
+                y[j] = clipped(x[j], limit)
+        x, scales, y = advance(x, width), advance(scales, width), advance(y, width)
+
+
+@internal
+def _combine(op: int, x: Pointer, size: int, operands: Pointer) -> None:
+    """Applies an op of two arguments, in place. NaN in either gives NaN."""
+    if op == Op.ADD:
+        for i in range(size):
+            x[i] += operands[i]
+    elif op == Op.SUBTRACT:
+        for i in range(size):
+            x[i] -= operands[i]
+    elif op == Op.MULTIPLY:
+        for i in range(size):
+            x[i] *= operands[i]
+    elif op == Op.DIVIDE:
+        for i in range(size):
+            x[i] /= operands[i]
+    elif op == Op.AT_LEAST:
+        for i in range(size):
+            x[i] = x[i] if (x[i] >= operands[i]) | (x[i] != x[i]) else operands[i]
+    else:
+        for i in range(size):
+            x[i] = x[i] if (x[i] <= operands[i]) | (x[i] != x[i]) else operands[i]
+
+
+@internal
+def _spread(step: PackedStep, rows: int, spare: Pointer) -> Pointer:
+    """Gives the step's operand in the layout of the activations."""
+    operands = floats_at(step.a_at)
+    if rows == 1 and step.a_stride:
+        return operands
+    for j in range(step.inputs):
+        operand = operands[j * step.a_stride]
+        for row in range(rows):
+            spare[j * rows + row] = operand
+    return spare
+
+
+@internal
+def _standardize(x: Pointer, features: int, rows: int, eps: float, scratch: Pointer) -> None:
+    """Gives each row a mean of 0 and a variance of 1, by sums in float64."""
+    # One row is folded, so that its sums also fill a vector.
+    lanes = LANES if rows == 1 else rows
+    sums, squares, size = scratch, advance(scratch, lanes), features * rows
+    for lane in range(lanes):
+        sums[lane] = squares[lane] = 0.0
+    for start in range(0, size, lanes):
+        for lane in range(min(lanes, size - start)):
+            value = np.float64(x[start + lane])
+            sums[lane] += value
+            squares[lane] += value * value
+    for lane in range(rows, lanes):
+        sums[0] += sums[lane]
+        squares[0] += squares[lane]
+    means, scales = sums, squares
+    for row in range(rows):
+        means[row] = sums[row] / features
+        var = squares[row] / features - means[row] * means[row]
+        scales[row] = 1.0 / np.sqrt((0.0 if var < 0.0 else var) + eps)
+    for lane in range(rows, lanes):
+        means[lane], scales[lane] = means[0], scales[0]
+    for start in range(0, size, lanes):
+        for lane in range(min(lanes, size - start)):
+            x[start + lane] = (x[start + lane] - means[lane]) * scales[lane]
+
+
+@internal
+def _argmax(step: PackedStep, x: Pointer, y: Pointer, rows: int) -> None:
+    """As in torch, the first of the largest values wins, and NaN is the largest."""
+    for group in range(step.outputs):
+        choices, start = integers_at(step.a_at)[group], integers_at(step.b_at)[group]
+        for row in range(rows):
+            best, largest = 0, x[row]
+            for choice in range(1, choices):
+                value = x[choice * rows + row]
+                if largest == largest and not value <= largest:
+                    best, largest = choice, value
+            y[group * rows + row] = start + best
+        x = advance(x, choices * rows)
+
+
+@internal
+def _run_steps(job: PolicyJob, tile: Tile, x: Pointer, spare: Pointer, scratch: Pointer) -> Pointer:
+    """Returns whichever of `x` and `spare` holds the result."""
+    blocks, rows = tile
+    for i in range(job.steps):
+        step = _steps_at(job.steps_at)[i]
+        a, b = floats_at(step.a_at), floats_at(step.b_at)
+        if step.op != Op.LINEAR:
+            for at in range(0, blocks * job.widest, job.widest):
+                values, own_spare = advance(x, at), advance(spare, at)
+                if step.op == Op.ARGMAX:
+                    _argmax(step, values, own_spare, rows)
+                elif step.op == Op.STANDARDIZE:
+                    _standardize(values, step.inputs, rows, a[0], scratch)
+                elif step.op in WITH_OPERAND:
+                    _combine(step.op, values, step.inputs * rows, _spread(step, rows, own_spare))
+                else:
+                    activate(step.op, values, step.inputs * rows, a[0], b[0])
+        elif rows == 1:
+            linear_by_rows(a, b, x, spare, step.inputs, step.outputs, blocks, job.widest)
+        else:
+            linear_by_features(a, b, x, spare, step.inputs, step.outputs, rows)
+        if step.op == Op.LINEAR or step.op == Op.ARGMAX:
+            x, spare = spare, x
+    return x
+
+
+@internal
+def _next_tile(job: PolicyJob, remaining: int) -> Tile:
+    if remaining <= job.few_rows:
+        return Tile(remaining + -remaining % ROWS_TOGETHER if remaining > 1 else 1, 1)
+    if remaining > MOST_ROWS - LANES + job.few_rows:
+        return Tile(1, MOST_ROWS)
+    return Tile(1, 2 * LANES if remaining > LANES + job.few_rows else LANES)
+
+
+@internal
+def _run_rows(job: PolicyJob, x_at: int, out_at: int, first: int, last: int) -> int:
+    tile = _next_tile(job, last - first)  # no later one is larger
+    size = job.widest * tile.blocks * tile.rows
+    memory = np.empty(CACHE_LINE + size + job.inputs + 2 * MOST_ROWS)
+    start = address_of(data(memory)) + CACHE_LINE & -CACHE_LINE
+    x, scales = floats_at(start), advance(doubles_at(start), size)
+    spare, scratch = advance(x, size), advance(scales, job.inputs)
+    trouble = _fill_scales(job, scales)
+    while first < last:
+        tile = _next_tile(job, last - first)
+        room, row_stride = tile.blocks * tile.rows, job.widest if tile.rows == 1 else 1
+        used = min(room, last - first)
+        for row in range(used):
+            at, y = (first + row) * job.inputs, advance(x, row * row_stride)
+            normalized = y if tile.rows == 1 else spare
+            if job.takes_doubles:
+                _normalize_row(job, advance(doubles_at(x_at), at), scales, normalized)
+            else:
+                _normalize_row(job, advance(floats_at(x_at), at), scales, normalized)
+            for j in range(job.inputs if tile.rows > 1 else 0):
+                y[j * tile.rows] = normalized[j]
+        for row in range(used, room):  # leftovers could be denormal, which is slow
+            for j in range(job.inputs):
+                x[row * row_stride + j * tile.rows] = float32(0)
+        result = _run_steps(job, tile, x, spare, scratch)
+        for row in range(used):
+            at, y = (first + row) * job.outputs, advance(result, row * row_stride)
+            for j in range(job.outputs):
+                if job.gives_integers:
+                    integers_at(out_at)[at + j] = y[j * tile.rows]
+                else:
+                    floats_at(out_at)[at + j] = y[j * tile.rows]
+        first += used
+    keep_alive(memory)
+    return trouble
+
+
+@entry
+def run(packed: Memory, x: Memory, out: Memory, first: int, last: int) -> int:
+    """Fills the rows of `out` from `first` to before `last`, unless a guard fails."""
+    job = data(packed)[0]
+    if not guards_hold(integers_at(job.guards_at)):
+        return STALE
+    thread = _release_gil() if job.releases_gil else 0
+    trouble = _run_rows(job, address_of(data(x)), address_of(data(out)), first, last)
+    if job.releases_gil:
+        _take_gil(thread)
+    return trouble

@@ -1,0 +1,1 @@
+"""Runs a whole policy as one kernel, on the module's live weights."""
