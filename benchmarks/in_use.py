@@ -1,4 +1,4 @@
-"""Speed where users meet it: in wrappers, in inference, at import and at scale."""
+"""Speed where users meet it: in wrappers, at import and at scale."""
 
 import statistics
 import subprocess
@@ -50,53 +50,6 @@ def wrapper_overhead() -> None:
             )
 
 
-def sb3_env(env_id: str):
-    from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
-
-    return VecNormalize(DummyVecEnv([lambda: gym.make(env_id)]))
-
-
-def inference() -> None:
-    """One 256 x 256 policy on Hopper's spaces, from raw NumPy observations to NumPy actions."""
-    import tempfile
-
-    import onnxruntime
-    import stable_baselines3 as sb3
-
-    from torchnorm.importers import agent_from_sb3
-
-    env = sb3_env("Hopper-v5")
-    env.obs_rms.update(np.random.default_rng(0).normal(2, 3, (99, 11)))
-    model = sb3.PPO("MlpPolicy", env, policy_kwargs={"net_arch": [256, 256]}, device="cpu")
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    with tempfile.TemporaryDirectory() as folder:
-        model.save(f"{folder}/model.zip")
-        agent = agent_from_sb3(f"{folder}/model.zip", env)
-        bare = agent_from_sb3(f"{folder}/model.zip")
-        torchnorm.export(agent, f"{folder}/agent.onnx")
-        session = onnxruntime.InferenceSession(f"{folder}/agent.onnx", options)
-    compiled, compiled_bare = (
-        torch.compile(a.requires_grad_(False), dynamic=False) for a in (agent, bare)
-    )
-    for batch in (1, 4096):
-        x = np.random.default_rng(1).normal(2, 3, (batch, 11)).astype(np.float32)
-        contenders = {
-            "SB3": lambda x=x: model.predict(env.normalize_obs(x), deterministic=True)[0],
-            "act": lambda x=x: agent.act(x),
-            "compiled": lambda x=x: compiled(torch.from_numpy(x)).numpy(),
-            "onnxruntime": lambda x=x: session.run(None, {"obs": x})[0],
-        }
-        for function in contenders.values():
-            np.testing.assert_allclose(function(), contenders["SB3"](), atol=1e-5)
-        contenders["compiled, no normalizer"] = lambda x=x: compiled_bare(
-            torch.from_numpy(x)
-        ).numpy()
-        print(
-            f"batch {batch}:", ", ".join(f"{k} {v:.0f} µs" for k, v in medians(contenders).items())
-        )
-
-
 def import_time() -> None:
     code = "import time; a = time.time(); import torch; b = time.time(); import torchnorm; "
     code += "print((time.time() - b) / (b - a))"
@@ -111,7 +64,7 @@ def scaling() -> None:
     print(f"ten times the rows (64 to 640 MiB) take {large / small:.1f} times as long")
 
 
-PARTS = {f.__name__: f for f in (wrapper_overhead, inference, import_time, scaling)}
+PARTS = {f.__name__: f for f in (wrapper_overhead, import_time, scaling)}
 
 
 @dataclass

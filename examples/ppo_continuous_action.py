@@ -76,14 +76,14 @@ def make_env(env_id: str) -> gym.Env:
     return gym.wrappers.ClipAction(gym.make(env_id))
 
 
-@torch.no_grad()
 def evaluate(agent: Agent, args: Args, label: str) -> None:
     env, returns = make_env(args.env_id), []
+    act = torchnorm.fuse(agent.actor_mean)  # the normalizer and all layers, as one kernel
     for episode in range(args.eval_episodes):
         obs, _ = env.reset(seed=10_000 + episode)
         total, done = 0.0, False
         while not done:
-            obs, reward, terminated, truncated, _ = env.step(agent.actor_mean(obs).cpu().numpy())
+            obs, reward, terminated, truncated, _ = env.step(act(obs))
             total, done = total + float(reward), terminated or truncated
         returns.append(total)
     print(f"{label}: mean return {np.mean(returns):.1f}, episodes {returns}")

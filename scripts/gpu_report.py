@@ -65,6 +65,11 @@ def steps(folder: Path, on_gpu: bool) -> list[Step]:
     def tests(title: str, seconds: int, *names: str, only: str = "") -> Step:
         return Step(title, [*PYTEST, *(f"tests/{name}.py" for name in names), "-k", only], seconds)
 
+    def acting(seconds: int, *options: str) -> Step:
+        out = folder / "acting.md"
+        arguments = ["-m", "benchmarks.acting", "--out", str(out), "--rounds", "9", *options]
+        return Step(f"Acting, on {backend}", arguments, seconds, out, backend)
+
     def ppo(seconds: int, *options: str) -> Step:
         arguments = ["-m", "benchmarks.training", "batched_ppo", "--device", device, *options]
         return Step(f"Batched PPO beside rsl_rl, on {backend}", arguments, seconds, None, backend)
@@ -74,8 +79,9 @@ def steps(folder: Path, on_gpu: bool) -> list[Step]:
             tests("Kernels", 150, "kernels/test_launch", "kernels/test_fake_cuda"),
             tests("Drop-ins", 50, "kernels/test_foreign"),
             tests("Agents", 130, "training/test_devices"),
-            speed("Headline speed", 120, "1 x 17", "reward"),
-            ppo(120, "--rounds", "1", "--no-compile"),
+            speed("Headline speed", 100, "1 x 17", "reward"),
+            acting(40, "--rows", "1", "--no-compiled"),
+            ppo(100, "--rounds", "1", "--no-compile"),
         ]
     numbers = "kernels/test_backends", "kernels/test_gradients", "kernels/test_foreign"
     return [
@@ -83,10 +89,13 @@ def steps(folder: Path, on_gpu: bool) -> list[Step]:
         tests("Numbers", 150, *numbers, only="triton"),
         tests("Under torch.compile", 60, "kernels/test_custom_ops", only="in_order or opcheck"),
         tests("Agents", 30, "training/test_devices"),
+        tests("fuse", 30, "fusing/test_kernel", "fusing/test_fuse", only="triton-cuda"),
         speed("Headline speed", 100, "4096 x 48", "65536 x 128", "1 x 17", "98304 x 48"),
         speed("Inductor", 40, "Inductor 4096", compiled=True),
+        acting(30, "--no-compiled"),
         ppo(60),
         speed("Other speed", 50, "4096 x 235", "16 x 17", "64 x 376", "reward", "images", "dict"),
+        acting(90, "--rows", "1", "4096"),
     ]
 
 

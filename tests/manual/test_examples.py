@@ -77,7 +77,7 @@ def test_compiled_ppo_learns_on_the_kernels_and_acts_alike_in_a_fresh_process(
     agent = ppo_compiled.main(args)
     assert mean_return(capsys.readouterr().out.strip()) >= least
     assert agent.obs_norm.running_count[0] == agent.reward_norm.running_count == steps
-    assert runs.count(agent.reward_norm.running_mean.data_ptr()) == steps // args.num_envs
+    assert runs.count("reward") == steps // args.num_envs
     actions = agent.actor_mean(torch.linspace(-0.2, 0.2, 32).view(8, 4)).tolist()
     assert python("-c", ACT_IN_A_FRESH_PROCESS, path).stdout.strip() == str(actions)
 
