@@ -103,7 +103,7 @@ def cpu_allocator(shape: tuple[int, ...], dtype: torch.dtype) -> Callable[[], Te
 def likeness_test(example: Tensor) -> Callable[[Any], bool]:
     """Dynamo's test that a value has the example's type, layout, dtype, device and flags.
 
-    It takes a third of the time that Python needs to read those.
+    Reading those in Python makes a small call over a tenth slower.
     """
     try:
         from torch._C._dynamo.guards import TensorGuards

@@ -32,10 +32,10 @@ MODULES = [
     "torchnorm.importers",
 ]
 RESULTS = {
-    "torchnorm.checking.evaluation.Evaluation": "The result of evaluate",
-    "torchnorm.checking.findings.Report": "The report of verify",
-    "torchnorm.checking.findings.Diagnosis": "The report of diagnose",
-    "torchnorm.checking.findings.Finding": "A finding",
+    "torchnorm.evaluation.Evaluation": "The result of evaluate",
+    "torchnorm.report.Report": "The report of verify",
+    "torchnorm.report.Diagnosis": "The report of diagnose",
+    "torchnorm.report.Finding": "A finding",
     "torchnorm.importers.statistics.Imported": "Imported statistics",
     "torchnorm.envs.source.Transition": "A step",
     "torchnorm.envs.source.Episode": "An episode",

@@ -248,6 +248,12 @@ def pick(container: Any, path: Path, name: str = "observation") -> Any:
     return container
 
 
+def is_finite(obs: object, spec: Spec) -> bool:
+    """Tells whether no entry of the space holds NaN or infinity."""
+    entries = (pick(obs, path) for path, _ in spec.leaves())
+    return all((x.isfinite() if hasattr(x, "isfinite") else np.isfinite(x)).all() for x in entries)
+
+
 def with_entries(container: Any, entries: dict[Any, Any], order: tuple[Hashable, ...]) -> Any:
     """A copy of `container` in which `entries` replace its own. Dicts come in `order`."""
     if isinstance(container, _SEQUENCES):

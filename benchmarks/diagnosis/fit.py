@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks.diagnosis import agents, faults
-from torchnorm.checking.distributions import statistics_of
-from torchnorm.checking.explanations import FITTED, Constants, Explanation, Learned, Seen, explain
+from torchnorm.diagnosis.distributions import statistics_of
+from torchnorm.diagnosis.explanations import FITTED, Constants, Explanation, Learned, Seen, explain
 from torchnorm.normalizers.stats import constant_features
 
 PRICE_OF_ALARM, PRICE_OF_WRONG_CAUSE, PRICE_OF_SILENCE = 15.0, 1.5, 1.0

@@ -10,7 +10,7 @@ from tests.support.envs import Camera
 from tests.support.runs import lively_agent, observations
 from tests.support.truth import assert_same, snapshot
 from torchnorm import ObsNorm, diagnose
-from torchnorm.checking.explanations import cheapest_assignment
+from torchnorm.diagnosis.explanations import cheapest_assignment
 
 MEAN, STD = np.array([1.2, 0, -3, 40, 7]), np.array([0.05, 0.3, 2, 9, 0])
 

@@ -26,7 +26,7 @@ from tests.support.linkage import (
 )
 from torchnorm.adapters.rsl_rl import EmpiricalNormalization
 from torchnorm.agents import PPOAgent
-from torchnorm.checking.repairs import Outcome
+from torchnorm.diagnosis.repairs import Outcome
 
 MODEL, CYCLE = fitted_model(), [1, 2, 3, 0]
 
@@ -170,7 +170,7 @@ def test_a_slightly_other_rate_that_ends_the_search_does_not_pass(monkeypatch):
     def ends_at_a_rate(misfit, *_):
         return Outcome(misfit.base.at_rate(0.8), 5.0, None)
 
-    monkeypatch.setattr("torchnorm.checking.logs.best_repair", ends_at_a_rate)
+    monkeypatch.setattr("torchnorm.diagnosis.logs.best_repair", ends_at_a_rate)
     report = diagnosed(random_log())
     assert report.ok and not report.passed and "0.8 times" in report.unchecked[0]
 

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from torchnorm.checking.column_changes import explain_columns
-from torchnorm.checking.columns import Columns
-from torchnorm.checking.replay import Course, agreements
+from torchnorm.features import Features
 from torchnorm.spaces import Spec
+from torchnorm.verification.column_changes import explain_columns
+from torchnorm.verification.replay import Course, agreements
 
 
 def course(errors, lengths):
@@ -42,12 +42,15 @@ def test_rounding_is_told_from_a_difference(episodes, differences):
 def test_a_changed_unit_is_given_exactly_at_any_scale(factor, offset, spread):
     recorded = np.random.default_rng(0).normal(0, spread, (40, 2))
     found = recorded * [1, factor] + [0, offset * spread]
-    (finding,) = explain_columns(recorded, found, Columns(Spec("Box", (2,)), None))
+    (finding,) = explain_columns(recorded, found, Features(Spec("Box", (2,)), None))
     assert (finding.cause, finding.features) == ("changed_units", (1,))
     assert [*finding.factors, *finding.offsets] == pytest.approx([factor, offset * spread])
 
 
 @pytest.mark.parametrize("largest,is_explained", [(20, False), (21, True)])
 def test_only_integers_of_a_wide_range_may_have_been_rounded(largest, is_explained):
-    recorded, columns = np.arange(largest + 1.0)[:, None], Columns(Spec("Box", (1,), "uint8"), None)
+    recorded, columns = (
+        np.arange(largest + 1.0)[:, None],
+        Features(Spec("Box", (1,), "uint8"), None),
+    )
     assert bool(explain_columns(recorded, (0.7 * recorded).round(), columns)) == is_explained

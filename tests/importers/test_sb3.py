@@ -58,7 +58,7 @@ def test_every_zoo_file_gives_its_expected_values():
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_the_zoos_hopper_runs_again(tmp_path, capsys):
     model, out = ZOO / "ppo-Hopper-v3.zip", str(tmp_path / "hopper.pt")
-    main(["import-sb3", str(model), "--stats", str(model.with_suffix(".pkl")), "--out", out])
+    main(["import", str(model), "--stats", str(model.with_suffix(".pkl")), "--out", out])
     main(["eval", out, "--env-id", "Hopper-v4", "--episodes", "3", "--json"])
     printed = capsys.readouterr()
     assert json.loads(printed.out)["mean_return"] >= 2300

@@ -29,15 +29,17 @@ def test_every_old_path_leads_somewhere(module, name):
 
 FIRST_IMPORT_BY_PICKLE = """
 import pickle, sys
-pickle.loads(b"ctorchnorm.verify._report\\nReport\\n.")
-import torchnorm.evaluate, torchnorm.export, torchnorm.diagnose
+pickle.loads(f"ctorchnorm.{sys.argv[1]}\\nReport\\n.".encode())
+import torchnorm.evaluate, torchnorm.diagnose
 print([callable(getattr(torchnorm, n)) for n in ("verify", "evaluate", "export", "diagnose")])
 print([name for name in ("gymnasium", "tensordict", "tyro", "numba") if name in sys.modules])
 """
 
 
-def test_an_old_path_hides_no_function_and_imports_no_other_package():
-    assert python("-c", FIRST_IMPORT_BY_PICKLE).stdout.splitlines() == [str([True] * 4), "[]"]
+@pytest.mark.parametrize("module", ["verify._report", "checking.findings"])
+def test_an_old_path_hides_no_function_and_imports_no_other_package(module):
+    printed = python("-c", FIRST_IMPORT_BY_PICKLE, module).stdout
+    assert printed.splitlines() == [str([True] * 4), "[]"]
 
 
 @pytest.mark.parametrize("name", ["format_1/sac_trainer.pt", "release_2/keyed_agent.pt"])

@@ -28,8 +28,8 @@ from tests.support.sb3_models import Playback, save_in_old_format
 from tests.support.truth import assert_same
 from torchnorm import importers
 from torchnorm.adapters.sb3 import normalized
-from torchnorm.checking.saved import read_saved
 from torchnorm.cli import diagnosing
+from torchnorm.saving.readers import open_file
 
 SECONDS_PER_FILE = 20
 EXTRA_BYTES = 1 << 30
@@ -110,7 +110,7 @@ def subjects(path):
     normalized(sb3.A2C)("MlpPolicy", "Pendulum-v1", policy_kwargs={"net_arch": [4]}).learn(70).save(
         path
     )
-    yield "normalized zip", path.read_bytes(), lambda file: read_saved(file, None).module, None
+    yield "normalized zip", path.read_bytes(), lambda file: open_file(file).module, None
 
 
 def robots():

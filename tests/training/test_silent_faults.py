@@ -156,7 +156,7 @@ def test_a_probe_that_could_not_be_read_is_not_written(tmp_path):
 
 def test_a_probe_that_cannot_be_read_does_not_block_a_resume(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("torchnorm.checking.probe.VERSION", 99)
+        patch.setattr("torchnorm.info.probe.VERSION", 99)
         short_run("ppo", env_fn=Costs, out=tmp_path / "run").learn(20)
     with pytest.warns(UserWarning, match="recorded steps are left out"):
         assert resume(tmp_path / "run", env_fn=Costs).steps == 20

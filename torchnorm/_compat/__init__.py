@@ -6,10 +6,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import torch
+
 # Each old module, with the present place of what a pickle may name in it. `Old=New` was renamed.
 MOVED: dict[str, dict[str, str]] = {
     "agents._actions": {"agents.actions": "BoxActions CategoricalActions GaussianActions"},
-    "agents._base": {"agents.base": "Agent rebuild_agent _attach_description"},
+    "agents._base": {"agents.base": "Agent _attach_description", "_compat": "rebuild_agent"},
     "agents._compiled": {"_compat.torch_internals": "uncompiled"},
     "agents._layout": {"agents.encoders": "EntryEncoder LayoutEncoder Padding Reading"},
     "agents._networks": {"agents.encoders": "Encoder ImageEncoder", "agents.networks": "Network"},
@@ -17,11 +19,14 @@ MOVED: dict[str, dict[str, str]] = {
     "agents._ppo": {"agents.ppo": "PPOAgent"},
     "agents._sac": {"agents.off_policy": "SACAgent TQCAgent TwinCritic"},
     "agents._td3": {"agents.off_policy": "TD3Agent"},
+    "checking": {},  # Python imports a package before its modules
+    "checking.evaluation": {"evaluation": "Evaluation"},
+    "checking.findings": {"report": "Diagnosis FeatureFit Finding Report"},
+    "checking.step_model": {"info.step_model": "StepModel"},
     "checkpoint": {"files.opening": "CheckpointError"},
     "concat": {"normalizers.concat": "ConcatObs"},
-    "diagnose": {"checking.diagnosis": "diagnose", "checking.findings": "Finding Report=Diagnosis"},
-    "evaluate": {"checking.evaluation": "Evaluation evaluate"},
-    "export": {"exporting": "export"},
+    "diagnose": {"report": "Finding Report=Diagnosis"},
+    "evaluate": {"evaluation": "Evaluation"},
     "files.errors": {"files.opening": "CheckpointError"},
     "importers._statistics": {"importers.statistics": "Imported"},
     "obs": {"normalizers.obs": "ObsNorm"},
@@ -37,8 +42,8 @@ MOVED: dict[str, dict[str, str]] = {
     "training.algorithms.ppo_config": {"training.algorithms.ppo": "PPOConfig"},
     "tying": {"normalizers.tying": "_train_all_but_normalizers"},
     "value": {"normalizers.value": "PercentileScale PopArt ValueNorm"},
-    "verify": {"checking.verification": "verify"},
-    "verify._report": {"checking.findings": "Finding Report"},
+    "verify": {},
+    "verify._report": {"report": "Finding Report"},
     "wrappers._rms": {
         "wrappers.rms": "Statistics=RmsView StatisticsByKey=RmsByKey StatisticsSlot=RmsSlot"
     },
@@ -59,8 +64,18 @@ class _OldModule(ModuleType):
         raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
 
 
-# Not as files: importing a `torchnorm/verify.py` would replace the function `torchnorm.verify`.
+# Not as files: importing a `torchnorm/diagnose.py` would replace the function `torchnorm.diagnose`.
 sys.modules.update({f"torchnorm.{old}": _OldModule(f"torchnorm.{old}") for old in MOVED})
+
+
+def rebuild_agent(description: object, state: object) -> object:
+    """What `torch.save(agent)` has `torch.load` call. It is known before any agent is imported."""
+    return importlib.import_module("torchnorm.agents.base").build_agent(description, state)
+
+
+# `torch.load` knows a safe function by its name, so this one keeps the name that files have.
+rebuild_agent.__module__ = "torchnorm.agents._base"
+torch.serialization.add_safe_globals([rebuild_agent])
 
 _package = Path(__file__).parents[1]
 if (_package / "kernels").is_file():  # git wrote the link as a text file, as it does on Windows

@@ -13,22 +13,21 @@ import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecTransposeImage
 
-from torchnorm.checking.actors import Actor
-from torchnorm.checking.playing import Moment
-from torchnorm.checking.probe import Recorder, probe_sections
-from torchnorm.checking.saved import environment_section, recorded_in
-from torchnorm.checking.step_model import (
+from torchnorm.envs.sb3 import record_of_vec_env
+from torchnorm.envs.source import Transition
+from torchnorm.files import archive
+from torchnorm.importers.sb3.saved_model import PROBE
+from torchnorm.info.policy_info import PolicyInfo
+from torchnorm.info.step_model import (
     ROWS_PER_UPDATE,
     new_step_model,
     step_model_in,
     step_model_section,
     vector_entries,
 )
-from torchnorm.envs.sb3 import record_of_vec_env
-from torchnorm.files import archive
-from torchnorm.importers.sb3.live import LivePolicy
-from torchnorm.importers.sb3.saved_model import PROBE
-from torchnorm.normalizers.inputs import as_tensor
+from torchnorm.normalizers.inputs import CPU, as_tensor
+from torchnorm.policy.conversion import as_policy
+from torchnorm.policy.recording import Recorder, probe_sections
 from torchnorm.spaces import assemble, map_entries, pick, to_spec
 
 ToEnv = Callable[[np.ndarray], np.ndarray]  # from a buffer's actions to the environment's
@@ -60,11 +59,14 @@ class Recording(VecEnvWrapper):
         super().__init__(venv)
         self.has_turned_images = isinstance(venv, VecTransposeImage)
         raw = venv.venv if isinstance(venv, VecTransposeImage) else venv
-        self.obs_spec, self.action_spec = to_spec(raw.observation_space), to_spec(raw.action_space)
-        self.recorder, self._seed = Recorder(self.obs_spec, self.action_spec), seed
-        self.record = record_of_vec_env(venv)
-        if seed is not None:
-            self.recorder.record_moment(Moment(self._raw(first_obs, 0), False, seed))
+        spaces = to_spec(raw.observation_space), to_spec(raw.action_space)
+        self.info = PolicyInfo(*spaces, record=record_of_vec_env(venv))
+        self.recorder, self._seed, self.has_seeds = Recorder(*spaces), seed, seed is not None
+        self._obs = None if first_obs is None else self._first_raw(first_obs)
+
+    def seed_of(self, step: Transition) -> int:
+        assert self._seed is not None
+        return self._seed
 
     def reset(self) -> Any:
         self.recorder.interrupt()
@@ -76,21 +78,26 @@ class Recording(VecEnvWrapper):
 
     def step_wait(self) -> Any:
         obs, rewards, dones, infos = self.venv.step_wait()
-        is_batch = self._seed is None
-        if dones[0] and not is_batch:  # a reset may have overwritten its last observation
-            self.recorder.interrupt()
-        else:
-            rows = slice(1) if is_batch else 0
-            step = self._actions[rows], float(rewards[0]), bool(dones[0])
-            self.recorder.record_moment(Moment(self._raw(obs, rows), is_batch, None, *step))
+        if self.recorder.phase != "done":
+            before, self._obs = self._obs, self._first_raw(obs)
+            action, ended = as_tensor(self._actions[:1], CPU), as_tensor(dones[:1], CPU)
+            reward, never = as_tensor(rewards[:1], CPU).double(), torch.zeros_like(ended)
+            before = self._obs if before is None else before
+            step = Transition(before, action, reward, self._obs, never, ended, ~never)
+            if dones[0] and self.has_seeds:  # a reset may have overwritten its last observation
+                self.recorder.record_reset(step, self)
+                self.recorder.interrupt()
+            else:
+                self.recorder.record_if_finite(step, self)
         return obs, rewards, dones, infos
 
-    def _raw(self, obs: Any, rows: int | slice) -> Any:
+    def _first_raw(self, obs: object) -> object:
+        """Copies the first environment's observation, with images as the environment gave them."""
         entries = []
-        for path, leaf in self.obs_spec.leaves():
-            entry = as_tensor(pick(obs, path), torch.device("cpu"))
-            entries.append((entry if entry.shape[1:] == leaf.shape else entry.movedim(1, -1))[rows])
-        return assemble(self.obs_spec, iter(entries))
+        for path, leaf in self.info.obs_spec.leaves():
+            entry = as_tensor(pick(obs, path), CPU)[:1].clone()
+            entries.append(entry if entry.shape[1:] == leaf.shape else entry.movedim(1, -1))
+        return assemble(self.info.obs_spec, iter(entries))
 
 
 class StepCollector:
@@ -145,18 +152,18 @@ def refresh_probe(
     """
     try:
         if recording is not None and (trace := recording.recorder.trace()) is not None:
-            record, specs = recording.record, (recording.obs_spec, recording.action_spec)
+            info = recording.info
         elif text := getattr(model, PROBE, None):
-            record, loaded_specs, probe = recorded_in(archive.from_text(text), needs_probe=True)
-            assert loaded_specs is not None and probe is not None
-            specs, trace = loaded_specs, probe.trace
+            info = PolicyInfo().completed_by(archive.from_text(text), needs_probe=True)
+            assert info.probe is not None
+            trace = info.probe.trace
         else:
             return
-        actor = Actor(live := LivePolicy(model), live, *specs)
+        policy = as_policy(model, info=info)
         recent = statistics.fmean(
             [episode["r"] for episode in model.ep_info_buffer or ()] or [math.nan]
         )
-        sections = environment_section(record, *specs) | probe_sections(trace, actor, recent, True)
+        sections = info.environment_section() | probe_sections(trace, policy, recent, True)
         sections |= step_model_section((steps or StepCollector(model)).model)
         setattr(model, PROBE, archive.to_text({**sections, "steps": int(model.num_timesteps)}))
     except Exception as error:  # nothing here may keep a model from being saved

@@ -406,7 +406,7 @@ class _OffPolicy(_Normalized, OffPolicyAlgorithm):
 
     def _after_env_reset(self) -> None:
         super()._after_env_reset()
-        if self.obs_norm is not None:
+        if self.obs_norm is not None and self._last_obs is not None:
             self.obs_norm.update(self._last_obs)
 
     def _store_transition(

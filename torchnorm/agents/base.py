@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from torchnorm import files
+from torchnorm._compat import rebuild_agent
 from torchnorm._compat.torch_internals import (
     COMPILED_INNER,
     after_state_dict,
@@ -22,11 +23,11 @@ from torchnorm._compat.torch_internals import (
     uncompiled_key,
 )
 from torchnorm.agents.networks import OwnNetworks
-from torchnorm.agents.policy import Policy
-from torchnorm.checking.step_model import StepModel, step_model_in
-from torchnorm.envs.names import Names, checked_names
+from torchnorm.agents.policy import ActorCritic
 from torchnorm.envs.record import Record
+from torchnorm.features import Names, checked_names
 from torchnorm.files import archive
+from torchnorm.info.step_model import StepModel, step_model_in
 from torchnorm.kernels.torch_internals import is_readable
 from torchnorm.normalizers.base import Normalizer
 from torchnorm.normalizers.state import check_state
@@ -42,7 +43,7 @@ _METADATA_KEY = "torchnorm_agent"
 _PARALLEL = "module."  # what DistributedDataParallel and DataParallel put before each key
 
 
-class Agent(Policy):
+class Agent(ActorCritic):
     """What all agents share. `agent(obs)` gives the deterministic action for raw observations.
 
     Every agent takes these arguments, with defaults of its own:
@@ -302,8 +303,8 @@ def _custom_complaint(description: Description) -> str:
     )
 
 
-def rebuild_agent(description: Description, state: Mapping[str, Tensor]) -> Agent:
-    """What `torch.save(agent)` has `torch.load` call."""
+def build_agent(description: Description, state: Mapping[str, Tensor]) -> Agent:
+    """Builds the described agent, with this state."""
     if description["version"] != DESCRIPTION_VERSION:
         raise ValueError(f"The agent has format version {description['version']!r}. Upgrade.")
     if description["custom"]:
@@ -359,7 +360,7 @@ def agent_in(content: Any) -> Agent:
             "it is a state_dict that does not describe its network. Build the module and pass it "
             "as into=, or with --policy; `torchnorm inspect` shows what is inside."
         )
-    agent = rebuild_agent(description, state)
+    agent = build_agent(description, state)
     agent.set_step_model(_step_model_of(content))
     return agent
 
@@ -421,8 +422,3 @@ def _add_prefix(
 
 def _reduce_wrapper(agent: Agent, protocol: int) -> object:
     return agent.__reduce_ex__(protocol) if agent.is_stock() else (uncompiled, (agent,))
-
-
-# `torch.load` knows a safe function by its name, so this one keeps the name that files have.
-rebuild_agent.__module__ = "torchnorm.agents._base"
-torch.serialization.add_safe_globals([rebuild_agent])

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torchnorm.agents.actions import LOG_ROOT_TWO_PI, BoxActions
 from torchnorm.agents.base import Agent
 from torchnorm.agents.networks import OwnNetworks, call, mlp, require_output
-from torchnorm.agents.policy import Policy
+from torchnorm.agents.policy import ActorCritic
 from torchnorm.fusing.chain import Chain
 from torchnorm.fusing.layers import through_child
 from torchnorm.kernels.program import Op
@@ -94,7 +94,7 @@ class SquashedGaussianAgent(OffPolicyAgent):
 
     forward.__wrapped__ = _scripted_forward  # type: ignore[attr-defined]
 
-    def __prepare_scriptable__(self) -> Policy:
+    def __prepare_scriptable__(self) -> ActorCritic:
         limit = self._options["clip_mean"]
         self._script_limit = math.inf if limit is None else limit
         return super().__prepare_scriptable__()

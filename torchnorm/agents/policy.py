@@ -35,7 +35,7 @@ from torchnorm.fusing.chain import CannotFuse, Chain
 from torchnorm.fusing.layers import through, through_child
 from torchnorm.fusing.runners import LiveKernel
 from torchnorm.normalizers.base import in_eval_mode
-from torchnorm.normalizers.inputs import as_tensor, is_compiling, to_tensor
+from torchnorm.normalizers.inputs import Observation, as_tensor, is_compiling, to_tensor
 from torchnorm.normalizers.obs import ObsNorm
 from torchnorm.normalizers.reward import RewardNorm
 from torchnorm.spaces import Spec, map_entries, pick, to_spec
@@ -81,7 +81,7 @@ def _checked_options(arguments: Mapping[str, object]) -> dict[str, Any]:
     return {k: v for k, v in checked.items() if v is not None or k not in _OPTIONAL}
 
 
-class Policy(nn.Module):
+class ActorCritic(nn.Module):
     """The part of an agent that acts. `Agent` adds saving and loading."""
 
     actor: nn.Module
@@ -211,7 +211,7 @@ class Policy(nn.Module):
         """Internal. The constructor's arguments, except spaces, gamma and the user's networks."""
         return self._options
 
-    def normalized(self, obs: Any, entries: Entries | None = None) -> Any:
+    def normalized(self, obs: Observation, entries: Entries | None = None) -> Any:
         """Internal. `obs` normalized: all of it, or only these entries."""
         norm: Any = self._modules.get("obs_norm")
         if entries is not None and len(entries) == 1 and isinstance(obs, _ARRAYS):
@@ -227,14 +227,14 @@ class Policy(nn.Module):
             for key, is_normalized in entries.items()
         }
 
-    def clipped(self, obs: Any, entries: Entries | None = None) -> Any:
+    def clipped(self, obs: Observation, entries: Entries | None = None) -> Any:
         """Internal. Raw `obs`, or these entries of it, within `clip_observations`."""
         if (limit := self._largest_raw) is None:
             return obs
         spec, device = _chosen_entries(self._obs_spec, entries), self._device()
         return map_entries(lambda entry: as_tensor(entry, device).clamp(-limit, limit), obs, spec)
 
-    def network_inputs(self, obs: Any) -> tuple[Any, Any]:
+    def network_inputs(self, obs: Observation) -> tuple[Any, Any]:
         """Internal. What the actor and the critic take, from a raw batch of tensors."""
         both = self.normalized(obs)
         if self._has_own_networks:
@@ -256,16 +256,16 @@ class Policy(nn.Module):
         output: Tensor = network(batch)
         return output.reshape(*leading, output.shape[-1])
 
-    def actor_output(self, obs: Any) -> Tensor:
+    def actor_output(self, obs: Observation) -> Tensor:
         """Internal. From raw observations, of which it needs only the actor's keys."""
         return self._run("actor", self.normalized(obs, self._actor_entries))
 
-    def quick_actor_output(self, obs: Any) -> Tensor:
+    def quick_actor_output(self, obs: Observation) -> Tensor:
         """Internal. `actor_output` in eval mode and without gradients: by the kernel, if it can."""
         output = self.output_by_kernel("actor", obs)
         return self.actor_output(obs) if output is None else output
 
-    def output_by_kernel(self, role: str, obs: Any) -> Tensor | None:
+    def output_by_kernel(self, role: str, obs: Observation) -> Tensor | None:
         """Internal. The actor's or the critic's output for raw `obs`; None without a kernel."""
         output = None if is_compiling() else self._output_kernels[role].run(obs)
         return None if output is None else to_tensor(output)
@@ -274,7 +274,7 @@ class Policy(nn.Module):
         """Internal. Whether `quick_actor_output` would take the kernel now."""
         return self._output_kernels["actor"].read_module() is not None
 
-    def quick_action(self, obs: Any) -> Tensor:
+    def quick_action(self, obs: Observation) -> Tensor:
         """Internal. The same for `forward`."""
         action = None if is_compiling() else self._action_kernel.run(obs)
         return call(self, obs) if action is None else to_tensor(action)
@@ -317,7 +317,7 @@ class Policy(nn.Module):
             chain = chain.limited(self._largest_raw)
         return through_child(self, role, through_child(self, "obs_norm", chain))
 
-    def __prepare_scriptable__(self) -> "Policy":
+    def __prepare_scriptable__(self) -> "ActorCritic":
         spec = self._obs_spec
         is_prepared = self._layout is not None or self._largest_raw is not None
         if spec.kind != "Box" or len(spec.shape) != 1 or is_prepared:
@@ -337,7 +337,7 @@ class Policy(nn.Module):
     def _sample_action(self, obs: Any) -> Tensor:
         raise NotImplementedError
 
-    def act(self, obs: Any, deterministic: bool = True) -> Any:
+    def act(self, obs: Observation, deterministic: bool = True) -> Any:
         """The action to pass to `env.step`, as NumPy in the action space's dtype. Nothing learns.
 
         Your own networks run in eval mode for this call.

@@ -26,7 +26,6 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "export": policies.export,
     "remap": remapping.remap,
     "import": importing.import_file,
-    "import-sb3": importing.import_sb3,
 }
 
 

@@ -1,5 +1,6 @@
 """The command that checks a robot's log."""
 
+import dataclasses
 import re
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -8,13 +9,14 @@ import numpy as np
 import tyro
 
 from torchnorm import files
-from torchnorm.checking.columns import Columns
-from torchnorm.checking.diagnosis import Expected, diagnose_log, expected_by
-from torchnorm.checking.findings import listing
-from torchnorm.checking.step_model import vector_entries
 from torchnorm.cli import plots
 from torchnorm.cli.terminal import File, exit_for, print_report, say
+from torchnorm.diagnosis.checks import diagnose_log, reference_of
 from torchnorm.files.tables import Table, read_log
+from torchnorm.info.policy_info import PolicyInfo
+from torchnorm.info.step_model import vector_entries
+from torchnorm.policy.base import norms_that_fit
+from torchnorm.report import listing
 from torchnorm.spaces import assemble, flat_name
 
 _TIME = r"|t|time.*|.*stamp.*|step|index|frame|date.*"
@@ -48,19 +50,17 @@ def diagnose(
         strict: Exit with 4 if nothing was found, but something could not be checked.
         json: Print the findings as JSON, with the repair as indices and factors.
     """
-    expected = expected_by(file, None, None)
-    expected = expected._replace(
-        spec=(spec := vector_entries(expected.spec)),
-        norms={path: expected.norms[path] for path, _ in spec.leaves() if path in expected.norms},
-    )
+    info, norms = reference_of(file)
+    info = dataclasses.replace(info, obs_spec=vector_entries(info.obs_spec))
+    norms = norms_that_fit(norms, info.obs_spec)
     with files.blaming(log), files.open_for_reading(log) as opened:
         content = read_log(opened)
         recorded = (
-            _from_table(content, expected)
+            _from_table(content, info)
             if isinstance(content, Table)
-            else _from_arrays(content, expected)
+            else _from_arrays(content, info)
         )
-        report = diagnose_log(expected, *recorded)
+        report = diagnose_log(info, norms, *recorded)
     print_report(report, json)
     if plot is not None and report.fits:
         plots.draw_fits(report.fits, plot)
@@ -69,15 +69,15 @@ def diagnose(
     exit_for(report, strict)
 
 
-def _from_arrays(arrays: dict[str, np.ndarray], expected: Expected) -> Recorded:
+def _from_arrays(arrays: dict[str, np.ndarray], info: PolicyInfo) -> Recorded:
     def first(*names: str) -> np.ndarray | None:
         return next((arrays[name] for name in names if name in arrays), None)
 
-    keys = [flat_name(path) for path, _ in expected.spec.leaves()]
+    keys = [flat_name(path) for path, _ in info.obs_spec.leaves()]
     if (joined := first("observations", "observation", "obs")) is not None:
-        observations = _split(joined, expected)
+        observations = _split(joined, info)
     elif all(key in arrays for key in keys):
-        observations = assemble(expected.spec, (arrays[key] for key in keys))
+        observations = assemble(info.obs_spec, (arrays[key] for key in keys))
     else:
         raise ValueError(f"it has no array named observations. It has {', '.join(arrays)[:200]}.")
     flags = [array for name, array in arrays.items() if re.fullmatch(_ENDED, name)]
@@ -85,16 +85,16 @@ def _from_arrays(arrays: dict[str, np.ndarray], expected: Expected) -> Recorded:
     return Recorded(observations, actions, np.any(flags, axis=0) if flags else None)
 
 
-def _split(joined: np.ndarray, expected: Expected) -> Any:
-    ends = np.cumsum([leaf.size for _, leaf in expected.spec.leaves()])
-    return assemble(expected.spec, iter(np.split(joined, ends[:-1], axis=-1)))
+def _split(joined: np.ndarray, info: PolicyInfo) -> Any:
+    ends = np.cumsum([leaf.size for _, leaf in info.obs_spec.leaves()])
+    return assemble(info.obs_spec, iter(np.split(joined, ends[:-1], axis=-1)))
 
 
-def _from_table(table: Table, expected: Expected) -> Recorded:
-    names = Columns(expected.spec, expected.names).given_names
-    actions = expected.model.action_size if expected.model else 0
+def _from_table(table: Table, info: PolicyInfo) -> Recorded:
+    names = [feature.name for feature in info.features.columns]
+    actions = info.step_model.action_size if info.step_model else 0
     header = table.header or _assumed_header(table, len(names), actions)
-    given = (expected.names or {}).get("actions", [])
+    given = info.features.actions
     spelling = {name.casefold(): name for name in (*names, *given)}
     header = [
         name if name in (*names, *given) else spelling.get(name.casefold(), name) for name in header
@@ -135,7 +135,7 @@ def _from_table(table: Table, expected: Expected) -> Recorded:
     values = table.values
     has_ended = np.asarray((values[:, ended] > 0).any(1)) if ended else None
     return Recorded(
-        _split(values[:, features], expected), values[:, motors] if motors else None, has_ended
+        _split(values[:, features], info), values[:, motors] if motors else None, has_ended
     )
 
 

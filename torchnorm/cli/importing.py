@@ -1,17 +1,13 @@
 """The commands that import another library's agent or statistics."""
 
 import inspect
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
-from torch import nn
-
 import torchnorm
-from torchnorm import files, importers
 from torchnorm.cli.terminal import File, require_free, say
-from torchnorm.files.kinds import Kind, kind_of
-from torchnorm.importers.survey import any_statistics, robot_importer_for
+from torchnorm.importers.survey import any_statistics
+from torchnorm.saving.readers import open_file
 
 
 def import_file(
@@ -40,10 +36,7 @@ def import_file(
         channels: For an SB3 zip: where the environment's images have them.
         overwrite: Replace an existing file at --out.
     """
-    with files.blaming(file), files.open_for_reading(file) as opened:
-        is_model = kind_of(opened) is Kind.SB3_MODEL
-    importer: Callable[..., nn.Module] | None
-    importer = importers.agent_from_sb3 if is_model else robot_importer_for(file)
+    importer = open_file(file).importer(only_statistics=prefix is not None)
     flags: dict[str, Any] = {
         "stats": stats,
         "channels": channels,
@@ -52,8 +45,6 @@ def import_file(
     }
     flags |= {"activation": activation, "group_sizes": group_sizes}
     given = {name: value for name, value in flags.items() if value is not None}
-    if importer is None or (prefix is not None and not is_model):
-        importer = any_statistics
     if surplus := given.keys() - inspect.signature(importer).parameters.keys():
         raise ValueError(f"--{min(surplus).replace('_', '-')} is not for a file of this kind.")
     require_free(out, overwrite)
@@ -61,24 +52,3 @@ def import_file(
     if importer is not any_statistics:
         return say(f"Wrote {out}. Try it with: torchnorm eval {out} --env-id ID")
     say(f"Wrote {out}. It holds only statistics. Load it with into= this module: {imported}")
-
-
-def import_sb3(
-    model: File,
-    /,
-    out: Path,
-    stats: Path | None = None,
-    overwrite: bool = False,
-    *,
-    channels: Literal["first", "last"] | None = None,
-) -> None:
-    """Turn an SB3 model and its VecNormalize statistics into one file.
-
-    Args:
-        model: The .zip of a PPO, A2C, SAC, TQC, TD3 or DDPG model.
-        out: The file to write.
-        stats: The file from VecNormalize.save.
-        overwrite: Replace an existing file at --out.
-        channels: Where the environment's images have them. By default as in --stats, or else last.
-    """
-    import_file(model, out=out, stats=stats, channels=channels, overwrite=overwrite)

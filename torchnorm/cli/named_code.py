@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from torchnorm.checking.actors import Act
 from torchnorm.envs import making
 from torchnorm.envs.making import MakeEnv
 from torchnorm.envs.record import Record
+from torchnorm.policy.kinds import Act
 
 
 def imported(flag: str, name: str) -> Any:

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from torchnorm import files
-from torchnorm.checking.findings import FeatureFit
 from torchnorm.cli.terminal import printable
+from torchnorm.report import FeatureFit
 
 MOST_PANELS, MOST_LABELS = 12, 72
 

@@ -10,26 +10,28 @@ import tyro
 from torch import nn
 
 import torchnorm
-from torchnorm.checking.actors import Act, Actor
-from torchnorm.checking.diagnosis import GUESSES, diagnose_log, expected_by_actor
-from torchnorm.checking.evaluation import evaluate_watched
-from torchnorm.checking.playing import Moment
-from torchnorm.checking.saved import Saved, read_saved
-from torchnorm.checking.verification import (
+from torchnorm.cli.named_code import named_env, named_policy
+from torchnorm.cli.terminal import File, exit_for, print_report, say
+from torchnorm.diagnosis.checks import GUESSES, diagnose_log
+from torchnorm.envs import making
+from torchnorm.envs.making import MakeEnv, new_or_same_env, opened
+from torchnorm.envs.simulators import is_batched
+from torchnorm.envs.source import Transition
+from torchnorm.evaluation import evaluate_watched
+from torchnorm.policy.base import Policy
+from torchnorm.policy.kinds import Act
+from torchnorm.report import Subject
+from torchnorm.saving.readers import open_file
+from torchnorm.saving.saved_file import SavedFile
+from torchnorm.spaces import Spec, map_entries, to_spec
+from torchnorm.verification.checks import (
     MAX_VALUES,
     MOST_ENVS,
-    actor_of,
-    is_replayed,
+    policy_of,
     verify_environment,
     verify_policy,
     verify_saved,
 )
-from torchnorm.cli.named_code import named_env, named_policy
-from torchnorm.cli.terminal import File, exit_for, print_report, say
-from torchnorm.envs import making
-from torchnorm.envs.making import MakeEnv, new_or_same_env, opened
-from torchnorm.envs.simulators import is_batched
-from torchnorm.spaces import Spec, assemble, to_spec
 
 MOST_OBSERVATIONS = 4096
 
@@ -41,9 +43,11 @@ class _EvenSample(list[Any]):
         self._spec = spec
         self._capacity, self._seen, self._keep_every = capacity, 0, 1
 
-    def offer(self, moment: Moment) -> None:
+    def offer(self, step: Transition) -> None:
         if self._seen % self._keep_every == 0:
-            self.append(assemble(self._spec, iter(moment.entries(self._spec, MOST_ENVS))))
+            self.append(
+                map_entries(lambda x: x[:MOST_ENVS].to("cpu", copy=True), step.obs, self._spec)
+            )
             if len(self) == self._capacity:
                 self[:], self._keep_every = self[::2], 2 * self._keep_every
         self._seen += 1
@@ -76,15 +80,16 @@ def evaluate(
         sample: Sample the actions, as training does.
     """
     into, part = named_policy(policy)
-    saved = read_saved(file, into)
-    named = named_env(env_id, env_fn, env_kwargs, saved.record)
-    make = named or making.factory_for(saved.record)
-    with opened(named, saved.record) as env:
-        actor = actor_of(saved, env, part)
+    saved = open_file(file, into)
+    module, info = saved.module, saved.info
+    named = named_env(env_id, env_fn, env_kwargs, info.record)
+    make = named or making.factory_for(info.record)
+    with opened(named, info.record) as env:
+        acting = policy_of(saved, env, part)
         rows = MOST_ENVS if is_batched(env) else 1
-        capacity = min(MOST_OBSERVATIONS, MAX_VALUES // (rows * actor.obs_spec.total_size))
-        seen = _EvenSample(actor.obs_spec, max(64, capacity))
-        result = evaluate_watched(saved.module, env, episodes, seed, not sample, part, seen.offer)
+        capacity = min(MOST_OBSERVATIONS, MAX_VALUES // (rows * acting.info.obs_spec.total_size))
+        seen = _EvenSample(acting.info.obs_spec, max(64, capacity))
+        result = evaluate_watched(module, env, episodes, seed, not sample, part, seen.offer)
         if json:
             *returns, mean = (
                 None if math.isnan(r) else r for r in (*result.returns, result.mean_return)
@@ -94,35 +99,35 @@ def evaluate(
             print(f"returns: {', '.join(f'{total:.1f}' for total in result.returns)}")
             print(f"mean return: {result.mean_return:.1f}")
         sys.stdout.flush()
-        if saved.probe is not None and (recorded := saved.probe.recent_return) is not None:
+        if info.probe is not None and (recorded := info.probe.recent_return) is not None:
             how = (
                 "in training, with sampled actions"
-                if saved.probe.return_is_from_training
+                if info.probe.return_is_from_training
                 else "when it was saved"
             )
             say(f"recorded return: {recorded:.1f} {how}; now {result.mean_return:.1f}")
-        is_settled = _say_what_the_probe_finds(saved, actor, env, make)
-    for finding in diagnose_log(expected_by_actor(actor, saved), seen, None, None).findings:
+        is_settled = _say_what_the_probe_finds(saved, acting, env, make)
+    for finding in diagnose_log(acting.info, acting.entry_norms(), seen, None, None).findings:
         if not (is_settled and finding.cause in GUESSES):
             say(f"diagnosis: {finding.message}")
 
 
-def _say_what_the_probe_finds(saved: Saved, actor: Actor, env: Any, make: MakeEnv) -> bool:
+def _say_what_the_probe_finds(saved: SavedFile, policy: Policy, env: Any, make: MakeEnv) -> bool:
     """Returns whether the environment could be compared step by step."""
-    if saved.probe is None:
+    if (probe := saved.info.probe) is None:
         return False
     try:
-        report = verify_policy(saved, actor)
+        report = verify_policy(saved, policy)
         # A batch is costly to make, and is not replayed. A single one may remember its episodes.
-        can_replay = saved.probe.trace.can_be_replayed and not is_batched(env)
+        can_replay = probe.trace.can_be_replayed and not is_batched(env)
         with new_or_same_env(make if can_replay else None, env) as fresh:
-            answer = verify_environment(saved, actor, fresh, make)
+            answer = verify_environment(saved, policy, fresh, make)
     except Exception as error:  # the evaluation stands, and so does its exit status
         say(f"verify: not checked: {error}")
         return False
     for line in (report + answer).lines():
         say(f"verify: {line}")
-    return is_replayed(answer)
+    return not answer.has_skipped(Subject.REPLAY)
 
 
 def verify(
@@ -150,8 +155,8 @@ def verify(
         json: Print {"ok": ..., "findings": [...], "passed": [...], "unchecked": [...]}.
     """
     into, part = named_policy(policy)
-    saved = read_saved(file, into, to_verify=True)
-    report = verify_saved(saved, named_env(env_id, env_fn, env_kwargs, saved.record), part)
+    saved = open_file(file, into, needs_probe=True)
+    report = verify_saved(saved, named_env(env_id, env_fn, env_kwargs, saved.info.record), part)
     print_report(report, json)
     exit_for(report, strict)
 
@@ -179,23 +184,24 @@ def export(
         opset: The version of ONNX's operators.
     """
     into, part = named_policy(policy)
-    saved = read_saved(file, into)
-    obs_spec = saved.specs[0] if saved.specs else _normalized_shape(saved.module)
+    saved = open_file(file, into)
+    module, info = saved.module, saved.info
+    obs_spec = info.obs_spec if info.has_spaces else _normalized_shape(module)
     observations = None
-    if saved.probe is not None:
-        if findings := verify_policy(saved, actor_of(saved, None, part)).findings:
+    if info.probe is not None:
+        if findings := verify_policy(saved, policy_of(saved, None, part)).findings:
             raise ValueError(f"{findings[0].message} Nothing was exported.")
-        observations = saved.probe.trace.batch(obs_spec)
+        observations = info.probe.trace.batch(obs_spec)
     torchnorm.export(
-        _acting_module(saved.module, part),
+        _acting_module(module, part),
         out,
         obs_spec,
         observations=observations,
         batch_size=batch_size,
         flat_inputs=flat_inputs,
         opset=opset,
-        names=saved.names,
-        step_model=saved.step_model,
+        names=info.names,
+        step_model=info.step_model,
     )
     say(f"Wrote {out}, after checking it against the agent.")
 

@@ -6,7 +6,8 @@ import torchnorm
 from torchnorm.cli.named_code import named_env
 from torchnorm.cli.terminal import File, require_free, say
 from torchnorm.envs.making import opened
-from torchnorm.envs.names import name_pairs, names_of
+from torchnorm.envs.names import names_of
+from torchnorm.features import name_pairs
 from torchnorm.spaces import entry_text
 
 

@@ -10,7 +10,7 @@ from typing import Annotated
 import tyro
 
 from torchnorm import files
-from torchnorm.checking.findings import Report
+from torchnorm.report import Report
 
 FOUND_A_FAULT, LEFT_UNCHECKED = 3, 4  # exit statuses; 1 is an error, and 2 a wrong command line
 File = Annotated[Path, tyro.conf.arg(metavar="FILE")]
@@ -28,7 +28,9 @@ def say(message: str) -> None:
 
 def print_report(report: Report, as_json: bool) -> None:
     if as_json:
-        print(json.dumps({"ok": report.ok, **dataclasses.asdict(report)}, default=repr))
+        fields = {name: v for name, v in dataclasses.asdict(report).items() if name != "checks"}
+        sentences = {"passed": report.passed, "unchecked": report.unchecked}
+        print(json.dumps({"ok": report.ok, **fields, **sentences}, default=repr))
     else:
         print(*map(printable, report.lines()), sep="\n")
 

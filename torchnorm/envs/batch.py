@@ -83,7 +83,8 @@ class BatchSource:
     Without `training`, observations pass as they are, and only a reward that is not finite is bad.
     """
 
-    outcome: Outcome[Tensor]  # of the last step
+    has_seeds = False
+    _outcome: Outcome[Tensor] | None = None  # of the last step
 
     def __init__(
         self,
@@ -207,24 +208,35 @@ class BatchSource:
     def step(
         self, action: Tensor, record: Listener | None = None, is_sound: Tensor | None = None
     ) -> Transition:
-        """Where `is_sound` is false, the step counts as bad."""
+        """Steps all environments. Where `is_sound` is false, the step counts as bad."""
         if not self._has_begun:
             self._reset()
         self._steps += 1
         if self._training.whole_history:
             self._actions.append(action.clone())
         with torch.no_grad():  # some simulators have a network inside
-            played = self._play(action)
+            # One environment cannot be stopped, so it plays its episode out, uncounted.
+            played = self._play(action if is_sound is None else action.nan_to_num(0, 0, 0))
             if self._graph is not None and record is not None:
-                step, outcome = self._graph(played, action, record)
-                self.outcome = Outcome(*outcome.clone())  # the next replay overwrites it
+                step, stacked = self._graph(played, action, record)
+                outcome = Outcome(*stacked.clone())  # the next replay overwrites it
             else:
                 step, columns = self._digest(played, action, is_sound)
-                self.outcome = Outcome(*columns)
+                outcome = Outcome(*columns)
                 if record is not None:
                     record(step)
-        self._log.add(self.outcome)
+        self._log.add(outcome)
+        self._outcome = outcome
         return step
+
+    def starts(self) -> Tensor | None:
+        if (outcome := self._outcome) is None:
+            return torch.ones(self.num_envs, dtype=torch.bool)
+        starting = ~outcome.played if self.autoreset is Autoreset.NEXT_STEP else outcome.ended
+        return starting if starting.any() else None
+
+    def seed_of(self, step: Transition) -> int:
+        raise TypeError("A batch's episodes have no seeds of their own.")
 
     def _play(self, action: Tensor) -> _Played:
         """All that a step needs of the simulator and of the host."""

@@ -37,15 +37,18 @@ def env_factory(
     )
 
 
-def factory_for(record: Record | None) -> MakeEnv:
-    """Rebuilds a file's environment. Only registered ids count: `module:Env-v0` would import."""
+def factory_for(record: Record | None, argument: str = "env_fn") -> MakeEnv:
+    """Rebuilds a file's environment. Only registered ids count: `module:Env-v0` would import.
+
+    A refusal advises the caller's `argument`.
+    """
     import gymnasium as gym
 
-    advice = "Name it with env_fn= or --env-fn."
+    advice = f"Name it with {argument}= or --env-fn."
     if record is None:
         raise ValueError(
             "The file does not say which environment it is for. Name it by its id (--env-id), "
-            "or with env_fn= or --env-fn."
+            f"or with {argument}= or --env-fn."
         )
     env_id = record["id"]
     if env_id is None or OPAQUE in repr(record["kwargs"]):
@@ -76,11 +79,11 @@ def opened(env: Any, record: Record | None = None) -> Iterator[Any]:
     if env is not None and not is_env_maker(env):
         yield _playable(env)
         return
-    made = make_registered(env) if isinstance(env, str) else (env or factory_for(record))()
+    made = make_registered(env) if isinstance(env, str) else (env or factory_for(record, "env"))()
     with contextlib.closing(made) if hasattr(made, "close") else contextlib.nullcontext():
         made = _playable(made)
         if env is None and (complaint := difference(record, record_of(made))):
-            raise ValueError(f"{complaint} Give the original with env_fn= or --env-fn.")
+            raise ValueError(f"{complaint} Give the original with env= or --env-fn.")
         yield made
 
 

@@ -1,8 +1,4 @@
-"""The names of features and actions: reading them from a simulator, and checking them.
-
-`term/part` says that features form a term. Equal parts under several terms, and among the actions,
-are one joint.
-"""
+"""Reads the names of features and actions from a simulator."""
 
 import collections
 import inspect
@@ -10,13 +6,9 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from torch import Tensor
-
 from torchnorm.envs.stack import core_of
-from torchnorm.spaces import Path, Spec, entry_text
-
-Names = dict[str, Any]  # "observations": a list, or lists by key; "actions": a list
-LONGEST_NAME = 200
+from torchnorm.features import Names, checked_names
+from torchnorm.spaces import Spec
 
 
 def names_of(env: Any) -> Names | None:
@@ -90,98 +82,9 @@ def _parts(joints: Sequence[str] | None, size: int) -> list[str]:
     return list(map(str, joints if joints is not None and len(joints) == size else range(size)))
 
 
-def checked_names(names: object, obs_spec: Spec | None, action_spec: Spec | None) -> Names | None:
-    """`names` as plain data, without entries that the spaces lack. A space of None fits any."""
-    if names is None:
-        return None
-    if not isinstance(names, Mapping) or not names or set(names) - {"observations", "actions"}:
-        raise ValueError(
-            'names must be a dict with "observations", "actions" or both, as in '
-            '{"observations": ["angle", "speed"], "actions": ["torque"]}.'
-        )
-    specs = {"observations": obs_spec, "actions": action_spec}
-    return {
-        role: _checked(given, specs[role], f"names[{role!r}]")
-        for role, given in names.items()
-        if given is not None
-    }
-
-
-def _checked(given: Any, spec: Spec | None, place: str) -> Any:
-    if isinstance(given, Mapping):
-        entries: dict[Any, Spec | None] = dict(spec.entries) if spec else dict.fromkeys(given)
-        if given and not given.keys() & entries.keys():
-            raise ValueError(f"{place} has the keys {list(given)}, which do not fit {spec}.")
-        return {
-            key: _checked(item, entries[key], f"{place}[{key!r}]")
-            for key, item in given.items()
-            if key in entries
-        }
-    if spec is not None and spec.is_nested:
-        if len(spec.entries) > 1:
-            raise ValueError(f"{place} must be a dict with a list for each entry of {spec}.")
-        return _checked({spec.entries[0][0]: given}, spec, place)
-    texts = list(given) if hasattr(given, "__iter__") and not isinstance(given, str | set) else [0]
-    if not all(isinstance(text, str) and 0 < len(text) <= LONGEST_NAME for text in texts):
-        raise ValueError(f"{place} must be a list of texts, of 1 to {LONGEST_NAME} characters.")
-    if spec is not None and len(texts) != spec.size:
-        raise ValueError(f"{place} has {len(texts)} names for {spec.size} values.")
-    if repeated := [text for text, uses in collections.Counter(texts).items() if uses > 1]:
-        raise ValueError(f"{place} has {repeated[0]!r} more than once.")
-    return list(map(str, texts))
-
-
 def names_in(env: Any, obs_spec: Spec, action_spec: Spec) -> Names | None:
     """The environment's own, unless a wrapper has changed the spaces that they are for."""
     try:
         return checked_names(names_of(env), obs_spec, action_spec)
     except ValueError:
         return None
-
-
-def feature_names(names: Names | None, path: Path) -> list[str] | None:
-    found = (names or {}).get("observations")
-    for key in path:
-        found = found.get(key) if isinstance(found, dict) else None
-    return found if isinstance(found, list) else None
-
-
-def feature_text(index: int, names: Sequence[str] | None) -> str:
-    """How a message gives a feature."""
-    return f"{index} ({names[index]})" if names else str(index)
-
-
-def features_text(path: Path, flags: Tensor, names: Sequence[str] | None) -> str:
-    """How a warning gives the features of an entry whose flag is true."""
-    first, *others = flags.flatten().nonzero().flatten().tolist()
-    more = f" and {len(others)} more" if others else ""
-    return f"feature {feature_text(first, names)}{more} of {entry_text(path)}"
-
-
-def name_pairs(
-    old: Names | None, new: Names | None, obs_spec: Spec
-) -> dict[Path | None, tuple[list[str], list[str]]]:
-    """The lists that both have, by an entry's path, and by None for the actions."""
-    pairs: dict[Path | None, Any] = {
-        path: (feature_names(old, path), feature_names(new, path)) for path, _ in obs_spec.leaves()
-    }
-    pairs[None] = (old or {}).get("actions"), (new or {}).get("actions")
-    return {path: pair for path, pair in pairs.items() if all(pair)}
-
-
-def moved_names(old: Sequence[str], new: Sequence[str]) -> dict[int, int]:
-    """The new place of each name that has another one, with its old place."""
-    places = {name: i for i, name in enumerate(old)}
-    return {i: places[name] for i, name in enumerate(new) if places.get(name, i) != i}
-
-
-def other_order(old: Names | None, new: Names | None, obs_spec: Spec) -> str | None:
-    """A complaint, if the environment's names, `new`, have changed places."""
-    for path, (then, now) in name_pairs(old, new, obs_spec).items():
-        for place, source in moved_names(then, now).items():
-            what = "action" if path is None else entry_text(path)
-            return (
-                f"The environment has {now[place]!r} at place {place} of its {what}, and the agent "
-                f"has it at {source}. Restore the old order, or use torchnorm.remap."
-            )
-    return None

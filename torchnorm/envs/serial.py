@@ -144,6 +144,8 @@ def one_number(name: str, value: Any) -> float:
 
 
 class SerialSource:
+    has_seeds = True
+
     def __init__(
         self,
         envs: list[Any],
@@ -216,10 +218,9 @@ class SerialSource:
                 self._warned.warn("bad", source.BAD_VALUES)
                 self.skipped_steps += 1
 
-    def first_seed(self, episodes_ago: int) -> int:
-        """What the first environment's running episode, or an earlier one, was reset with."""
+    def seed_of(self, step: Transition) -> int:
         logged = self._envs[0]
-        return logged.seed_of(logged.next_episode - 1 - episodes_ago)
+        return logged.seed_of(logged.next_episode - 1 - int(step.ended[0]))
 
     def is_on_host(self) -> bool:
         return True

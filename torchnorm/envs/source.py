@@ -65,7 +65,33 @@ class CutEpisode(Episode):
 Listener = Callable[[Transition], None]
 
 
-class Source(Protocol):
+class Seeded(Protocol):
+    """What a probe's recorder needs of a source."""
+
+    has_seeds: bool  # whether each episode follows from a seed, which a batch's do not
+
+    def seed_of(self, step: Transition) -> int:
+        """Gives the seed of the first environment's episode in the step just taken."""
+
+
+class Playable(Seeded, Protocol):
+    """What `play` needs of a source."""
+
+    num_envs: int
+
+    def observation(self) -> Any:
+        """Gives a batch of tensors, or a list with one observation as its environment gave it."""
+
+    def starts(self) -> Tensor | None:
+        """Flags the environments whose next action is an episode's first. None means none."""
+
+    def step(self, action: Any, *, is_sound: Any) -> Transition:
+        """Where `is_sound` is false, the episode is cut off."""
+
+    def finished_episodes(self) -> list[Episode]: ...
+
+
+class Source(Seeded, Protocol):
     """Steps environments as one batch for a trainer.
 
     It hides how they reset, marks steps with bad values, and adds up each episode's return.

@@ -14,9 +14,6 @@ from torch.overrides import TorchFunctionMode
 
 from torchnorm import files, options
 from torchnorm._compat.torch_internals import uncompiled, validates_distributions
-from torchnorm.agents.base import Agent
-from torchnorm.checking.step_model import StepModel, step_model_of, vector_entries
-from torchnorm.envs.names import Names, checked_names
 from torchnorm.envs.stack import is_a
 from torchnorm.exporting import examples
 from torchnorm.exporting.baking import bake, drop_unused, normalizes
@@ -29,9 +26,12 @@ from torchnorm.exporting.description import (
 from torchnorm.exporting.onnx_format import to_onnx
 from torchnorm.exporting.signature import InputNames, Order, Signature
 from torchnorm.exporting.torch_formats import require_no_checkpoint, to_pt2, to_torchscript
+from torchnorm.features import Names, checked_names
+from torchnorm.info.step_model import StepModel, vector_entries
 from torchnorm.normalizers.base import frozen
 from torchnorm.normalizers.obs import ObsNorm
-from torchnorm.saving import module_of
+from torchnorm.policy.conversion import info_of
+from torchnorm.saving.loading import module_of
 from torchnorm.spaces import Spec, to_spec
 
 _WRITERS = {".onnx": to_onnx, ".pt2": to_pt2, ".pt": to_torchscript, ".jit": to_torchscript}
@@ -103,7 +103,7 @@ def export(
     metadata = json_metadata(metadata)
     module = uncompiled(module_of(module))
     signature = Signature(_input_spec(module, observation_space), input_names, batch_size)
-    names = names or (module.names if isinstance(module, Agent) else None)
+    names = names or info_of(module).names
     names = checked_names(names, signature.spec, None)
     if step_model and step_model.observation_size != vector_entries(signature.spec).total_size:
         raise ValueError(f"{step_model} does not fit the observation, {signature.spec}.")
@@ -119,7 +119,7 @@ def export(
         drop_unused(baked, signature.observation(example))
         run_module = examples.module_runner(reference, signature)
         facts = {"metadata": metadata, "names": names, "normalizes": normalizes(baked)}
-        facts |= step_model_facts(step_model or step_model_of(module), signature.spec)
+        facts |= step_model_facts(step_model or info_of(module).step_model, signature.spec)
         description = describe(signature, run_module, example, real or None, facts)
     order = Order(
         baked,
@@ -156,8 +156,8 @@ def _input_spec(module: nn.Module, observation_space: Any) -> Spec:
         return to_spec(observation_space)
     if is_live:
         return to_spec(module.obs_spec)
-    if isinstance(module, Agent):
-        return module.actor_spec
+    if (info := info_of(module)).has_spaces:
+        return info.obs_spec
     if isinstance(module, ObsNorm) and not module.entry_keys():
         return to_spec(module.sample().shape)
     raise TypeError(f"To export a {type(module).__name__}, give its observation_space.")

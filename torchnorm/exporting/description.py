@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from torchnorm.checking.step_model import StepModel, step_model_section, vector_entries
 from torchnorm.exporting.examples import TOLERANCE, outputs_on
 from torchnorm.exporting.signature import Runner, Signature
 from torchnorm.importers.exported import DESCRIPTION_NAME
+from torchnorm.info.step_model import StepModel, step_model_section, vector_entries
 from torchnorm.spaces import Spec, flat_name
 
 VERSION = 1

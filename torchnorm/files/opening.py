@@ -15,6 +15,8 @@ CUT_OFF = "it is truncated or damaged at its end, as a cut-off download is."
 class CheckpointError(ValueError):
     """A file cannot be loaded: it is missing, damaged, of another kind, too new, or unsuitable."""
 
+    reason = ""  # the message without the file's name
+
 
 @contextlib.contextmanager
 def blaming(path: FilePath) -> Iterator[None]:
@@ -27,7 +29,9 @@ def blaming(path: FilePath) -> Iterator[None]:
         detail = " ".join(str(error).split())[:400]
         if not isinstance(error, ValueError | RuntimeError | OSError | ImportError) or not detail:
             detail = f"it is damaged or of another kind ({type(error).__name__}: {detail})"
-        raise CheckpointError(f"Cannot load {os.fspath(path)}: {detail}") from error
+        refusal = CheckpointError(f"Cannot load {os.fspath(path)}: {detail}")
+        refusal.reason = detail
+        raise refusal from error
 
 
 def open_for_reading(path: FilePath) -> BinaryIO:
@@ -38,9 +42,12 @@ def open_for_reading(path: FilePath) -> BinaryIO:
         raise ValueError("it is not a file." if os.path.exists(path) else "there is no such file.")
     if os.path.getsize(path) == 0:
         raise ValueError("the file is empty.")
-    with open(path, "rb") as file:
+    with contextlib.ExitStack() as on_failure:
+        file = on_failure.enter_context(open(path, "rb"))
         _refuse_failed_download(file.read(1024))
-    return open(path, "rb")
+        file.seek(0)
+        on_failure.pop_all()
+    return file
 
 
 def _refuse_failed_download(start: bytes) -> None:

@@ -25,6 +25,7 @@ from torchnorm.importers.sb3.vec_normalize import from_sb3, statistics_in_zip
 from torchnorm.importers.state_dicts import Checkpoint, Unsaved, from_state_dict
 from torchnorm.importers.statistics import MAX_KEYS
 from torchnorm.spaces import to_spec
+from torchnorm.warning_classes import MissingStatisticsWarning
 
 
 class Importable(NamedTuple):
@@ -54,20 +55,20 @@ def robot_agent_in(path: FilePath) -> dict[str, Any]:
     try:
         agent = importer(path)
     except CheckpointError as refusal:
-        return {"not_importable": str(refusal.__cause__ or refusal)}
-    return {"options": agent.build_options(), "whole_agent": _call(importer, path)}
+        return {"not_importable": refusal.reason}
+    return {"options": agent.build_options(), "whole_agent": _call_text(importer, path)}
 
 
 def model_in(path: FilePath) -> Importable:
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "No statistics were given")
+        warnings.simplefilter("ignore", MissingStatisticsWarning)
         agent = agent_from_sb3(path)
     with open_for_reading(path) as file:
         model = SavedModel(file)
         needs_none = model.adapter_arguments() is not None or model.used_vec_normalize() is False
         doubt = "" if model.used_vec_normalize() else ", if it had one"
     stats = [] if needs_none else [f"stats=<its VecNormalize file{doubt}>"]
-    return Importable("SB3 model", _call(agent_from_sb3, path, *stats), agent)
+    return Importable("SB3 model", _call_text(agent_from_sb3, path, *stats), agent)
 
 
 def unconverted_model(path: FilePath) -> tuple[dict[str, Any], list[Importable]]:
@@ -83,7 +84,7 @@ def unconverted_model(path: FilePath) -> tuple[dict[str, Any], list[Importable]]
         if model.adapter_arguments() is None:
             return facts, []
         return facts, [
-            Importable("its statistics", _call(from_sb3, path), statistics_in_zip(model))
+            Importable("its statistics", _call_text(from_sb3, path), statistics_in_zip(model))
         ]
 
 
@@ -103,17 +104,17 @@ def statistics_in(
 ) -> list[Importable]:
     """`content` is what the file at `path` holds."""
     if "ret_rms" in attributes(content):
-        return [Importable("SB3 VecNormalize", _call(from_sb3, path), from_sb3(path))]
+        return [Importable("SB3 VecNormalize", _call_text(from_sb3, path), from_sb3(path))]
     if holds_statistics(content):
         what = "statistics of gymnasium or Tianshou"
-        return [Importable(what, _call(from_gymnasium, path), from_gymnasium(path))]
+        return [Importable(what, _call_text(from_gymnasium, path), from_gymnasium(path))]
     checkpoint = Checkpoint(content, as_tensor)
     if len(checkpoint.found) > MAX_KEYS:
         raise ValueError(f"it is past the limit of {MAX_KEYS} normalizers.")
     return [
         Importable(
             f"{found.library}, {checkpoint.role(name)!s}",
-            _call(from_state_dict, path, f"prefix={name!r}"),
+            _call_text(from_state_dict, path, f"prefix={name!r}"),
             checkpoint.obs_norm(name, Unsaved()),
             name,
         )
@@ -121,6 +122,6 @@ def statistics_in(
     ]
 
 
-def _call(function: Callable[..., Any], path: FilePath, *arguments: str) -> str:
+def _call_text(function: Callable[..., Any], path: FilePath, *arguments: str) -> str:
     listing = ", ".join([repr(os.fspath(path)), *arguments])
     return f"torchnorm.importers.{function.__name__}({listing})"

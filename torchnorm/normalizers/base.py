@@ -15,6 +15,7 @@ from torchnorm.kernels.torch_internals import bump_versions, is_readable
 from torchnorm.normalizers.alerts import Alerts
 from torchnorm.normalizers.distributed.history import SharedHistory
 from torchnorm.normalizers.inputs import require_float64
+from torchnorm.normalizers.links import Links
 from torchnorm.normalizers.state import (
     check_state,
     decode_setting,
@@ -29,8 +30,8 @@ Self = TypeVar("Self", bound="Normalizer")
 class Normalizer(nn.Module):
     """The base of all normalizers. A normalizer for a dict has one child per entry, and no buffers.
 
-    Members whose docstring starts with "Internal", and the attributes `alerts`, `sync_history` and
-    `home_pid`, are for the rest of torchnorm. They may change in any release.
+    Members whose docstring starts with "Internal", and the attributes `alerts`, `links`,
+    `sync_history` and `home_pid`, are for the rest of torchnorm. They may change in any release.
     """
 
     __jit_unused_properties__: ClassVar[list[str]] = [
@@ -50,6 +51,7 @@ class Normalizer(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.alerts = Alerts(type(self).__name__)
+        self.links = Links()
         self.sync_history = SharedHistory(self)
         self.home_pid = os.getpid()
         self._constants: dict[str, list[float]] = {}  # to refill the buffers after `to_empty`
@@ -168,7 +170,7 @@ class Normalizer(nn.Module):
         if self._buffers:
             self.alerts.check_at_save(self._buffers)
             state["_buffers"] = {**self._buffers, "pause_depth": None}
-        for name in ("alerts", "sync_history", COMPILED_CALL):
+        for name in ("alerts", "links", "sync_history", COMPILED_CALL):
             state.pop(name, None)
         state["_home_pid"] = state.pop("home_pid")
         return {
@@ -183,7 +185,8 @@ class Normalizer(nn.Module):
         alerts.given.update(state.pop("_warned"))
         alerts.skips_loaded = state.pop("_skips_loaded")
         state["home_pid"] = state.pop("_home_pid")
-        super().__setstate__({**state, "alerts": alerts, "sync_history": SharedHistory(self)})
+        unsaved = {"alerts": alerts, "links": Links(), "sync_history": SharedHistory(self)}
+        super().__setstate__(state | unsaved)
         if "_constants" not in state:
             self._constants = _constants_from_buffers(self)
         if self._buffers:

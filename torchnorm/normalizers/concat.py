@@ -1,12 +1,12 @@
 """Joins a structured observation into one vector."""
 
 from collections.abc import Hashable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
-from torchnorm.normalizers.inputs import CPU, as_tensor
+from torchnorm.normalizers.inputs import CPU, Observation, as_tensor
 from torchnorm.spaces import (
     Path,
     Spec,
@@ -51,10 +51,10 @@ class ConcatObs(nn.Module):
         if order is not None:
             self._arrange(_ranks_of(order, [path for path, *_ in self._parts]))
 
-    def forward(self, observation: Any) -> Tensor:
+    def forward(self, observation: Observation) -> Tensor:
         """Join `observation`, one or a batch, into a tensor of shape (..., out_features)."""
-        is_tensor = self._is_one_vector and type(observation) is Tensor
-        if is_tensor and observation.shape[-1:] == (self.out_features,):
+        one_vector = (self.out_features,) if self._is_one_vector else None
+        if type(observation) is Tensor and observation.shape[-1:] == one_vector:
             return observation.float()
         values = [pick(observation, part[0]) for part in self._parts]
         devices = [v.device for v in values if isinstance(v, Tensor) and not v.is_cpu]
@@ -75,6 +75,9 @@ class ConcatObs(nn.Module):
             else:
                 columns.append(x.float())
         return torch.cat(columns, -1) if len(columns) > 1 else columns[0]
+
+    if TYPE_CHECKING:
+        __call__ = forward
 
     def widths(self) -> dict[Path, int]:
         """Internal. How many columns each entry takes, in the order of the output."""

@@ -1,7 +1,7 @@
 """Reads what users pass to a normalizer into a form that its back end takes."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,6 +10,9 @@ from torch import Tensor
 
 from torchnorm.kernels.interface import Values
 from torchnorm.kernels.memory import check_memory
+
+Numbers = Tensor | np.ndarray | np.generic | float | list[Any] | tuple[Any, ...]
+Observation = Numbers | Mapping[Any, Any]  # a tuple may be entries, or plain numbers
 
 if TYPE_CHECKING:
     ScriptableInput = Any

@@ -3,8 +3,9 @@
 import math
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import Any, ClassVar, cast
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, cast, overload
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,7 +15,7 @@ from torchnorm.kernels.torch_backend import NORMALIZE, may_use_ops
 from torchnorm.kernels.torch_internals import is_readable
 from torchnorm.normalizers.base import Normalizer
 from torchnorm.normalizers.calls import check_entries_apart, leading_shape
-from torchnorm.normalizers.inputs import is_compiling
+from torchnorm.normalizers.inputs import Numbers, Observation, is_compiling
 from torchnorm.normalizers.stats import RunningMeanStd
 from torchnorm.spaces import (
     Path,
@@ -28,6 +29,8 @@ from torchnorm.spaces import (
     with_entries,
 )
 
+Array = Tensor | np.ndarray
+Key = TypeVar("Key")
 _OBSERVE = LEARN | EMIT
 _USUAL_FORMULA = {"eps": 1e-8, "std_offset": 0.0, "std_floor": 0.0, "clip": 10.0}
 
@@ -128,7 +131,13 @@ class ObsNorm(RunningMeanStd):
         if isinstance(channel_dim, Mapping) and (unknown := set(channel_dim) - set(self._names)):
             raise KeyError(f"channel_dim names {unknown}; normalized are {list(self._names)}.")
 
-    def forward(self, x: Any, *, out: Any = None) -> Any:
+    @overload
+    def forward(self, x: Array, *, out: Observation | None = None) -> Tensor: ...
+    @overload
+    def forward(self, x: dict[Key, Any], *, out: Observation | None = None) -> dict[Key, Any]: ...
+    @overload
+    def forward(self, x: Observation, *, out: Observation | None = None) -> Any: ...
+    def forward(self, x: Observation, *, out: Any = None) -> Any:
         """Normalize `x` without learning from it. Gradients reach `x`. `out` is as in `observe`."""
         if is_compiling():
             if out is None and (y := self._as_one_op(x)) is not None:
@@ -138,6 +147,9 @@ class ObsNorm(RunningMeanStd):
         if self._is_nested:
             return self._rebuild(x, self._run_entries(EMIT, x, None, out))
         return self._plan(EMIT, x, None, out)(x, None, out)
+
+    if TYPE_CHECKING:  # torch says that a module's call takes and gives anything
+        __call__ = forward
 
     def _as_one_op(self, x: Any) -> Tensor | None:
         """Takes the usual input past `_plan`. Each call of a graph checks all that Dynamo read."""
@@ -165,7 +177,7 @@ class ObsNorm(RunningMeanStd):
     # TorchScript and the legacy ONNX exporter fail on `out=`. Both read `__wrapped__` instead.
     forward.__wrapped__ = _scripted_forward  # type: ignore[attr-defined]
 
-    def update(self, x: Any, mask: Any = None) -> None:
+    def update(self, x: Observation, mask: Numbers | None = None) -> None:
         """Add `x` to the statistics. It learns in eval mode too, but not when frozen.
 
         Args:
@@ -177,7 +189,19 @@ class ObsNorm(RunningMeanStd):
         else:
             self._plan(LEARN, x, mask, None)(x, mask, None)
 
-    def observe(self, x: Any, mask: Any = None, *, out: Any = None) -> Any:
+    @overload
+    def observe(
+        self, x: Array, mask: Numbers | None = None, *, out: Observation | None = None
+    ) -> Tensor: ...
+    @overload
+    def observe(
+        self, x: dict[Key, Any], mask: Numbers | None = None, *, out: Observation | None = None
+    ) -> dict[Key, Any]: ...
+    @overload
+    def observe(
+        self, x: Observation, mask: Numbers | None = None, *, out: Observation | None = None
+    ) -> Any: ...
+    def observe(self, x: Observation, mask: Numbers | None = None, *, out: Any = None) -> Any:
         """Learn from `x` unless in eval mode, then normalize it with the new statistics.
 
         Args:
@@ -197,7 +221,13 @@ class ObsNorm(RunningMeanStd):
             return self._rebuild(x, self._run_entries(work, x, mask, out))
         return self._plan(work, x, mask, out)(x, mask, out)
 
-    def inverse(self, y: Any) -> Any:
+    @overload
+    def inverse(self, y: Array) -> Tensor: ...
+    @overload
+    def inverse(self, y: dict[Key, Any]) -> dict[Key, Any]: ...
+    @overload
+    def inverse(self, y: Observation) -> Any: ...
+    def inverse(self, y: Observation) -> Any:
         """Turn normalized values `y` back into raw ones. Clipping cannot be undone."""
         return self._rebuild(y, {p: leaf._denormalize(pick(y, p)) for p, leaf in self.leaves()})
 

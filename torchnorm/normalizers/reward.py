@@ -2,8 +2,7 @@
 
 import copy
 import math
-import weakref
-from typing import Any, ClassVar, cast
+from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 import torch
 from torch import Tensor
@@ -15,6 +14,7 @@ from torchnorm.kernels.interface import EMIT, KEEP_ARRAYS, LEARN, WIDE, Buffers
 from torchnorm.kernels.torch_internals import is_readable
 from torchnorm.normalizers.calls import RewardStep, plan_reward_step, planned, read_step
 from torchnorm.normalizers.inputs import (
+    Numbers,
     ScriptableInput,
     is_compiling,
     read_flags,
@@ -25,13 +25,6 @@ from torchnorm.normalizers.returns import Returns, Subset, discounted_returns, r
 from torchnorm.normalizers.stats import Moments, is_learning
 
 _Arguments = tuple[Any, Any, Any, Any]  # a `RewardStep` as a bare tuple, which is quicker to make
-
-
-# Copies from before a normalizer's first step get its number of environments when it does, since
-# AveragedModel and target networks copy buffer onto buffer.
-_UNSIZED_COPIES: "weakref.WeakKeyDictionary[RewardNorm, weakref.WeakSet[RewardNorm]]" = (
-    weakref.WeakKeyDictionary()
-)
 
 
 class RewardNorm(Moments):
@@ -108,19 +101,22 @@ class RewardNorm(Moments):
                 self.alerts.warn_if_applied_by_wrapper()
             return self.scale_quietly(reward)
 
-    def scale_quietly(self, reward: Any) -> Tensor:
+    if TYPE_CHECKING:
+        __call__ = forward
+
+    def scale_quietly(self, reward: Numbers) -> Tensor:
         """Internal. `forward` for the wrapper that applies this normalizer."""
         scaled: Tensor = self._plan(EMIT, reward, None, None)(reward, None, None)
         return scaled
 
     def update(
         self,
-        reward: Any,
-        terminated: Any,
-        truncated: Any = None,
-        mask: Any = None,
+        reward: Numbers,
+        terminated: Numbers,
+        truncated: Numbers | None = None,
+        mask: Numbers | None = None,
         *,
-        env_ids: Any = None,
+        env_ids: Numbers | None = None,
     ) -> None:
         """Advance the returns by one step of the environments, and add them to the statistics.
 
@@ -136,12 +132,12 @@ class RewardNorm(Moments):
 
     def observe(
         self,
-        reward: Any,
-        terminated: Any,
-        truncated: Any = None,
-        mask: Any = None,
+        reward: Numbers,
+        terminated: Numbers,
+        truncated: Numbers | None = None,
+        mask: Numbers | None = None,
         *,
-        env_ids: Any = None,
+        env_ids: Numbers | None = None,
     ) -> Tensor:
         """Do `update` unless in eval mode, then scale `reward` with the new statistics.
 
@@ -160,7 +156,9 @@ class RewardNorm(Moments):
         self.alerts.warn_if_blank(self.running_count)
         return self._step(EMIT, None, (reward, terminated, truncated, mask))
 
-    def update_from_trajectory(self, reward: Any, terminated: Any, truncated: Any = None) -> None:
+    def update_from_trajectory(
+        self, reward: Numbers, terminated: Numbers, truncated: Numbers | None = None
+    ) -> None:
         """Learn from recorded steps, as one batch. The returns start at 0; `returns` is left alone.
 
         Args:
@@ -188,10 +186,10 @@ class RewardNorm(Moments):
     def advance(
         self,
         returns: Returns,
-        reward: Any,
-        terminated: Any,
-        truncated: Any,
-        mask: Any,
+        reward: Numbers,
+        terminated: Numbers,
+        truncated: Numbers,
+        mask: Numbers,
         learn: bool = True,
         wide: bool = False,
     ) -> Any:
@@ -202,11 +200,11 @@ class RewardNorm(Moments):
         work = EMIT | KEEP_ARRAYS | (LEARN if learn else 0) | (WIDE if wide else 0)
         return self._step(work, returns, (reward, terminated, truncated, mask))
 
-    def inverse(self, scaled: Any) -> Tensor:
+    def inverse(self, scaled: Numbers) -> Tensor:
         """Turn `scaled` rewards back into raw ones. Clipping cannot be undone."""
         return self._denormalize(scaled)
 
-    def reset_returns(self, mask: Any = None) -> None:
+    def reset_returns(self, mask: Numbers | None = None) -> None:
         """Clear the returns after a reset by hand: all of them, or those where `mask` is true."""
         if mask is None:
             self._may_resize = self._num_envs is None
@@ -330,15 +328,16 @@ class RewardNorm(Moments):
     def _size_returns(self, size: int) -> None:
         with torch.inference_mode(False):
             self.register_buffer("returns", self.settings.new_zeros(size))
-            for twin in () if is_compiling() or not size else _UNSIZED_COPIES.pop(self, ()):
-                if not twin.returns.numel():
-                    twin.register_buffer("returns", twin.settings.new_zeros(size))
+            while size and not is_compiling() and self.links.unsized_copies:
+                twin = self.links.unsized_copies.pop()
+                if not twin.get_buffer("returns").numel():
+                    twin.register_buffer("returns", twin.get_buffer("settings").new_zeros(size))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "RewardNorm":
         twin = memo[id(self)] = type(self).__new__(type(self))
         twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
         if not self.returns.numel():
-            _UNSIZED_COPIES.setdefault(self, weakref.WeakSet()).add(twin)
+            self.links.unsized_copies.add(twin)
         return twin
 
     def _resize_for_load(self, state_dict: dict[str, Any], prefix: str) -> None:

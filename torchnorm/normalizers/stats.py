@@ -20,7 +20,7 @@ from torchnorm.normalizers.calls import (
     plan_observation,
     planned,
 )
-from torchnorm.normalizers.inputs import as_tensor, is_compiling, output_dtype, read_values
+from torchnorm.normalizers.inputs import Numbers, as_tensor, is_compiling, output_dtype, read_values
 from torchnorm.normalizers.state import check_entry, scaled_until
 from torchnorm.spaces import to_shape
 
@@ -276,7 +276,7 @@ class RunningMeanStd(Moments):
         self._binder = Binder(math.prod(statistics_shape), self._inner)
         return statistics_shape
 
-    def update(self, x: Any, mask: Any = None) -> None:
+    def update(self, x: Numbers, mask: Numbers | None = None) -> None:
         """Add `x` to the statistics. It learns in eval mode too, but not when frozen.
 
         Args:
@@ -285,7 +285,7 @@ class RunningMeanStd(Moments):
         """
         self._plan(LEARN, x, mask, None)(x, mask, None)
 
-    def update_from_moments(self, mean: Any, var: Any, count: Any) -> None:
+    def update_from_moments(self, mean: Numbers, var: Numbers, count: Numbers) -> None:
         """Add `count` samples of which only the `mean` and the biased variance `var` are known."""
         if not self._buffers:
             raise TypeError("Each entry has its own statistics. Call this on norm[key].")

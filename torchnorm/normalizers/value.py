@@ -1,7 +1,7 @@
 """Normalizers for critics' targets."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,13 @@ from torch.nn.utils import parametrize
 from torchnorm.kernels import slots, torch_backend
 from torchnorm.kernels.memory import check_buffers
 from torchnorm.normalizers.base import Normalizer
-from torchnorm.normalizers.inputs import is_compiling, output_dtype, read_flags, read_values
+from torchnorm.normalizers.inputs import (
+    Numbers,
+    is_compiling,
+    output_dtype,
+    read_flags,
+    read_values,
+)
 from torchnorm.normalizers.stats import RunningMeanStd, centre_and_divisor
 from torchnorm.spaces import to_shape
 
@@ -51,11 +57,14 @@ class ValueNorm(RunningMeanStd):
             zero_nan=zero_nan,
         )
 
-    def forward(self, x: Any) -> Tensor:
+    def forward(self, x: Numbers) -> Tensor:
         """Normalize `x` without learning from it. Gradients reach `x`."""
         return self._normalize(x, None, False)
 
-    def observe(self, x: Any, mask: Any = None) -> Tensor:
+    if TYPE_CHECKING:
+        __call__ = forward
+
+    def observe(self, x: Numbers, mask: Numbers | None = None) -> Tensor:
         """Learn from `x` unless in eval mode, then normalize it with the new statistics.
 
         Args:
@@ -66,7 +75,7 @@ class ValueNorm(RunningMeanStd):
             self.alerts.warn_if_blank(self.running_count)
         return self._normalize(x, mask, self.training)
 
-    def inverse(self, y: Any) -> Tensor:
+    def inverse(self, y: Numbers) -> Tensor:
         """Turn the critic's normalized output `y` back into a value in the returns' units."""
         return self._denormalize(y)
 
@@ -108,14 +117,14 @@ class PopArt(ValueNorm):
         self.to(layer.weight.device)
         self.layer = layer
 
-    def update(self, x: Any, mask: Any = None) -> None:
+    def update(self, x: Numbers, mask: Numbers | None = None) -> None:
         """Learn from `x`, or from its samples whose `mask` is true, and rescale the layer."""
         self._check_layer()
         before = self._mean_and_std()
         super().update(x, mask)
         self._keep_outputs(before)
 
-    def observe(self, x: Any, mask: Any = None) -> Tensor:
+    def observe(self, x: Numbers, mask: Numbers | None = None) -> Tensor:
         """Do `update` with `x` and `mask` unless in eval mode, then normalize `x`."""
         if not self.training:
             return super().observe(x, mask)
@@ -220,14 +229,17 @@ class PercentileScale(Normalizer):
         )
         self._register_constant("quantiles", [float(p) / 100 for p in percentiles])
 
-    def forward(self, x: Any) -> Tensor:
+    def forward(self, x: Numbers) -> Tensor:
         """Scale `x` without learning from it. Gradients reach `x`."""
         values, out_dtype = self._read(x)
         scale, zero_nan = self._scale_and_zero_nan()
         scaled = values / scale
         return scaled.masked_fill(scaled.isnan() & (zero_nan > 0.5), 0.0).to(out_dtype)
 
-    def update(self, x: Any, mask: Any = None) -> None:
+    if TYPE_CHECKING:
+        __call__ = forward
+
+    def update(self, x: Numbers, mask: Numbers | None = None) -> None:
         """Learn from all elements of `x`, or those whose `mask` is true."""
         values = self._read(x, learns=True)[0].detach()
         good = values.abs() <= self.settings[slots.MAX_ABS]
@@ -253,7 +265,7 @@ class PercentileScale(Normalizer):
         if values.is_cpu:
             self.alerts.warn_about_skips(self.skipped_count)
 
-    def observe(self, x: Any, mask: Any = None) -> Tensor:
+    def observe(self, x: Numbers, mask: Numbers | None = None) -> Tensor:
         """Do `update` with `x` and `mask` unless in eval mode, then scale `x`."""
         if self.training:
             self.update(x, mask)
@@ -261,7 +273,7 @@ class PercentileScale(Normalizer):
             self.alerts.warn_if_blank(self.running_count)
         return self.forward(x)
 
-    def inverse(self, y: Any) -> Tensor:
+    def inverse(self, y: Numbers) -> Tensor:
         """Turn scaled values `y` back into raw ones."""
         values, out_dtype = self._read(y)
         return (values * self._scale_and_zero_nan()[0]).to(out_dtype)

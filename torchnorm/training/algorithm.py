@@ -16,8 +16,8 @@ from torchnorm._compat.torch_internals import (
     tracing_gradients,
 )
 from torchnorm.agents.base import Agent
-from torchnorm.checking.step_model import add_steps, new_step_model
 from torchnorm.envs.source import Transition
+from torchnorm.info.step_model import add_steps, new_step_model
 from torchnorm.normalizers.base import in_eval_mode, learned_buffers
 from torchnorm.normalizers.returns import Returns
 from torchnorm.normalizers.reward import RewardNorm

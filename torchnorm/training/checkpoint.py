@@ -12,15 +12,16 @@ from torch import Tensor
 
 from torchnorm import files
 from torchnorm.agents.base import Agent, agent_content
-from torchnorm.checking.actors import AgentActor
-from torchnorm.checking.comparison import check_environment
-from torchnorm.checking.probe import Trace, probe_sections
-from torchnorm.checking.step_model import step_model_section
 from torchnorm.envs.record import record_of
 from torchnorm.envs.serial import SerialSource
 from torchnorm.envs.source import DIVERGED
 from torchnorm.files import archive
 from torchnorm.files.bulk import Stored
+from torchnorm.info.probe import Trace
+from torchnorm.info.step_model import step_model_section
+from torchnorm.policy.conversion import as_policy
+from torchnorm.policy.recording import probe_sections
+from torchnorm.verification.comparison import check_environment
 
 if TYPE_CHECKING:
     from torchnorm.training.trainer import Trainer
@@ -58,7 +59,7 @@ def agent_sections(trainer: Trainer) -> dict[str, Any]:
     sections |= step_model_section(trainer.agent.step_model)
     if (trace := trainer.parts.recorder.trace()) is not None:
         try:
-            sections |= probe_sections(trace, AgentActor(trainer.agent), trainer.mean_return, True)
+            sections |= probe_sections(trace, as_policy(trainer.agent), trainer.mean_return, True)
         except Exception as error:  # training never calls a subclass's own forward
             warnings.warn(f"The file gets no probe: agent(obs) raised {error!r}.", stacklevel=2)
     return sections
@@ -72,9 +73,8 @@ def _shared_state(trainer: Trainer) -> dict[str, object]:
         "algorithm": parts.algorithm.NAME,
         "config": vars(trainer.config),
         "steps": trainer.steps,
-        "goal": min(parts.counters.goal, trainer.steps),
+        **parts.counters.shared_state(trainer.steps),
         "evaluations": trainer.evaluations,
-        "curve": parts.counters.curve,
         "device": parts.algorithm.device.type,
         "log_dir": parts.log_dir and str(parts.log_dir),
         "environment": record_of(envs.members[0]) if is_at_hand else None,
@@ -90,9 +90,7 @@ def _own_state(trainer: Trainer) -> tuple[dict[str, object], dict[str, Tensor]]:
     state: dict[str, object] = {
         "source": parts.source.state_dict(),
         "rewards": parts.algorithm.rewards.state_dict(),
-        "recent_returns": list(parts.counters.recent_returns),
-        "recent_lengths": list(parts.counters.recent_lengths),
-        "recent_cuts": list(parts.counters.recent_cuts),
+        **parts.counters.own_state(),
         "skipped_steps": trainer.skipped_steps,
         "position": position,
     }
@@ -113,12 +111,8 @@ def _restore_state(trainer: Trainer, content: dict[str, Any], trace: Trace | Non
     now = parts.ranks.size, trainer.config.num_envs
     rank = trainer.rank % len(saved["ranks"])
     own, prefix = saved["ranks"][rank], f"{rank}/"
-    trainer.steps, parts.counters.goal = saved["steps"], saved["goal"]
-    trainer.evaluations = list(saved["evaluations"])
-    parts.counters.curve = list(saved.get("curve", ()))
-    parts.counters.recent_returns.extend(own["recent_returns"])
-    parts.counters.recent_lengths.extend(own["recent_lengths"])
-    parts.counters.recent_cuts.extend(own.get("recent_cuts", ()))
+    trainer.steps, trainer.evaluations = saved["steps"], list(saved["evaluations"])
+    parts.counters.load_state(saved, own)
     parts.source.skipped_steps = own["skipped_steps"]
     parts.recorder.restore(trace, saved.get("recorder"))
     parts.algorithm.load_state_dict(saved["learner"])
@@ -202,7 +196,7 @@ def _what_has_changed(trainer: Trainer, trace: Trace | None) -> str | None:
     try:
         with trainer.parts.randomness.forked():
             report = check_environment(
-                trace, AgentActor(trainer.agent), trainer.parts.envs.members[0], None
+                trace, as_policy(trainer.agent), trainer.parts.envs.members[0], None
             )
     except RuntimeError as error:  # an old action may be illegal now, and the run can still go on
         return str(error)

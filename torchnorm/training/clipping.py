@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from torchnorm.agents.base import Agent
-from torchnorm.envs.names import feature_names, features_text
+from torchnorm.features import feature_names, features_text
 from torchnorm.kernels.torch_backend import limit
 from torchnorm.normalizers.stats import centre_and_divisor, is_learning
 from torchnorm.spaces import pick

@@ -12,12 +12,12 @@ from torch import nn
 from torchnorm import files, options
 from torchnorm._compat.torch_internals import uncompiled
 from torchnorm.agents.base import Agent, agent_in, fix_weights, restore_agent
-from torchnorm.checking.probe import probe_if_usable
 from torchnorm.envs import making
 from torchnorm.envs.making import MakeEnv
 from torchnorm.envs.record import difference, is_same, record_of
 from torchnorm.envs.simulators import is_batched
 from torchnorm.files import archive
+from torchnorm.info.probe import probe_if_usable
 from torchnorm.training.algorithms import TRAINERS
 from torchnorm.training.callbacks import Callback
 from torchnorm.training.checkpoint import restore_run

@@ -11,21 +11,23 @@ from torch import nn
 
 from torchnorm._compat.torch_internals import uncompiled
 from torchnorm.agents.base import Agent
-from torchnorm.checking.evaluation import evaluate
 from torchnorm.envs import making
 from torchnorm.envs.batch import BatchSource, Training
 from torchnorm.envs.making import MakeEnv
-from torchnorm.envs.names import Names, checked_names, names_in, other_order
+from torchnorm.envs.names import names_in
 from torchnorm.envs.record import Record, difference, record_of
 from torchnorm.envs.serial import SerialSource
 from torchnorm.envs.simulators import Simulator, device_of, is_batched, simulator_of, spaces_of
 from torchnorm.envs.source import PLACEHOLDER_RADIUS, Source, seed_for
 from torchnorm.envs.stack import core_of, layers
+from torchnorm.evaluation import evaluate
+from torchnorm.features import Names, checked_names, other_order
 from torchnorm.normalizers.inputs import require_float64
 from torchnorm.spaces import Spec
 from torchnorm.training.algorithm import AgentT, Algorithm, ConfigT
 from torchnorm.training.callbacks import Callback
 from torchnorm.training.config import Config
+from torchnorm.warning_classes import BlankStatisticsWarning
 
 _PRIVILEGED = ("critic", "privileged", "privileged_state", "teacher")
 LEAST_PERIOD_PER_ENV = 500  # steps between saves, by default
@@ -239,7 +241,7 @@ class Evaluator:
     def mean_return(self, agent: Agent, episodes: int) -> float:
         env = self._env()
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*have seen no data")  # before PPO's first update
+            warnings.simplefilter("ignore", BlankStatisticsWarning)  # before PPO's first update
             to_close = self._batch is None  # which `evaluate` does to what a function gives it
             played = evaluate(agent, (lambda: env) if to_close else env, episodes, EVALUATION_SEED)
         return played.mean_return

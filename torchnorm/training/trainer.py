@@ -2,12 +2,9 @@
 
 import contextlib
 import dataclasses
-import math
-import statistics
 import sys
 import time
 import warnings
-from collections import deque
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -17,14 +14,15 @@ from torch import Tensor, nn
 
 from torchnorm import files, options
 from torchnorm._compat.held import cloned
-from torchnorm.checking.probe import Recorder
 from torchnorm.envs import making
 from torchnorm.envs.making import MakeEnv
-from torchnorm.envs.names import Names
 from torchnorm.envs.source import DIVERGED, CutEpisode, Episode, Source, take_over
+from torchnorm.features import Names
+from torchnorm.policy.recording import Recorder
 from torchnorm.training import checkpoint, setup
 from torchnorm.training.algorithm import AgentT, Algorithm, ConfigT
 from torchnorm.training.callbacks import Callback, ProgressBar, TensorBoard
+from torchnorm.training.counters import Counters
 from torchnorm.training.out_file import OutFile
 from torchnorm.training.randomness import Randomness
 from torchnorm.training.ranks import Ranks
@@ -33,24 +31,8 @@ from torchnorm.training.signals import deferred_signals, exit_for
 from torchnorm.tuning.keeping import is_being_kept
 
 Self = TypeVar("Self", bound="Trainer")
-RECENT_EPISODES = 100
 _COMPILING = "Compiling: the first steps and the first update can take a minute or two."
-CURVE_RESOLUTION = 200  # a new point of the curve comes after a 200th more steps, at the earliest
 _STOP_REQUEST = 1 << 10  # above every signal's number
-
-
-class Counters:
-    def __init__(self) -> None:
-        self.goal = 0  # the step at which the last `learn` was to end
-        self.recent_returns: deque[float] = deque(maxlen=RECENT_EPISODES)
-        self.recent_lengths: deque[int] = deque(maxlen=RECENT_EPISODES)
-        self.recent_cuts: deque[bool] = deque(maxlen=RECENT_EPISODES)  # of all that have ended
-        self.curve: list[tuple[int, float]] = []  # steps, and the mean return then
-
-    def extend_curve(self, steps: int) -> None:
-        last = self.curve[-1][0] if self.curve else 0
-        if self.recent_returns and steps - last > steps // CURVE_RESOLUTION:
-            self.curve.append((steps, statistics.fmean(self.recent_returns)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -180,7 +162,7 @@ class Trainer(Generic[AgentT, ConfigT]):
     @property
     def mean_return(self) -> float:
         """The mean raw return of this process's last 100 whole episodes; NaN before the first."""
-        return statistics.fmean(self.parts.counters.recent_returns or [math.nan])
+        return self.parts.counters.mean_return
 
     @property
     def skipped_steps(self) -> int:
@@ -359,11 +341,7 @@ class Trainer(Generic[AgentT, ConfigT]):
         return {
             **self.parts.source.figures(),
             **dict(zip(metrics, values, strict=True)),
-            "charts/mean_return": self.mean_return,
-            "charts/mean_length": statistics.fmean(
-                self.parts.counters.recent_lengths or [math.nan]
-            ),
-            "charts/cut_share": statistics.fmean(self.parts.counters.recent_cuts or [0]),
+            **self.parts.counters.metrics(),
             "charts/skipped_steps": self.skipped_steps,
             "charts/steps_per_second": (self.steps - steps) / (now - start),
         }
@@ -378,12 +356,9 @@ class Trainer(Generic[AgentT, ConfigT]):
             self.write_run(self.parts.out.path, to_out=True)
 
     def _collect_episodes(self) -> None:
-        counters = self.parts.counters
         for episode in self.parts.source.finished_episodes():
-            counters.recent_cuts.append(is_cut := isinstance(episode, CutEpisode))
-            if not is_cut:
-                counters.recent_returns.append(episode.total_reward)
-                counters.recent_lengths.append(episode.length)
+            self.parts.counters.add(episode)
+            if not isinstance(episode, CutEpisode):
                 self._unreported.append(episode)
 
     def _restart_if_disturbed(self) -> None:

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Hashable, Mapping
 from typing import Any
 
-from torchnorm.envs.names import feature_text
+from torchnorm.features import feature_text
 from torchnorm.spaces import Path, Spec, entry_text, paths_under, to_spec
 from torchnorm.tuning.readers import Inputs, Leaves
 

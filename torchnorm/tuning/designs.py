@@ -8,7 +8,7 @@ import torch
 
 from torchnorm.agents.base import STOCK, Agent
 from torchnorm.agents.encoders import Reading
-from torchnorm.envs.names import Names, checked_names
+from torchnorm.features import Names, checked_names
 from torchnorm.spaces import Path, Spec, to_spec
 from torchnorm.tuning.changes import Change
 

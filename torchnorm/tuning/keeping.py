@@ -9,8 +9,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from torchnorm.agents.base import Agent
-from torchnorm.envs.names import features_text
+from torchnorm.features import features_text
 from torchnorm.normalizers.base import learned_buffers
 from torchnorm.normalizers.obs import ObsNorm
 from torchnorm.normalizers.stats import (
@@ -23,8 +22,6 @@ from torchnorm.normalizers.stats import (
 from torchnorm.spaces import Path
 from torchnorm.tuning.readers import Inputs, Layers, Reader, inputs_of
 
-# For each open context, its layers with their weights on entering.
-_OPEN: "weakref.WeakKeyDictionary[ObsNorm, dict[Reader, Tensor]]" = weakref.WeakKeyDictionary()
 _COPIES: "weakref.WeakKeyDictionary[nn.Module, nn.Module]" = weakref.WeakKeyDictionary()
 _NEARLY_ZERO = 1e-300  # a variance of 0 without a count would be taken for damage
 
@@ -48,7 +45,7 @@ def keeping_outputs(
     for path in inputs.leaf_norms:
         inputs.require_vector(path)
         inputs.require_reader(path)
-    if isinstance(inputs.module, Agent) and inputs.module.stacked_frames > 1:
+    if inputs.agent is not None and inputs.agent.stacked_frames > 1:
         raise ValueError(
             "This agent stacks frames, and sees zeros for those before an episode's start. No "
             "rescaling keeps what it computes for them."
@@ -57,7 +54,7 @@ def keeping_outputs(
 
 
 def is_being_kept(norm: ObsNorm | None) -> bool:
-    return norm is not None and norm in _OPEN
+    return norm is not None and norm.links.kept_weights is not None
 
 
 def copy_that_follows(network: nn.Module) -> nn.Module:
@@ -71,8 +68,9 @@ def copy_that_follows(network: nn.Module) -> nn.Module:
 @contextlib.contextmanager
 def _rescaling(inputs: Inputs) -> Iterator[None]:
     assert inputs.norm is not None
-    is_outermost = inputs.norm not in _OPEN
-    weights = _OPEN.setdefault(inputs.norm, {})
+    links = inputs.norm.links
+    is_outermost = links.kept_weights is None
+    weights = links.kept_weights = {} if links.kept_weights is None else links.kept_weights
     known = {reader.layer for reader in weights}
     weights |= {r: r.layer.weight.detach().clone() for r in inputs.readers if r.layer not in known}
     if not is_outermost:
@@ -82,7 +80,7 @@ def _rescaling(inputs: Inputs) -> Iterator[None]:
     try:
         yield
     finally:
-        del _OPEN[inputs.norm]
+        links.kept_weights = None
         revived = {path: old.put_back_unchanged() for path, old in before.items()}
         _require_the_same(weights)
         with inputs.changing_weights():

@@ -15,7 +15,7 @@ from torchnorm.agents.base import Agent
 from torchnorm.agents.encoders import Encoder, LayoutEncoder
 from torchnorm.agents.networks import Network
 from torchnorm.agents.off_policy import TwinCritic
-from torchnorm.envs.names import feature_names
+from torchnorm.features import feature_names
 from torchnorm.normalizers.concat import ConcatObs
 from torchnorm.normalizers.obs import ObsNorm
 from torchnorm.normalizers.tying import outermost_normalizers
@@ -52,19 +52,20 @@ class Inputs:
     """How observations enter a module."""
 
     module: nn.Module
+    agent: Agent | None  # the module again, if it is one
     norm: ObsNorm | None
     readers: list[Reader]
 
     @property
     def leaves(self) -> Leaves:
-        return _leaves(self.module, self.norm)
+        return _leaves(self.agent, self.norm)
 
     @property
     def leaf_norms(self) -> dict[Path, ObsNorm]:
         return {} if self.norm is None else dict(self.norm.leaves())
 
     def names_at(self, path: Path) -> list[str] | None:
-        return feature_names(self.module.names, path) if isinstance(self.module, Agent) else None
+        return None if self.agent is None else feature_names(self.agent.names, path)
 
     def require_vector(self, path: Path) -> None:
         leaf, norm = self.leaves[path], self.leaf_norms.get(path)
@@ -83,9 +84,9 @@ class Inputs:
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.no_grad())
-            if isinstance(self.module, Agent):
-                stack.enter_context(self.module.rearranging())
-                self._forget_what_is_stale(self.module)
+            if self.agent is not None:
+                stack.enter_context(self.agent.rearranging())
+                self._forget_what_is_stale(self.agent)
             yield
 
     def _forget_what_is_stale(self, agent: Agent) -> None:
@@ -101,10 +102,11 @@ def inputs_of(module: nn.Module, layers: Layers, key: Hashable = None) -> Inputs
     """`key` is the entry that named layers read, if no `ConcatObs` joins the entries."""
     if not isinstance(module := uncompiled(module), nn.Module):
         raise TypeError(f"Expected an agent or an nn.Module, got {type(module).__name__}.")
-    norm = module.obs_norm if isinstance(module, Agent) else _only_normalizer(module)
-    leaves, names = _leaves(module, norm), {layer: n for n, layer in module.named_modules()}
-    if isinstance(module, Agent):
-        found = _agents_readers(module, names)
+    agent = module if isinstance(module, Agent) else None
+    norm = _only_normalizer(module) if agent is None else agent.obs_norm
+    leaves, names = _leaves(agent, norm), {layer: n for n, layer in module.named_modules()}
+    if agent is not None:
+        found = _agents_readers(agent, names)
     else:
         found = _readers_in_sequences(norm, leaves, names)
     readers, unknown = {}, []
@@ -124,16 +126,16 @@ def inputs_of(module: nn.Module, layers: Layers, key: Hashable = None) -> Inputs
                 f"Cannot tell which layers of {names[holder] or type(holder).__name__} read the "
                 "normalized observation. Name those nn.Linear layers with layers=."
             )
-    inputs = Inputs(module, norm, list(readers.values()))
-    _require_plain_layers(inputs)
-    if not (isinstance(module, Agent) and module.is_stock()):
+    inputs = Inputs(module, agent, norm, list(readers.values()))
+    _require_rescalable_layers(inputs)
+    if agent is None or not agent.is_stock():
         _compare_with_a_call(inputs)
     return inputs
 
 
-def _leaves(module: nn.Module, norm: ObsNorm | None) -> Leaves:
-    if isinstance(module, Agent):
-        return dict(module.obs_spec.leaves())
+def _leaves(agent: Agent | None, norm: ObsNorm | None) -> Leaves:
+    if agent is not None:
+        return dict(agent.obs_spec.leaves())
     assert norm is not None
     return {path: leaf.leaf_spec() for path, leaf in norm.leaves()}
 
@@ -256,7 +258,7 @@ def _checked_reader(
     return reader
 
 
-def _require_plain_layers(inputs: Inputs) -> None:
+def _require_rescalable_layers(inputs: Inputs) -> None:
     layers = (part for part in inputs.module.modules() if isinstance(part, nn.Linear))
     uses = collections.Counter(id(p) for layer in layers for p in layer.parameters(recurse=False))
     for reader in inputs.readers:

@@ -9,8 +9,7 @@ from typing import Any, NoReturn, TypeVar
 
 from torch import Tensor, nn
 
-from torchnorm.agents.base import Agent
-from torchnorm.checking.step_model import MAX_COLUMNS, StepModel, new_step_model, vector_entries
+from torchnorm.info.step_model import MAX_COLUMNS, StepModel, new_step_model, vector_entries
 from torchnorm.normalizers.base import learned_buffers
 from torchnorm.normalizers.concat import ConcatObs
 from torchnorm.normalizers.obs import ObsNorm
@@ -24,10 +23,6 @@ from torchnorm.tuning.readers import Inputs, Layers, Leaves, Reader, inputs_of
 Module = TypeVar("Module", bound=nn.Module)
 Changes = dict[Path, Change]
 Sources = list[int | None]
-# The layers that followed each normalizer's last change.
-_FOLLOWERS: "weakref.WeakKeyDictionary[ObsNorm, weakref.WeakSet[nn.Linear]]" = (
-    weakref.WeakKeyDictionary()
-)
 _NO_STEP_MODEL = (
     "The step model knows nothing of the new features, and is dropped. Training, or "
     "torchnorm.save(module, path, env=env), fits a new one."
@@ -54,7 +49,7 @@ def remap(
         space: The new observation space, for its shapes and bounds.
     """
     inputs = inputs_of(module, layers, key)
-    agent = inputs.module if isinstance(inputs.module, Agent) else None
+    agent = inputs.agent
     changes = read_changes(inputs, sources, key, space)
     _require_possible(inputs, changes)
     design = None if agent is None else changed_design(agent, changes)
@@ -73,7 +68,9 @@ def remap(
         if not _follow_with_step_models(inputs, old_vectors, changes):
             remarks.append(_NO_STEP_MODEL)
     for path in changes.keys() & inputs.leaf_norms.keys():
-        _FOLLOWERS[inputs.leaf_norms[path]] = weakref.WeakSet(r.layer for r in inputs.readers)
+        inputs.leaf_norms[path].links.remapped_layers = weakref.WeakSet(
+            r.layer for r in inputs.readers
+        )
     for remark in remarks:
         warnings.warn(remark, stacklevel=2)
     return module
@@ -105,7 +102,7 @@ def _require_possible(inputs: Inputs, changes: Changes) -> None:
             raise ValueError(f"The layer {reader.name!r} reads one entry, so none can be added.")
     for path in changes.keys() - added:
         inputs.require_reader(path)
-        followers = _FOLLOWERS.get(norms[path]) if path in norms else None
+        followers = norms[path].links.remapped_layers if path in norms else None
         if followers and followers.isdisjoint(reader.layer for reader in inputs.readers):
             raise ValueError(
                 "This normalizer has been remapped already, with other layers. Start again from "
@@ -114,8 +111,8 @@ def _require_possible(inputs: Inputs, changes: Changes) -> None:
 
 
 def _remarks(inputs: Inputs, changes: Changes) -> Iterator[str]:
-    leaves, norms, module = inputs.leaves, inputs.leaf_norms, inputs.module
-    sees_less = isinstance(module, Agent) and module.actor_spec != module.obs_spec
+    leaves, norms, agent = inputs.leaves, inputs.leaf_norms, inputs.agent
+    sees_less = agent is not None and agent.actor_spec != agent.obs_spec
     for path, change in changes.items():
         kept = set(change.sources) - {None}
         if path in leaves and path not in norms and len(kept) < leaves[path].size:
@@ -213,14 +210,14 @@ class _Replaced(nn.Parameter):
 
 
 def _modelled_entries(inputs: Inputs) -> Leaves:
-    if isinstance(inputs.module, Agent):
-        return dict(vector_entries(inputs.module.actor_spec).leaves())
+    if inputs.agent is not None:
+        return dict(vector_entries(inputs.agent.actor_spec).leaves())
     return {path: leaf for path, leaf in inputs.leaves.items() if len(leaf.shape) == 1}
 
 
 def _follow_with_step_models(inputs: Inputs, old: Leaves, changes: Changes) -> bool:
     """False if what one of them had learned is lost."""
-    module, new = inputs.module, _modelled_entries(inputs)
+    agent, new = inputs.agent, _modelled_entries(inputs)
     if not changes.keys() & {*old, *new}:
         return True
     starts = itertools.accumulate((leaf.size for leaf in old.values()), initial=0)
@@ -228,11 +225,11 @@ def _follow_with_step_models(inputs: Inputs, old: Leaves, changes: Changes) -> b
     for path in new.keys() - old.keys():  # it was no vector, if it was there at all
         changes = {**changes, path: Change([None] * new[path].size, new[path], None)}
     sources, size = _joined(columns, new, changes), sum(map(len, columns.values()))
-    own = [module.step_model] if isinstance(module, Agent) else module.modules()
+    own = inputs.module.modules() if agent is None else [agent.step_model]
     models = [part for part in own if isinstance(part, StepModel)]
     learned = [model for model in models if model.count]
     for model in models:
         model.remap(sources if model.observation_size == size else [None] * len(sources))
-    if isinstance(module, Agent) and not new_step_model(module.actor_spec, module.action_spec):
-        module.set_step_model(None)  # it would be too large
+    if agent is not None and not new_step_model(agent.actor_spec, agent.action_spec):
+        agent.set_step_model(None)  # it would be too large
     return all(model.count for model in learned)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchnorm import options
 from torchnorm.agents import PPOAgent
-from torchnorm.envs.names import Names, feature_names
+from torchnorm.features import Names, feature_names
 from torchnorm.importers.weights import Layer, hidden_sizes, mlp_state
 from torchnorm.normalizers.obs import ObsNorm
 from torchnorm.normalizers.stats import centre_and_divisor

@@ -4,7 +4,7 @@ import math
 
 from torchnorm import files
 from torchnorm.agents import PPOAgent
-from torchnorm.envs.names import Names
+from torchnorm.features import Names
 from torchnorm.importers.robots import building
 from torchnorm.importers.robots.building import Mlp, Sizes
 from torchnorm.importers.robots.runs import Config, GivenConfig, opened_run

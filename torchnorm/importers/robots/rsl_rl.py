@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchnorm import files, options
 from torchnorm.agents import PPOAgent
-from torchnorm.envs.names import Names
+from torchnorm.features import Names
 from torchnorm.importers.robots import building
 from torchnorm.importers.robots.building import Mlp, Sizes
 from torchnorm.importers.robots.runs import Config, GivenConfig, Run, opened_run

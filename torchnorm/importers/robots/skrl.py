@@ -2,7 +2,7 @@
 
 from torchnorm import files
 from torchnorm.agents import PPOAgent
-from torchnorm.envs.names import Names
+from torchnorm.features import Names
 from torchnorm.importers.robots import building
 from torchnorm.importers.robots.building import Mlp
 from torchnorm.importers.robots.runs import Config, GivenConfig, Run, opened_run

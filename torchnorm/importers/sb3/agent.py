@@ -9,7 +9,7 @@ import torch
 from torchnorm import files, options
 from torchnorm.agents.base import STOCK, Agent
 from torchnorm.agents.networks import ACTIVATIONS
-from torchnorm.envs.names import Names
+from torchnorm.features import Names
 from torchnorm.importers.sb3.hyperparameters import hyperparameters_of, log_temperature
 from torchnorm.importers.sb3.inputs import (
     PolicyInputs,
@@ -33,6 +33,7 @@ from torchnorm.importers.sb3.weights import (
 )
 from torchnorm.importers.statistics import Imported
 from torchnorm.spaces import Spec
+from torchnorm.warning_classes import MissingStatisticsWarning
 
 _KINDS = {  # by the module of the policy's class
     "stable_baselines3.common.policies": "ppo",
@@ -82,7 +83,8 @@ def agent_from_sb3(
         outcome = "If this model was trained with VecNormalize, it will act badly without them."
         if saved.used_vec_normalize():
             outcome = "This model was trained with VecNormalize, and will act badly without them."
-        warnings.warn(f"No statistics were given (stats= or --stats). {outcome}", stacklevel=2)
+        message = f"No statistics were given (stats= or --stats). {outcome}"
+        warnings.warn(message, MissingStatisticsWarning, stacklevel=2)
     if saved.json_value("use_sde"):
         warnings.warn(
             "The model explores with gSDE. Deterministic actions are the same here, "

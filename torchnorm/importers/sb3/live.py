@@ -1,18 +1,16 @@
 """A live SB3 model of any algorithm, as a module that takes raw observations."""
 
 import dataclasses
-import inspect
 import warnings
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchnorm.envs.stack import attribute
 from torchnorm.importers.sb3.inputs import is_image
 from torchnorm.importers.sb3.saved_model import CHANNELS, used_vec_normalize
 from torchnorm.importers.sb3.vec_normalize import from_sb3
+from torchnorm.normalizers.inputs import Observation
 from torchnorm.spaces import Spec, assemble, map_entries, pick, to_spec
 
 
@@ -45,7 +43,7 @@ class LivePolicy(nn.Module):
     def forward(self, obs: Any) -> Tensor:
         """A recurrent policy starts from an empty memory, and no action is masked."""
         if self.is_recurrent:
-            return Predictions(self, deterministic=True)(obs)
+            return self.predict(obs, None, None, deterministic=True)[0]
         obs = obs if self.obs_norm is None else self.obs_norm(obs)
         entries = (
             _as_the_policy_takes(pick(obs, p), leaf) for p, leaf in self._policy_spec.leaves()
@@ -58,35 +56,20 @@ class LivePolicy(nn.Module):
             return self.low + 0.5 * (actions + 1) * (self.high - self.low)
         return actions.maximum(self.low).minimum(self.high)
 
-
-class Predictions:
-    """Acts through `predict`, with a recurrent policy's memory and the environment's masks."""
-
-    def __init__(self, live: LivePolicy, deterministic: bool, env: Any = None) -> None:
-        self._live, self._deterministic = live, deterministic
-        self._memory: Any = None
-        self._starts: np.ndarray | None = None
-        self._masks = None
-        if env is not None and "action_masks" in inspect.signature(live.policy.predict).parameters:
-            self._masks = attribute(env, "action_masks")
-            if self._masks is None:
-                raise TypeError("A maskable model needs an environment with action_masks().")
-
-    def reset(self, dones: Tensor | None = None) -> None:
-        if dones is None:
-            self._memory = None
-        else:
-            self._starts = dones.cpu().numpy()
-
-    def __call__(self, obs: Any) -> Tensor:
-        live, starts, self._starts = self._live, self._starts, None
-        obs = obs if live.obs_norm is None else live.obs_norm(obs)
-        arrays = map_entries(lambda entry: entry.cpu().numpy(), obs, live.obs_spec)
-        masks = {} if self._masks is None else {"action_masks": np.asarray(self._masks())}
-        actions, self._memory = live.policy.predict(
-            arrays, self._memory, starts, self._deterministic, **masks
-        )
-        return torch.as_tensor(actions)
+    def predict(
+        self,
+        obs: Observation,
+        memory: object,
+        starts: Tensor | None,
+        deterministic: bool,
+        **masks: object,
+    ) -> tuple[Tensor, object]:
+        """Gives the actions and the new memory of the policy's own `predict`, for raw `obs`."""
+        obs = obs if self.obs_norm is None else self.obs_norm(obs)
+        arrays = map_entries(lambda entry: entry.cpu().numpy(), obs, self.obs_spec)
+        flags = None if starts is None else starts.cpu().numpy()
+        actions, memory = self.policy.predict(arrays, memory, flags, deterministic, **masks)
+        return torch.as_tensor(actions), memory
 
 
 def channels_last(spec: Spec) -> Spec:

@@ -13,8 +13,8 @@ from torchnorm import options
 from torchnorm._compat.torch_internals import lerp_each
 from torchnorm.agents.off_policy import OffPolicyAgent
 from torchnorm.agents.policy import OPTIONS
-from torchnorm.checking.step_model import ROWS_PER_UPDATE
 from torchnorm.envs.source import Transition
+from torchnorm.info.step_model import ROWS_PER_UPDATE
 from torchnorm.normalizers.base import is_blank, normalizers_in
 from torchnorm.training.algorithm import Algorithm
 from torchnorm.training.config import Config, hyperparameter

@@ -16,8 +16,8 @@ from torchnorm._compat.torch_internals import flattened, uncompiled_key, views_l
 from torchnorm.agents import PPOAgent
 from torchnorm.agents.networks import call
 from torchnorm.agents.policy import OPTIONS
-from torchnorm.checking.step_model import ROWS_PER_UPDATE
 from torchnorm.envs.source import Transition
+from torchnorm.info.step_model import ROWS_PER_UPDATE
 from torchnorm.kernels.torch_internals import is_readable
 from torchnorm.normalizers.base import is_blank, learned_buffers
 from torchnorm.normalizers.stats import overwrite_features
@@ -261,7 +261,7 @@ class PPOAlgorithm(Algorithm[PPOAgent, PPOConfig]):
         return gradient, policy_loss.detach(), value_loss.detach(), log_ratio.detach()
 
     def _gradient_step(self, turn: int | Tensor) -> tuple[Tensor, ...]:
-        """Gives the two losses and the log ratios: from a graph as one tensor, for one copy."""
+        """Gives the two losses and the log ratios. A graph joins them, so that one copy does."""
         batch = minibatch(self._samples.value, self._dealt.value, turn)
         gradient, policy_loss, value_loss, log_ratio = self._compute_gradient(batch)
         if self.config.target_kl or self.config.adaptive_kl:

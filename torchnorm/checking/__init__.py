@@ -1,1 +1,0 @@
-"""Playing a policy, and checking it against what a file recorded or its statistics expect."""

@@ -1,0 +1,1 @@
+"""`diagnose`: why a log of observations does not suit a policy."""

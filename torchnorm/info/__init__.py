@@ -1,0 +1,1 @@
+"""What is known about a policy, apart from its weights."""

@@ -1,0 +1,1 @@
+"""One way to get actions from anything that acts, and the one loop in which it plays."""

@@ -1,0 +1,110 @@
+"""`Policy`: what every tool needs of a thing that acts."""
+
+import abc
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from torchnorm.info.policy_info import PolicyInfo
+from torchnorm.normalizers.base import frozen, in_eval_mode, normalizers_in
+from torchnorm.normalizers.inputs import CPU
+from torchnorm.normalizers.obs import ObsNorm
+from torchnorm.spaces import Path, Spec
+
+Norms = dict[Path, ObsNorm]  # by the entry of the observation
+
+
+class Decision(NamedTuple):
+    """A policy's answer to a batch of observations."""
+
+    actions: Any  # a tensor. For a list of observations it may be a list too
+    scores: Tensor | None = None  # what the actions were made from. Logits show what argmax hides
+    state: object = None  # to pass to the next call
+
+
+class Policy(abc.ABC):
+    """`as_policy` makes one. `module` holds its weights, if it is known to have any."""
+
+    can_act = True
+
+    def __init__(self, module: nn.Module | None, info: PolicyInfo) -> None:
+        self.module, self.info = module, info
+        parameters, buffers = (
+            ((), ()) if module is None else (module.parameters(), module.buffers())
+        )
+        weights = [parameter for parameter in parameters if parameter.is_floating_point()]
+        tensors: list[Tensor] = [*(weights or buffers)]
+        self.dtype = weights[0].dtype if weights else torch.float32
+        self.device = tensors[0].device if tensors else CPU
+
+    @abc.abstractmethod
+    def act(self, obs: Any, state: object = None, starts: Tensor | None = None) -> Decision:
+        """Chooses actions.
+
+        Args:
+            obs: A batch of tensors, or a list with one observation as its environment gave it.
+            state: What the last call gave. It is None at first, and for a policy without memory.
+            starts: Flags the rows in which an episode starts. None means none.
+        """
+
+    def outputs_for(self, obs: Any) -> Decision:
+        """Gives the actions with all their scores, for rows that do not follow from each other."""
+        return self.act(obs)
+
+    @property
+    def has_low_precision(self) -> bool:
+        """Whether it computes with less than float32. A GPU's convolutions use TF32 by default."""
+        return self.dtype.itemsize < 4 or self.device.type != "cpu"
+
+    @property
+    def takes_raw_values(self) -> bool:
+        """Whether it is known to normalize by itself."""
+        return bool(self.obs_norms())
+
+    def obs_norms(self) -> list[ObsNorm]:
+        norms = [] if self.module is None else normalizers_in(self.module)
+        return [norm for norm in norms if isinstance(norm, ObsNorm)]
+
+    def entry_norms(self) -> Norms:
+        """Gives each entry's normalizer, or none if it is not certain which is the policy's."""
+        return norms_that_fit(lone_normalizer(self.module), self.info.obs_spec)
+
+    def require_fit(self, obs_spec: Spec, action_spec: Spec) -> None:
+        self.info.require_fit(obs_spec, action_spec)
+
+    @contextlib.contextmanager
+    def without_learning(self) -> Iterator[None]:
+        """Enters eval mode, in which nothing learns, even if a wrapper shares a normalizer."""
+        with contextlib.ExitStack() as stack:
+            if self.module is not None:
+                stack.enter_context(frozen(self.module))
+                with contextlib.suppress(NotImplementedError):  # torch.export's have no modes
+                    stack.enter_context(in_eval_mode(self.module))
+            yield
+
+
+def lone_normalizer(module: object) -> Norms:
+    """Gives the normalizer of each entry, if this is a module with exactly one `ObsNorm`."""
+    parts = module.modules() if isinstance(module, nn.Module) else ()
+    norms = [part for part in parts if isinstance(part, ObsNorm)]
+    return dict(norms[0].leaves()) if norms and norms == list(norms[0].modules()) else {}
+
+
+def norms_that_fit(norms: Norms, spec: Spec) -> Norms:
+    shapes = {path: leaf.shape for path, leaf in spec.leaves()}
+    return {path: norm for path, norm in norms.items() if norm.sample().shape == shapes.get(path)}
+
+
+@contextlib.contextmanager
+def own_randomness(device: torch.device, seed: int | None = None) -> Iterator[None]:
+    """Restores torch's random generators afterwards. With `seed`, it seeds them first."""
+    gpus = [torch.empty(0, device=device).get_device()] if device.type == "cuda" else []
+    with torch.random.fork_rng(devices=gpus):
+        if seed is not None:
+            on_gpus = (torch.cuda.default_generators[i] for i in gpus)
+            for generator in torch.default_generator, *on_gpus:
+                generator.manual_seed(seed)
+        yield

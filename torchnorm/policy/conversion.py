@@ -1,0 +1,99 @@
+"""`as_policy`: the one place that asks what kind of thing a policy is."""
+
+from torch import nn
+
+from torchnorm._compat.torch_internals import uncompiled
+from torchnorm.agents.base import Agent
+from torchnorm.envs.simulators import require_known, spaces_of
+from torchnorm.envs.stack import is_a
+from torchnorm.importers.sb3.live import LivePolicy
+from torchnorm.info.policy_info import PolicyInfo
+from torchnorm.info.step_model import step_model_of
+from torchnorm.policy.base import Policy
+from torchnorm.policy.kinds import (
+    AbsentPolicy,
+    Act,
+    AgentPolicy,
+    FunctionPolicy,
+    ModulePolicy,
+    SB3Policy,
+)
+
+
+def is_sb3_model(thing: object) -> bool:
+    return is_a(thing, "BaseAlgorithm")
+
+
+def info_of(module: object) -> PolicyInfo:
+    """Gives what a live module knows about itself."""
+    if isinstance(module, Agent):
+        spaces = module.actor_spec, module.action_spec
+        return PolicyInfo(*spaces, module.names, module.env_record, None, module.step_model)
+    return PolicyInfo(step_model=step_model_of(module) if isinstance(module, nn.Module) else None)
+
+
+def as_policy(
+    thing: object,
+    part: Act | None = None,
+    *,
+    env: object = None,
+    info: PolicyInfo | None = None,
+    deterministic: bool = True,
+    uses_masks: bool = False,
+) -> Policy:
+    """Makes a policy of an agent, a module, a module's method, an SB3 model or a function.
+
+    Args:
+        thing: One of those. With `info` it may be None, as for a file without a module.
+        part: What acts, if that is not the module's `forward`.
+        env: Gives the spaces, if neither the thing nor `info` knows them.
+        info: What a file knows about it. By default what it knows itself.
+        deterministic: If false, it samples its actions.
+        uses_masks: Whether a maskable SB3 model gets the action masks of `env`.
+    """
+    if part is not None and not callable(part):
+        raise TypeError(f"policy= takes a function or a module, got {type(part).__name__}.")
+    if env is not None:
+        require_known(env)
+    thing = LivePolicy(thing) if is_sb3_model(thing) else uncompiled(thing)
+    if part is None and isinstance(owner := getattr(thing, "__self__", None), nn.Module):
+        thing, part = owner, thing
+    is_absent = thing is None and info is not None
+    info = info or info_of(thing)
+    if is_absent and part is None:
+        return AbsentPolicy(None, info)
+    if isinstance(thing, Agent):
+        info = info.with_spaces(thing.actor_spec, thing.action_spec)
+        if part is None or part == thing.act:
+            return AgentPolicy(thing, thing, info, deterministic)
+    info = info if info.has_spaces else info.with_spaces(*spaces_of(env))
+    if part is None and isinstance(thing, LivePolicy):
+        return SB3Policy(thing, info, deterministic, env if uses_masks else None)
+    if isinstance(thing, nn.Module):
+        return _module_policy(
+            thing, _forward_of(thing) if part is None else part, info, deterministic
+        )
+    if is_absent and part is not None:
+        return _module_policy(None, part, info, deterministic)
+    if callable(thing) and part is None:
+        return FunctionPolicy(thing, info, deterministic, env)
+    raise TypeError(
+        f"Expected an agent, a module, or a function without policy=; got {type(thing).__name__}."
+    )
+
+
+def _forward_of(module: nn.Module) -> nn.Module:
+    if getattr(module.forward, "__func__", None) is nn.Module.forward:
+        raise TypeError(
+            f"{type(module).__name__} has no forward. Name the part that acts, as in "
+            "policy=agent.actor_mean."
+        )
+    return module
+
+
+def _module_policy(
+    module: nn.Module | None, function: Act, info: PolicyInfo, deterministic: bool
+) -> Policy:
+    if info.action_spec.is_nested:
+        raise TypeError(f"A module's action is one tensor, but the space is {info.action_spec}.")
+    return ModulePolicy(module, function, info, deterministic)

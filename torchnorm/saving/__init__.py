@@ -1,0 +1,1 @@
+"""`save` and `load`, and the one reading of a file that all tools share."""

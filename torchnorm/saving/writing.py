@@ -1,0 +1,183 @@
+"""`torchnorm.save`."""
+
+import dataclasses
+import itertools
+import math
+import statistics
+import warnings
+from collections import OrderedDict
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from torchnorm import files, options
+from torchnorm._compat.torch_internals import uncompiled, uncompiled_key
+from torchnorm.agents.base import Agent, agent_content
+from torchnorm.envs.making import opened
+from torchnorm.envs.names import names_in
+from torchnorm.envs.record import difference, record_of
+from torchnorm.envs.source import CutEpisode
+from torchnorm.envs.stack import normalized_by
+from torchnorm.features import Names, checked_names, other_order
+from torchnorm.files import archive
+from torchnorm.files.loop_state import pack_state
+from torchnorm.info.probe import MAX_BYTES
+from torchnorm.info.step_model import (
+    StepModel,
+    joined_vectors,
+    new_step_model,
+    step_model_section,
+    vector_entries,
+)
+from torchnorm.normalizers.inputs import CPU
+from torchnorm.policy.base import Policy, own_randomness
+from torchnorm.policy.conversion import as_policy, info_of
+from torchnorm.policy.kinds import Act
+from torchnorm.policy.playing import play, require_playable, source_for, steps_in
+from torchnorm.policy.recording import Recorder, probe_sections
+from torchnorm.spaces import Spec, is_finite
+
+if TYPE_CHECKING:
+    from torchnorm.training.trainer import Trainer
+
+MAX_STEPS_FOR_A_RETURN = 3000
+LEAST_STEPS_TO_FIT, MOST_STEPS_TO_FIT, MOST_ENVS_TO_FIT = 200, 2000, 64
+STEPS_PER_COLUMN = 80
+NOISE_LEVELS = 0.1, 0.3, 1.0  # for a third of the steps each
+
+
+def save(
+    agent_or_trainer: "nn.Module | Trainer",
+    path: files.FilePath,
+    *,
+    env: Any = None,
+    policy: Act | None = None,
+    state: dict[Any, Any] | None = None,
+    names: Names | None = None,
+    step_model: bool = True,
+) -> None:
+    """Save an agent, a trainer or any module in one file. A failed save leaves an old file intact.
+
+    A trainer's file holds all that `resume` needs. It also holds a *probe*: the first steps of the
+    environment, with the policy's actions for them, which `verify` replays later.
+
+    Args:
+        agent_or_trainer: An agent, a trainer, or any `nn.Module`.
+        path: The file to write. An agent or a module is written as safetensors if the name ends in
+            `.safetensors`, and otherwise in torch's format.
+        env: Gives an agent's or a module's file a probe too: an id, an environment, or a function
+            that makes one. The module plays in it for 64 steps, and on to the end of an episode to
+            record its return.
+        policy: With `env`, the method or submodule that acts, if that is not the module's
+            `forward`.
+        state: The rest of your own training loop, for `load(path, state=)`. An entry is an object
+            with `state_dict` and `load_state_dict`, a tensor, an array, a random generator, plain
+            data, or a dict or list of these. The global generators of Python, NumPy and torch are
+            saved with it.
+        names: The names of features and actions to store. By default an agent's own, or else those
+            of `env`.
+        step_model: With `env`, also play up to 2000 steps with noise on the actions, to fit a
+            `StepModel`. One that is from training in this environment is kept instead.
+    """
+    source = uncompiled(agent_or_trainer)
+    if policy is not None and env is None:
+        raise TypeError("policy= is only used to record steps for verify. Give env= too.")
+    if isinstance(source, nn.Module):
+        fits_step_model = env is not None and options.flag("step_model", step_model)
+        loop, large = (None, None) if state is None else pack_state(state)
+        sections = _module_sections(source, names, env, policy, fits_step_model)
+        archive.write(path, sections if state is None else {**sections, "loop": loop}, large)
+    elif not hasattr(source, "write_run"):
+        raise TypeError(f"torchnorm.save takes a module or a trainer, got {type(source).__name__}.")
+    elif env is not None:
+        raise TypeError("A trainer records its own first steps for verify. Leave out env=.")
+    elif state is not None or names is not None:
+        raise TypeError("A trainer saves its own state and names. Leave out state= and names=.")
+    else:
+        source.write_run(path)
+
+
+def _module_sections(
+    module: nn.Module, names: Names | None, env: object, part: Act | None, fits_step_model: bool
+) -> dict[str, Any]:
+    """Gives the module's state, and with `env` also what playing in that shows."""
+    agent, info = module if isinstance(module, Agent) else None, info_of(module)
+    sections: dict[str, Any] = {
+        "agent": _content_of(module) if agent is None else agent_content(agent)
+    }
+    spaces = (None, None) if agent is None else (agent.obs_spec, agent.action_spec)
+    names, model = checked_names(names, *spaces) or info.names, info.step_model
+    if env is not None:
+        with opened(env) as made:
+            require_playable(policy := as_policy(module, part, env=made), made)
+            names = _names_in(made, policy, spaces[0] or policy.info.obs_spec, names)
+            sections |= _played_sections(policy, made)
+            is_known = model and model.count and not difference(info.record, record_of(made))
+            if fits_step_model and not is_known:
+                model = _fitted_step_model(policy, made)
+    if agent is not None:
+        sections["agent"]["description"]["names"] = names
+    elif names is not None:
+        sections["names"] = names
+    return sections | step_model_section(model)
+
+
+def _content_of(module: nn.Module) -> dict[str, object]:
+    state = OrderedDict((uncompiled_key(key), value) for key, value in module.state_dict().items())
+    return {"description": None, "state": state}
+
+
+def _names_in(env: object, policy: Policy, obs_spec: Spec, known: Names | None) -> Names | None:
+    """Gives the known names or else the environment's, and refuses two orders of the same names."""
+    spaces = obs_spec, policy.info.action_spec
+    known, found = checked_names(known, *spaces), names_in(env, *spaces)
+    if complaint := other_order(known, found, policy.info.obs_spec):
+        raise ValueError(complaint)
+    return known or found
+
+
+def _played_sections(policy: Policy, env: object) -> dict[str, Any]:
+    """Plays the probe's steps, and on to the end of an episode for its return."""
+    if wrapper := normalized_by(env, "observations"):
+        raise ValueError(
+            f"The environment normalizes its observations ({wrapper}), so those statistics would "
+            "not be in the file. Move them into the module with torchnorm.importers."
+        )
+    info = dataclasses.replace(policy.info, record=record_of(env))
+    recorder, returns = Recorder(info.obs_spec, info.action_spec), list[float]()
+    with policy.without_learning(), own_randomness(policy.device):
+        source = source_for(env, policy)
+        for step in itertools.islice(play(source, policy), MAX_STEPS_FOR_A_RETURN):
+            if not step.action.isfinite().all() and is_finite(step.obs, info.obs_spec):
+                raise ValueError("The policy gives NaN actions. Leave out env= to save it anyway.")
+            recorder.record_if_finite(step, source)
+            # In a batch, the first episodes to end would be the shortest, so follow one.
+            whole = (one for one in source.finished_episodes() if not isinstance(one, CutEpisode))
+            returns += [one.total_reward for one in whole if one.env == 0]
+            if recorder.phase == "done" and returns:
+                break
+    if (trace := recorder.trace()) is None:
+        warnings.warn(
+            f"The file gets no probe: the steps gave NaN, or one takes over {MAX_BYTES:,} bytes.",
+            stacklevel=4,
+        )
+        return info.environment_section()
+    mean_return = statistics.fmean(returns or [math.nan])
+    return info.environment_section() | probe_sections(trace, policy, mean_return, False)
+
+
+def _fitted_step_model(policy: Policy, env: object) -> StepModel | None:
+    if (model := new_step_model(policy.info.obs_spec, policy.info.action_spec)) is None:
+        return None
+    vectors = vector_entries(policy.info.obs_spec)
+    with policy.without_learning(), own_randomness(policy.device):
+        source = source_for(env, policy)
+        envs = min(source.num_envs, MOST_ENVS_TO_FIT)
+        steps = max(STEPS_PER_COLUMN * len(model.mean) // envs, LEAST_STEPS_TO_FIT)
+        steps = min(steps, MOST_STEPS_TO_FIT)
+        noise = (NOISE_LEVELS[step * len(NOISE_LEVELS) // steps] for step in range(steps))
+        played = itertools.islice(play(source, policy, noise), steps)
+        observations, actions, ended = steps_in(played, vectors, envs)
+    rows = joined_vectors(observations, vectors, CPU)
+    model.cpu().update(rows[:-1], actions[:-1], rows[1:], ~ended[:-1])
+    return model

@@ -1,0 +1,1 @@
+"""`verify`: whether a policy and its environment still do what a file recorded."""

@@ -1,0 +1,219 @@
+"""Checks a loaded policy and an environment against the probe in a file."""
+
+import contextlib
+import itertools
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from torchnorm.diagnosis.checks import diagnose_log
+from torchnorm.diagnosis.explanations import YOUNG_SAMPLES
+from torchnorm.envs import making
+from torchnorm.envs.making import MakeEnv, is_env_maker, opened
+from torchnorm.envs.names import names_in
+from torchnorm.envs.record import difference, record_of
+from torchnorm.envs.simulators import is_batched, spaces_of
+from torchnorm.envs.source import action_array
+from torchnorm.envs.stack import normalized_by
+from torchnorm.features import moved_names, name_pairs
+from torchnorm.info.probe import Probe
+from torchnorm.policy.base import Policy, own_randomness
+from torchnorm.policy.conversion import as_policy
+from torchnorm.policy.kinds import Act
+from torchnorm.policy.playing import play, source_for, steps_in
+from torchnorm.report import Finding, Report, Subject, listing, passed, unchecked
+from torchnorm.saving.readers import open_file
+from torchnorm.saving.saved_file import SavedFile
+from torchnorm.spaces import entry_text
+from torchnorm.verification.column_changes import already_normalized
+from torchnorm.verification.comparison import check_environment
+
+_NO_PROBE = unchecked(
+    Subject.POLICY,
+    "The policy: the file has no probe. torchnorm.save(agent, path, env=env) makes one.",
+)
+TOLERANCE, COARSE_TOLERANCE = 1e-4, 3e-2  # as shares of the largest output
+TIES = 1 / 16  # the share of discrete actions that rounding may flip, while their scores match
+# Where it cannot replay, it plays within these limits, with this noise on the actions.
+SINGLE_STEPS, BATCH_STEPS, MOST_ENVS, MAX_VALUES, NOISE = 1000, 200, 32, 1 << 23, 0.3
+
+
+def verify(
+    path: Any,
+    env: Any = None,
+    *,
+    into: nn.Module | None = None,
+    policy: Act | None = None,
+) -> Report:
+    """Check that a saved policy and its environment still behave as they did when it was saved.
+
+    A trainer's file, or one from `save(..., env=)`, holds a few recorded steps. The loaded policy
+    must give the recorded actions for them, and the environment the recorded observations. It
+    returns a report with `ok`, `findings`, `passed` and `unchecked`.
+
+    Args:
+        path: A file from `torchnorm.save` or from a trainer, or whatever else `load` takes.
+        env: An id, an environment, or a function that makes one. It is reset and stepped. By
+            default the environment that the file names is made.
+        into: A module to load the file into. It is needed for a module of your own, and for a
+            subclassed or modified agent.
+        policy: What acts, if that is not the module's `forward`. It gets a batch of tensors.
+    """
+    return verify_saved(open_file(path, into, needs_probe=True), env, policy)
+
+
+def verify_saved(saved: SavedFile, env: object, part: Act | None) -> Report:
+    if part is None and not saved.why_not_comparable:
+        _ = saved.module  # raises, with advice, if the file gives no module
+    with contextlib.ExitStack() as cleanup:
+        try:
+            made = cleanup.enter_context(opened(env, saved.info.record))
+        except ValueError as error:
+            if env is not None:
+                raise
+            no_env = Report.of(unchecked(Subject.ENVIRONMENT, f"The environment. {error}"))
+            if not saved.info.has_spaces:
+                return Report.of(_NO_PROBE) + no_env
+            return verify_policy(saved, policy_of(saved, None, part)) + no_env
+        report = verify_policy(saved, policy := policy_of(saved, made, part))
+        recipe: Any = making.factory_for(saved.info.record) if env is None else env
+        answer = verify_environment(saved, policy, made, recipe if is_env_maker(recipe) else None)
+        report += answer
+        # The effect of a changed argument or wrapper may come after the recorded steps.
+        if answer.ok and (complaint := difference(saved.info.record, record_of(made))):
+            caveat = f"What the probe does not reach. {complaint}"
+            report += Report.of(unchecked(Subject.PART_OF_REPLAY, caveat))
+        if answer.ok and answer.has_skipped(Subject.REPLAY):
+            report += _check_by_playing(policy, made)
+        return report
+
+
+def policy_of(saved: SavedFile, env: object, part: Act | None) -> Policy:
+    """Gives the file's policy, with all that the file knows about it."""
+    return as_policy(saved.module_if_any, part, env=env, info=saved.info)
+
+
+def verify_policy(saved: SavedFile, policy: Policy) -> Report:
+    if saved.info.probe is None:
+        return Report.of(_NO_PROBE)
+    if saved.why_not_comparable:
+        return Report.of(unchecked(Subject.POLICY, f"The policy: {saved.why_not_comparable}"))
+    return _check_actions(saved.info.probe, policy)
+
+
+def verify_environment(
+    saved: SavedFile, policy: Policy, env: object, recipe: MakeEnv | str | None
+) -> Report:
+    """Replays the probe in `env`. `recipe`, if any, makes a new one for a second replay."""
+    try:
+        policy.require_fit(*spaces_of(env))
+    except ValueError as error:
+        return Report.of(Finding("different_spaces", str(error)))
+    takes_raw_values = saved.info.has_spaces or policy.takes_raw_values
+    if takes_raw_values and (wrapper := normalized_by(env, "observations")):
+        return Report.of(already_normalized(f"it has {wrapper}"))
+    by_name = _check_names(policy, env)
+    return by_name + _check_steps(policy, env, recipe) if by_name.ok else by_name
+
+
+def _check_names(policy: Policy, env: object) -> Report:
+    info = policy.info
+    found = names_in(env, info.obs_spec, info.action_spec)
+    pairs, findings = name_pairs(info.names, found, info.obs_spec), []
+    for path, (then, now) in pairs.items():
+        what = "actions" if path is None else entry_text(path)
+        if moved := moved_names(then, now):
+            moves = listing([f"{now[i]} is at {i} and was at {old}" for i, old in moved.items()])
+            message = f"The order of the {what} has changed: {moves}. Restore the old order."
+            cause = "permuted_actions" if path is None else "permuted"
+            findings.append(Finding(cause, message, (*moved,), path or (), (*moved.values(),)))
+        if new := [i for i, name in enumerate(now) if name not in then]:
+            changes = listing([f"{now[i]} is at {i}, where {then[i]} was" for i in new])
+            message = f"The names of the {what} have changed: {changes}."
+            findings.append(Finding("different_spaces", message, (*new,), path or ()))
+    if pairs and not findings:
+        return Report.of(passed(Subject.NAMES, "The environment's names are the file's."))
+    return Report.of(*findings)
+
+
+def _check_steps(policy: Policy, env: object, recipe: MakeEnv | str | None) -> Report:
+    if (probe := policy.info.probe) is None:
+        reason = "the file has no probe"
+    elif is_batched(env) or not probe.trace.can_be_replayed:
+        reason = "a batch cannot be replayed, nor can steps without a seed"
+    else:
+        with own_randomness(policy.device):
+            report = check_environment(probe.trace, policy, env, recipe)
+        if report is not None:
+            return report
+        reason = "it does not repeat itself from a seed"
+    return Report.of(unchecked(Subject.REPLAY, f"The environment, step by step: {reason}."))
+
+
+def _check_actions(probe: Probe, policy: Policy) -> Report:
+    if probe.policy_actions is None:
+        reason = "The policy, which did not repeat itself when it was saved."
+        return Report.of(unchecked(Subject.POLICY, reason))
+    with policy.without_learning(), own_randomness(policy.device):
+        decision = policy.outputs_for(probe.trace.batch(policy.info.obs_spec))
+    tolerance = COARSE_TOLERANCE if probe.is_coarse or policy.has_low_precision else TOLERANCE
+    recorded = _rows(probe.policy_actions)
+    actions = action_array(decision.actions, policy.info.action_spec).reshape(recorded.shape)
+    scores_differ, allowed = False, 0.0
+    then, now = probe.policy_scores, decision.scores
+    if then is not None and now is not None and then.shape == now.shape:
+        scores_differ, allowed = any(_differing(_rows(then), _rows(now), tolerance)), TIES
+    if policy.info.action_spec.kind == "Box":
+        differs, allowed = _differing(recorded, actions, tolerance), 0.0
+    else:
+        differs = (recorded != actions).any(1)
+    if differs.mean() > allowed:
+        found = (
+            f"The policy gives other actions on {differs.sum()} of {len(differs)} recorded "
+            f"observations, by up to {np.abs(recorded - actions).max():.3g}."
+        )
+    elif scores_differ:
+        found = "The policy's outputs differ from the recorded ones, though its best actions agree."
+    else:
+        return Report.of(
+            passed(Subject.POLICY, f"The policy gives the {len(differs)} recorded actions.")
+        )
+    advice = "Its weights are the file's, so look for changed code, such as another activation."
+    return Report((Finding("different_actions", f"{found} {advice}"),))
+
+
+def _rows(values: Tensor) -> np.ndarray:
+    return values.double().cpu().reshape(len(values), -1).numpy()
+
+
+def _differing(recorded: np.ndarray, found: np.ndarray, tolerance: float) -> np.ndarray:
+    largest = np.abs(recorded[np.isfinite(recorded)]).max(initial=0)  # a masked logit is -inf
+    return np.asarray(~np.isclose(found, recorded, 0, tolerance * largest + 1e-7).all(1))
+
+
+def _check_by_playing(policy: Policy, env: object) -> Report:
+    """Plays with noise, as training did, and diagnoses those steps."""
+    info, norms = policy.info.without_unfit_step_model(), policy.entry_norms()
+    if not policy.can_act:
+        reason = "The environment's observations: the policy cannot play in it."
+        return Report.of(unchecked(Subject.DISTRIBUTIONS, reason))
+    if not norms and info.step_model is None:
+        reason = "Statistics: the policy has no single ObsNorm for its observations."
+        return Report.of(unchecked(Subject.DISTRIBUTIONS, reason))
+    most_rows = max(MAX_VALUES // info.obs_spec.total_size, 64)
+    steps = min(BATCH_STEPS if is_batched(env) else SINGLE_STEPS, most_rows)
+    with policy.without_learning(), own_randomness(policy.device):
+        source = source_for(env, policy)
+        envs = min(source.num_envs, most_rows // steps, MOST_ENVS)
+        played = itertools.islice(play(source, policy, itertools.repeat(NOISE)), steps)
+        found = diagnose_log(info, norms, *steps_in(played, info.obs_spec, envs))
+    # A few rollouts show too little of an environment to tell its range from another.
+    is_young = any(norm.running_count.max() < YOUNG_SAMPLES for norm in norms.values())
+    doubtful = ("already_normalized", "permuted") if is_young and not found.fits else ()
+    findings = [finding for finding in found.findings if finding.cause not in doubtful]
+    report = Report.of(*findings, *found.checks)
+    if len(findings) < len(found.findings):
+        reason = "The observations lie outside statistics that have seen too few to judge."
+        report += Report.of(unchecked(Subject.DISTRIBUTIONS, reason))
+    return report
