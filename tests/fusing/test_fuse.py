@@ -201,6 +201,21 @@ def test_what_a_modules_own_train_sets_is_put_back():
     assert module.training and module.scale == 2.0
 
 
+def test_a_weight_that_is_replaced_just_after_the_reading_is_read_again(every_way):
+    module, x = nn.Linear(3, 2), torch.randn(3)
+    act, weights = fuse(module), [nn.Parameter(torch.randn(2, 3)) for _ in range(3)]
+    read = act._kernel.read_module
+
+    def read_and_replace():
+        runner = read()
+        module.weight = weights.pop() if weights else module.weight
+        return runner
+
+    act._kernel.read_module, module.weight = read_and_replace, weights.pop()
+    assert_close(act(x), module(x))
+    assert not weights
+
+
 def turn_in_place(actor):
     actor.hidden[1].weight.data = actor.hidden[1].weight.data.t()
 

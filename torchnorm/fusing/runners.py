@@ -19,6 +19,7 @@ from torchnorm.normalizers.inputs import CPU, as_tensor, read_values
 from torchnorm.spaces import entry_text, pick
 
 Plan = Callable[[list[Any]], Values | None]  # from the entries as they are given
+_MOST_READINGS = 100
 _FLOATS = np.dtype("float32"), np.dtype("float64"), torch.float32, torch.float64
 
 
@@ -156,8 +157,12 @@ class LiveKernel:
         except (KeyError, TypeError, ValueError):
             if guards is None or guards.hold():  # else the module may take another observation now
                 raise
-        runner = self.read_module()
-        return runner and runner(obs)
+        for _ in range(_MOST_READINGS):  # another thread may change the module while it is read
+            if (runner := self.read_module()) is None:
+                return None
+            if (result := runner(obs)) is not None:
+                return result
+        raise RuntimeError("The module's layers or weights are replaced as fast as they are read.")
 
     def read_module(self) -> Runner | None:
         reader = Reader(self._module, CPU if self._only_kernel else None)
