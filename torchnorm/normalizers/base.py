@@ -293,19 +293,30 @@ def normalizers_in(module: nn.Module) -> list[Normalizer]:
 @contextlib.contextmanager
 def in_eval_mode(module: nn.Module) -> Iterator[None]:
     """Afterwards each layer has its mode again, and whatever else its own `train` has set."""
-    before = [(layer, dict(vars(layer))) for layer in module.modules()]
+    modes = [(layer, layer.training) for layer in module.modules()]
+    # `act` may come here at every call, and torch's own `train` sets nothing but the mode.
+    may_set_more = not all(_switches_as_torch_does(layer) for layer, _ in modes)
+    before = [(layer, dict(vars(layer))) for layer, _ in modes] if may_set_more else []
     module.eval()
-    to_restore = [
+    changed = [
         (layer, name, value)
         for layer, attributes in before
         for name, value in attributes.items()
-        if name == "training" or vars(layer).get(name) is not value
+        if vars(layer).get(name) is not value
     ]
     try:
         yield
     finally:
-        for layer, name, value in to_restore:
+        for layer, name, value in changed:
             setattr(layer, name, value)
+        for layer, mode in modes:
+            layer.training = mode
+
+
+def _switches_as_torch_does(layer: nn.Module) -> bool:
+    kind, own = type(layer), vars(layer)
+    is_inherited = kind.train is nn.Module.train and kind.eval is nn.Module.eval
+    return is_inherited and "train" not in own and "eval" not in own
 
 
 @contextlib.contextmanager
