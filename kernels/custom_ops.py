@@ -18,6 +18,7 @@ from .dispatch import describe
 from .interface import (
     EMIT,
     LEARNS_TWICE,
+    MOMENTS,
     UNWATCHED,
     Backend,
     CannotCompile,
@@ -31,7 +32,7 @@ from .memory import check_memory
 
 TAKES_ARRAYS = False
 
-_LEARNED = "running_mean", "running_var", "running_count", "skipped_count", "running_peak"
+_LEARNED = *MOMENTS, "running_peak"
 _READ_ON_THE_CPU = (torch.float32, torch.float64, torch.uint8)
 
 _plans: dict[Hashable, Plan] = {}

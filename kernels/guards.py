@@ -1,7 +1,7 @@
 """What a fused policy assumes of its module, as conditions to check at every call."""
 
 import sys
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from typing import Any
 
 from torch import Tensor
@@ -40,15 +40,16 @@ class Guards:
 
     def contents(self, value: object) -> None:
         """Dicts and lists must keep their items, at any depth. Other values are passed over."""
-        items: Sequence[object] = ()
-        if isinstance(value, dict) and id(value) not in self._entered:
-            self.size(value)
-            items = [self.item(value, key) for key in value]
-        elif isinstance(value, list | tuple) and id(value) not in self._entered:
-            items = tuple(value)
-            if isinstance(value, list):
-                self.lists[id(value)] = value, items
+        if not isinstance(value, dict | list | tuple) or id(value) in self._entered:
+            return
         self._entered[id(value)] = value
+        if isinstance(value, dict):
+            self.size(value)
+            items = tuple(self.item(value, key) for key in value)
+        else:
+            items = tuple(value)
+        if isinstance(value, list):
+            self.lists[id(value)] = value, items
         for item in items:
             self.contents(item)
 

@@ -36,7 +36,7 @@ LEARNS_TWICE = (
     "the batch twice. Call it before the checkpointed part."
 )
 
-_MOMENTS = "running_mean", "running_var", "running_count", "skipped_count"
+MOMENTS = "running_mean", "running_var", "running_count", "skipped_count"
 
 
 class CannotCompile(RuntimeError):
@@ -89,7 +89,7 @@ class State:
     def picker(self) -> Callable[[Buffers], tuple[Tensor, ...]]:
         """A quick way from the buffers to those that learning writes."""
         peak = () if self.peak is None else ("running_peak",)
-        return operator.itemgetter(*_MOMENTS, *peak)
+        return operator.itemgetter(*MOMENTS, *peak)
 
 
 class Task(NamedTuple):

@@ -41,7 +41,7 @@ class _ExchangeApi(ctypes.Structure):
 
 
 def _find_tensor_reader() -> int:
-    """The address of torch's function that fills a `DLTensor`, or 0 if it has missing."""
+    """The address of torch's function that fills a `DLTensor`, or 0 if it has none."""
     capsule = getattr(Tensor, "__dlpack_c_exchange_api__", None)
     if type(capsule).__name__ != "PyCapsule":
         return 0

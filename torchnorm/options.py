@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, TypeGuard
 
 import numpy as np
+from torch import nn
 
 Rule = Callable[[str, object], object]  # from an option's name and value to its plain form
 MAX_LAYERS = 100
@@ -134,3 +135,19 @@ def unknown(owner: str, name: str, known: Collection[str], aliases: Mapping[str,
         f"Did you mean {candidates[nearest[0]]!r}?" if nearest else f"It has: {', '.join(known)}."
     )
     return TypeError(f"{owner} has no option {name!r}. {hint}")
+
+
+def require_callable_part(part: object) -> None:
+    """Refuses a `policy=` that is given, but cannot be called."""
+    if part is not None and not callable(part):
+        raise TypeError(f"policy= takes a function or a module, got {type(part).__name__}.")
+
+
+def with_forward(module: nn.Module) -> nn.Module:
+    """Gives the module, which must act by itself since no `policy=` names a part."""
+    if getattr(module.forward, "__func__", None) is nn.Module.forward:
+        raise TypeError(
+            f"{type(module).__name__} has no forward. Name the part that acts, as in "
+            "policy=agent.actor_mean."
+        )
+    return module

@@ -275,7 +275,7 @@ class ActorCritic(nn.Module):
         return self._output_kernels["actor"].read_module() is not None
 
     def quick_action(self, obs: Observation) -> Tensor:
-        """Internal. The same for `forward`."""
+        """Internal. `forward` in eval mode and without gradients: by the kernel, if it can."""
         action = None if is_compiling() else self._action_kernel.run(obs)
         return call(self, obs) if action is None else to_tensor(action)
 

@@ -91,10 +91,10 @@ def _split(joined: np.ndarray, info: PolicyInfo) -> Any:
 
 
 def _from_table(table: Table, info: PolicyInfo) -> Recorded:
-    names = [feature.name for feature in info.features.columns]
+    known = info.features
+    names, given = [feature.name for feature in known.columns], known.actions
     actions = info.step_model.action_size if info.step_model else 0
     header = table.header or _assumed_header(table, len(names), actions)
-    given = info.features.actions
     spelling = {name.casefold(): name for name in (*names, *given)}
     header = [
         name if name in (*names, *given) else spelling.get(name.casefold(), name) for name in header

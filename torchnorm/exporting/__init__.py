@@ -103,8 +103,8 @@ def export(
     metadata = json_metadata(metadata)
     module = uncompiled(module_of(module))
     signature = Signature(_input_spec(module, observation_space), input_names, batch_size)
-    names = names or info_of(module).names
-    names = checked_names(names, signature.spec, None)
+    info = info_of(module)
+    names = checked_names(names or info.names, signature.spec, None)
     if step_model and step_model.observation_size != vector_entries(signature.spec).total_size:
         raise ValueError(f"{step_model} does not fit the observation, {signature.spec}.")
     exact_real = [] if observations is None else examples.read_observations(observations, signature)
@@ -119,7 +119,7 @@ def export(
         drop_unused(baked, signature.observation(example))
         run_module = examples.module_runner(reference, signature)
         facts = {"metadata": metadata, "names": names, "normalizes": normalizes(baked)}
-        facts |= step_model_facts(step_model or info_of(module).step_model, signature.spec)
+        facts |= step_model_facts(step_model or info.step_model, signature.spec)
         description = describe(signature, run_module, example, real or None, facts)
     order = Order(
         baked,

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from torchnorm import options
 from torchnorm._compat.torch_internals import uncompiled
 from torchnorm.fusing.chain import Chain
 from torchnorm.fusing.runners import LiveKernel
@@ -81,15 +82,10 @@ def fuse(
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"fuse takes an nn.Module, got {type(module).__name__}.")
-    if policy is not None and not callable(policy):
-        raise TypeError(f"policy= takes a function or a module, got {type(policy).__name__}.")
+    options.require_callable_part(policy)
     module = uncompiled(module)
-    if policy is None and type(module).forward is nn.Module.forward:
-        raise TypeError(
-            f"{type(module).__name__} has no forward. Name the part that acts, as in "
-            "policy=agent.actor_mean."
-        )
+    acting = options.with_forward(module) if policy is None else _by_name(module, policy)
     space = None if observation_space is None else to_spec(observation_space)
-    fused = FusedPolicy(module, space, module if policy is None else _by_name(module, policy))
+    fused = FusedPolicy(module, space, acting)
     fused._kernel.read_module()
     return fused

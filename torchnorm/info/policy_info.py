@@ -37,10 +37,8 @@ class PolicyInfo:
 
     def without_unfit_step_model(self) -> "PolicyInfo":
         """Drops a step model that is for other spaces, such as one inside a user's module."""
-        model, sizes = (
-            self.step_model,
-            (vector_entries(self.obs_spec).total_size, self.action_spec.size),
-        )
+        model = self.step_model
+        sizes = vector_entries(self.obs_spec).total_size, self.action_spec.size
         fits = model is None or (model.observation_size, model.action_size) == sizes
         return self if fits else dataclasses.replace(self, step_model=None)
 

@@ -70,7 +70,7 @@ class Policy(abc.ABC):
 
     def entry_norms(self) -> Norms:
         """Gives each entry's normalizer, or none if it is not certain which is the policy's."""
-        return norms_that_fit(lone_normalizer(self.module), self.info.obs_spec)
+        return {}
 
     def require_fit(self, obs_spec: Spec, action_spec: Spec) -> None:
         self.info.require_fit(obs_spec, action_spec)

@@ -2,6 +2,7 @@
 
 from torch import nn
 
+from torchnorm import options
 from torchnorm._compat.torch_internals import uncompiled
 from torchnorm.agents.base import Agent
 from torchnorm.envs.simulators import require_known, spaces_of
@@ -51,8 +52,7 @@ def as_policy(
         deterministic: If false, it samples its actions.
         uses_masks: Whether a maskable SB3 model gets the action masks of `env`.
     """
-    if part is not None and not callable(part):
-        raise TypeError(f"policy= takes a function or a module, got {type(part).__name__}.")
+    options.require_callable_part(part)
     if env is not None:
         require_known(env)
     thing = LivePolicy(thing) if is_sb3_model(thing) else uncompiled(thing)
@@ -71,7 +71,7 @@ def as_policy(
         return SB3Policy(thing, info, deterministic, env if uses_masks else None)
     if isinstance(thing, nn.Module):
         return _module_policy(
-            thing, _forward_of(thing) if part is None else part, info, deterministic
+            thing, options.with_forward(thing) if part is None else part, info, deterministic
         )
     if is_absent and part is not None:
         return _module_policy(None, part, info, deterministic)
@@ -80,15 +80,6 @@ def as_policy(
     raise TypeError(
         f"Expected an agent, a module, or a function without policy=; got {type(thing).__name__}."
     )
-
-
-def _forward_of(module: nn.Module) -> nn.Module:
-    if getattr(module.forward, "__func__", None) is nn.Module.forward:
-        raise TypeError(
-            f"{type(module).__name__} has no forward. Name the part that acts, as in "
-            "policy=agent.actor_mean."
-        )
-    return module
 
 
 def _module_policy(

@@ -12,10 +12,9 @@ from torchnorm.files import archive
 from torchnorm.files.foreign import entries_of
 from torchnorm.importers.survey import Importable
 from torchnorm.kernels import slots
+from torchnorm.kernels.interface import MOMENTS
 from torchnorm.normalizers.state import check_entry, decode_setting, padded
 from torchnorm.spaces import Spec
-
-_STATISTICS = ("running_mean", "running_var", "running_count", "skipped_count")
 
 
 def with_imports(summary: dict[str, Any], found: list[Importable]) -> dict[str, Any]:
@@ -87,7 +86,7 @@ def _normalizers(state: Any) -> dict[str, dict[str, Any]]:
         if prefix == key or prefix + "settings" not in state or mean.data_ptr() in addresses:
             continue
         addresses.add(mean.data_ptr())  # a shared layer appears under each of its names
-        for name in ("settings", *_STATISTICS):
+        for name in ("settings", *MOMENTS):
             shape = torch.Size([slots.COUNT]) if name == "settings" else mean.shape
             try:
                 check_entry(name, state.get(prefix + name), shape)
