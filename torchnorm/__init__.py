@@ -5,9 +5,6 @@ import importlib.util
 import sys
 from typing import TYPE_CHECKING
 
-from torchnorm import cli  # noqa: F401  (before torch, as it explains)
-
-# isort: split
 from torchnorm import _compat  # noqa: F401
 
 if TYPE_CHECKING:

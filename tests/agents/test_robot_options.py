@@ -102,7 +102,7 @@ def test_own_networks_collect_in_eval_mode_learn_in_train_mode_and_reach_the_tar
     agent.actor.register_forward_hook(lambda layer, x, y: modes.add((len(y), layer.training)))
     trainer = short_run("sac", "Pendulum-v1", agent=agent).learn(100)
     assert modes == {(1, False), (16, True)} and agent.training
-    target = trainer.parts.algorithm.targets["critic"]
+    target = trainer._algorithm.targets["critic"]
     assert_same(dict(target.named_buffers()), dict(agent.critic.named_buffers()))
     assert target.layers[0].num_batches_tracked > 0
     obs, before = np.ones(3), snapshot(agent)

@@ -193,7 +193,7 @@ def test_the_probe_costs_no_step_and_leaves_training_as_it_was(kind, path):
 
         trainer = short_run(kind, env_fn=lambda: calls.append("made") or Counting(Six()))
         if not with_probe:
-            trainer.parts.recorder.phase = "done"
+            trainer._recorder.phase = "done"
         for _ in range(3):
             trainer.learn(40)
             if with_probe:

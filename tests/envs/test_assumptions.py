@@ -115,8 +115,8 @@ def test_learn_can_be_called_again_after_a_worker_raised():
             run.learn(12)
         with pytest.warns(UserWarning, match="start anew"):
             assert run.learn(4).steps == 12
-        worker = run.parts.source.simulator.core.processes[0]
+        worker = run._source.simulator.core.processes[0]
         worker.terminate()  # as at the program's exit, which would hang if it were ignored
         worker.join(10)
         assert not worker.is_alive()
-        run.parts.source.simulator.recover()
+        run._source.simulator.recover()

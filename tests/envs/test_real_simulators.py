@@ -71,7 +71,7 @@ def test_sac_and_the_wrappers_take_mjlab_with_resets_by_hand():
     env = mjlab_cartpoles(auto_reset=False)
     options = {"actor_keys": ["actor"], "action_bounds": (-1, 1), "gradient_steps": 1}
     trainer = SAC(env_fn=lambda: env, hidden_sizes=(16,), progress=False, **options).learn(64 * 201)
-    assert trainer.parts.algorithm.storage.size == 64 * 201 and 0 < trainer.mean_return < 10
+    assert trainer._algorithm.storage.size == 64 * 201 and 0 < trainer.mean_return < 10
     wrapped = wrappers.NormalizeReward(inner := wrappers.NormalizeObservation(env))
     wrapped.reset()
     wrapped.step(torch.zeros(64, 1, device=DEVICE))

@@ -151,9 +151,7 @@ def test_bootstrapping_at_every_end_keeps_an_agent_from_avoiding_success():
 
 @pytest.mark.parametrize("bootstraps", [None, True])
 def test_off_policy_trainers_can_bootstrap_at_every_end(bootstraps):
-    algorithm = (
-        short_run("sac", "Hopper-v5", bootstrap_terminated=bootstraps).learn(59).parts.algorithm
-    )
+    algorithm = short_run("sac", "Hopper-v5", bootstrap_terminated=bootstraps).learn(59)._algorithm
     assert (algorithm._sample(torch.arange(59)).discount > 0).all() == bool(bootstraps)
 
 

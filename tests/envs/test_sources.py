@@ -78,7 +78,7 @@ def test_every_valid_row_is_a_true_transition_and_counts_once(kind, name):
         assert episode.length == 3 + episode.env
         assert episode.total_reward == sum(range(episode.length + 1))
     if kind == "sac":
-        stored, position = trainer.parts.algorithm.storage.saved()
+        stored, position = trainer._algorithm.storage.saved()
         assert_close(stored["reward"].roll(-position)[-100:], rows["reward"][valid][-100:], 0)
 
 
@@ -171,7 +171,7 @@ def test_vectorized_runs_are_runs_on_the_single_environment(vectorize, tmp_path,
     options = {"num_envs": 3, "vectorize": vectorize, "eval_every": 150, "eval_episodes": 1}
     trainer = short_run("ppo", "CartPole-v1", env_kwargs={"max_episode_steps": 9}, **options)
     trainer.learn(150).close()
-    assert isinstance(trainer.parts.source.simulator.env, gym.vector.VectorEnv)
+    assert isinstance(trainer._source.simulator.env, gym.vector.VectorEnv)
     assert 8 <= trainer.mean_return <= 9 and len(trainer.evaluations) == 1
     torchnorm.evaluate(trainer.agent, gym.make("CartPole-v1", max_episode_steps=9), 1)
     assert not [w for w in recwarn if "trained on" in str(w.message)]
@@ -260,7 +260,7 @@ def test_a_depth_cameras_unsigned_values_are_stored(batched):
     space = gym.spaces.Dict({"policy": Box(0, 1000, (3,), np.uint16)})
     setattr(env, "single_observation_space" if batched else "observation_space", space)
     trainer, _ = recorded("sac", lambda: env, steps=100)
-    assert trainer.parts.algorithm.storage.data["next_0"][0].tolist() == [0, 0, 1]
+    assert trainer._algorithm.storage.data["next_0"][0].tolist() == [0, 0, 1]
 
 
 def test_a_loosely_typed_single_environment_trains():
@@ -350,7 +350,7 @@ def test_after_an_exception_no_broken_episode_goes_on(kind, env_fn, tmp_path):
         trainer.learn(2 * trainer.config.num_envs)
     assert recorder.steps[2].obs["policy"][:, 1:].unique(dim=0)[-1, 1] == 0
     if kind == "ppo":
-        assert trainer.parts.algorithm.storage.data()["ended"].view(4, -1)[1].all()
+        assert trainer._algorithm.storage.data()["ended"].view(4, -1)[1].all()
 
 
 def test_the_single_reward_wrapper_skips_the_filler_steps_of_a_pool():

@@ -105,7 +105,7 @@ def test_training_goes_on_with_the_runs_settings_rate_and_averages(tmp_path):
     assert (own.gamma, own.num_steps, own.vf_coef, own.adaptive_kl) == (0.9, 6, 1.4, 0.02)
     assert own.learning_rate == algorithm.learning_rate != 1e-3
     names = [name for name, _ in trainer.agent.named_parameters()]
-    ours = dict(zip(names, trainer.parts.algorithm.optimizer.state.values(), strict=True))
+    ours = dict(zip(names, trainer._algorithm.optimizer.state.values(), strict=True))
     first, std = algorithm.actor.mlp[0].weight, algorithm.actor.distribution.std_param
     theirs = algorithm.optimizer.state
     assert_same(ours["actor.layers.0.weight"]["exp_avg"], theirs[first]["exp_avg"].roll(-2, 1))
@@ -114,7 +114,7 @@ def test_training_goes_on_with_the_runs_settings_rate_and_averages(tmp_path):
     torchnorm.save(trainer.learn(48), tmp_path / "run.pt")
     with pytest.warns(UserWarning, match="not exact"):
         again = resume(tmp_path / "run.pt", env_fn=runs.Robots, progress=False)
-    assert again.parts.algorithm.optimizer.state[0]["step"] == 8 + 4
+    assert again._algorithm.optimizer.state[0]["step"] == 8 + 4
 
 
 @pytest.mark.parametrize("folder", [RSL_RL, SKRL, RL_GAMES], ids=lambda folder: folder.name)

@@ -89,7 +89,7 @@ def test_a_schedule_goes_on_at_its_last_rate_unless_it_has_run_out(last, expecte
 def test_critics_targets_and_temperature_come_along(algorithm, trainer_type, going_on):
     model = small(algorithm, learning_starts=5, **REPLAY).learn(12)
     trainer, obs, action = going_on(model, trainer_type), torch.randn(6, 3), torch.rand(6, 1)
-    learner = trainer.parts.algorithm
+    learner = trainer._algorithm
     for ours, theirs in (
         (trainer.agent.critic, model.critic),
         (learner.targets["critic"], model.critic_target),
@@ -110,7 +110,7 @@ OFF_POLICY = [(SAC, training.SAC), (TQC, training.TQC), (TD3, training.TD3)]
 def actor_losses(trainer, offset):
     """Those of every second gradient step, with `offset` added to the trained critic's output."""
     trainer.agent.critic.register_forward_hook(lambda _, __, values: values + offset)
-    learner, steps = trainer.parts.algorithm, []
+    learner, steps = trainer._algorithm, []
     learn_from = learner.learn_from
     learner.learn_from = lambda *given: steps.append(cloned(learn_from(*given))) or steps[-1]
     trainer.learn(69)

@@ -49,7 +49,7 @@ def test_format_1_files_open_with_plain_torch():
 def test_format_1_trainers_go_on(name):
     trainer = resume(FILES / name, progress=False, device="cpu")
     old = torch.load(FILES / name, weights_only=True)["trainer"]
-    algorithm, (old_rank,) = trainer.parts.algorithm, old["ranks"]
+    algorithm, (old_rank,) = trainer._algorithm, old["ranks"]
     columns, position = algorithm.storage.saved()
     assert (trainer.steps, position) == (100, expected(name)["stored"])
     assert_same(columns, {key: old_rank["storage"]["columns"][key] for key in columns})

@@ -89,7 +89,7 @@ def test_an_imported_agent_still_has_its_sources_training_settings(is_pickled):
         progress=False,
     )
     assert (trainer.config.gamma, trainer.config.batch_size) == (0.9, 8)
-    assert trainer.parts.algorithm.log_alpha.item() == pytest.approx(expected(path)["log_alpha"])
+    assert trainer._algorithm.log_alpha.item() == pytest.approx(expected(path)["log_alpha"])
 
 
 @by_name(*PICKLES.glob("*_agent.pt"))

@@ -49,7 +49,7 @@ def reads_on_fake_tensors(kind, env_type, monkeypatch, fault=lambda output: None
             kind, env_fn=lambda: env, agent=agent, device=None, gamma=0.99, **options
         )
         monkeypatch.setattr(trainer, "_read_metrics", lambda metrics: {})
-        trainer.parts.algorithm.generator = None
+        trainer._algorithm.generator = None
         with OneDeviceOnly():
             trainer.learn(32)
     return reads
@@ -104,7 +104,7 @@ def test_a_real_gpu_is_never_waited_for_inside_a_cycle(kind, compile):
     trainer = short_run(
         kind, env_fn=lambda: sims.SavedPendulums(8, "cuda"), device=None, compile=compile, **options
     ).learn(256)
-    source, algorithm = trainer.parts.source, trainer.parts.algorithm
+    source, algorithm = trainer._source, trainer._algorithm
     torch.cuda.set_sync_debug_mode("error")
     try:
         for _ in range(8):

@@ -100,7 +100,7 @@ def test_each_step_is_a_graph_that_could_be_replayed(kind, monkeypatch, without_
     assert_close(*(torch.cat([step.action for step in r.steps]) for r in (seen, expected)), 1e-4)
     assert seen.episodes == expected.episodes
 
-    source, learner, launches = trainer.parts.source, trainer.parts.algorithm, graphs.launches
+    source, learner, launches = trainer._source, trainer._algorithm, graphs.launches
     with learner.collecting(), launches:
         launches.names.clear()
         learner.count(source.step(learner.act(source.observation()), learner.record))
@@ -120,7 +120,7 @@ def test_each_step_is_a_graph_that_could_be_replayed(kind, monkeypatch, without_
 def test_torchs_step_marker_is_as_before_afterwards():
     from torch._inductor.cudagraph_trees import MarkStepBox
 
-    with trainer_of("ppo", compile=True).parts.algorithm.collecting():
+    with trainer_of("ppo", compile=True)._algorithm.collecting():
         torch.compiler.cudagraph_mark_step_begin()
         assert MarkStepBox.mark_step_counter
     assert not MarkStepBox.mark_step_counter

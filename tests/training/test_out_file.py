@@ -5,12 +5,9 @@ import functools
 import json
 import os
 import signal
-import subprocess
 import sys
-import time
 import warnings
 import zipfile
-from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -19,7 +16,7 @@ import torch
 
 import torchnorm
 from tests.support.envs import Camera
-from tests.support.processes import ROOT, python
+from tests.support.processes import python
 from tests.support.runs import lively_agent, short_run
 from tests.support.sb3_models import Playback
 from tests.support.truth import assert_same
@@ -160,17 +157,6 @@ def test_after_two_interrupts_the_message_names_the_step_in_the_file(tmp_path, c
     assert archive.read(tmp_path / "run")["trainer"]["config"]["total_timesteps"] == 1_000_000
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="watches /proc")
-def test_an_interrupt_during_start_up_prints_no_traceback(heeded_signals):
-    command = [sys.executable, "-m", "torchnorm", "--help"]
-    with subprocess.Popen(command, cwd=ROOT, stderr=subprocess.PIPE) as process:
-        while "libtorch" not in Path(f"/proc/{process.pid}/maps").read_text():
-            time.sleep(0.01)
-        process.send_signal(signal.SIGINT)
-        assert process.communicate()[1] == b""
-    assert process.returncode == -signal.SIGINT
-
-
 class ManyKeys(Camera):
     def __init__(self):
         self.observation_space = gym.spaces.Dict({f"k{i}": gym.spaces.Box(0, 1) for i in range(23)})
@@ -249,7 +235,7 @@ def test_an_environment_without_its_time_limit_is_made_again_without_it(tmp_path
 def test_a_damaged_buffer_stops_a_resume_but_not_a_load(tmp_path):
     trainer = short_run("sac", "Pendulum-v1", out=tmp_path / "run").learn(100)
     content = bytearray((tmp_path / "run").read_bytes())
-    row = trainer.parts.algorithm.storage.data["next_0"][90]
+    row = trainer._algorithm.storage.data["next_0"][90]
     content[content.rindex(row.numpy().tobytes())] ^= 1
     (tmp_path / "run").write_bytes(content)
     assert_same(torchnorm.load(tmp_path / "run").state_dict(), trainer.agent.state_dict())
@@ -276,7 +262,7 @@ print(json.dumps([value - peaks[0] for value in peaks[1:]]))
 def test_loading_skips_the_buffer_and_resuming_holds_it_once(rows, tmp_path):
     trainer = short_run("sac", "Hopper-v5", buffer_size=rows).learn(9)
     torchnorm.save(trainer, tmp_path / "run.small")
-    storage = trainer.parts.algorithm.storage
+    storage = trainer._algorithm.storage
     storage.data.zero_(), storage.size.fill_(rows)
     torchnorm.save(trainer, tmp_path / "run")
     size = os.path.getsize(tmp_path / "run")

@@ -115,7 +115,7 @@ def test_an_environment_that_does_not_repeat_says_so_and_starts_anew(tmp_path):
     short_run("ppo", env_fn=Unseeded, out=tmp_path / "run").learn(20)
     with pytest.warns(UserWarning, match="did not return to the saved state"):
         trainer = resume(tmp_path / "run", env_fn=Unseeded, progress=False)
-    assert trainer.parts.algorithm.storage.data()["ended"][19]
+    assert trainer._algorithm.storage.data()["ended"][19]
     assert trainer.learn(40).steps == 60
 
 
@@ -132,14 +132,14 @@ def test_a_format_1_run_saved_before_learning_starts_takes_its_remaining_random_
     before = snapshot(trainer.agent.critic)
     assert_same(snapshot(trainer.learn(35).agent.critic), before)
     assert [step.action.item() == 2 for step in seen.steps] == [False] * 30 + [True] * 5
-    assert trainer.learn(1).parts.algorithm.counts["updates"] == 2  # train_every is 7
+    assert trainer.learn(1)._algorithm.counts["updates"] == 2  # train_every is 7
 
 
 def test_resuming_without_replay_says_what_it_costs(tmp_path):
     short_run("sac", "Pendulum-v1", save_replay=False, out=tmp_path / "run").learn(100)
     with pytest.warns(UserWarning, match="no replay buffer.*100 new steps"):
         trainer = resume(tmp_path / "run", progress=False)
-    algorithm, before = trainer.parts.algorithm, snapshot(trainer.agent.actor)
+    algorithm, before = trainer._algorithm, snapshot(trainer.agent.actor)
     assert_same(snapshot(trainer.learn(99).agent.actor), before)
     assert (algorithm.storage.size, algorithm.counts["random_steps"]) == (99, 0)
 
@@ -180,7 +180,7 @@ import json, os, resource, sys, torchnorm
 from torchnorm.training import SAC
 trainer = SAC(sys.argv[2], hidden_sizes=(8,), progress=False, device="cpu").learn(50)
 torchnorm.save(trainer, sys.argv[1])
-small, storage = os.path.getsize(sys.argv[1]), trainer.parts.algorithm.storage
+small, storage = os.path.getsize(sys.argv[1]), trainer._algorithm.storage
 for column in storage.data.values():
     column.fill_(1)
 storage.size.fill_(storage.capacity - 1)

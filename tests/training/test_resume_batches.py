@@ -194,7 +194,7 @@ def test_a_batch_without_a_state_says_so_and_plays_new_episodes(tmp_path):
     short_run("ppo", callbacks=[first], **options).learn(20)
     with pytest.warns(UserWarning, match="not exact.*did not return.*state_dict"):
         trainer = resume(tmp_path / "run", callbacks=[second], **options, **QUIET)
-    assert trainer.parts.algorithm.storage.data()["ended"][-4:].all()
+    assert trainer._algorithm.storage.data()["ended"][-4:].all()
     trainer.learn(4)
     assert not torch.equal(second.steps[0].obs, first.steps[0].obs)
 
@@ -211,8 +211,8 @@ def test_another_number_of_environments_keeps_all_but_the_rollout(kind, batched,
     with pytest.warns(UserWarning, match="not exact.* 2 environment.*now has 1 with 5"):
         trainer = resume(tmp_path / "run", **envs(5), **QUIET)
     assert_same(trainer.agent.state_dict(), before.agent.state_dict())
-    assert_same(trainer.parts.algorithm.state_dict(), before.parts.algorithm.state_dict())
-    assert trainer.parts.algorithm.storage.saved()[1] == (110 if kind == "sac" else 0)
+    assert_same(trainer._algorithm.state_dict(), before._algorithm.state_dict())
+    assert trainer._algorithm.storage.saved()[1] == (110 if kind == "sac" else 0)
     assert trainer.learn(250).agent.reward_norm.running_count == 360
 
 
@@ -228,7 +228,7 @@ def test_a_resume_takes_a_new_learning_rate_and_new_periods(tmp_path):
 
 def test_a_resume_says_when_it_stops_logging_or_computes_elsewhere(tmp_path):
     trainer = short_run("ppo", "CartPole-v1", log_dir=tmp_path / "logs").learn(5)
-    trainer.parts.algorithm.device = torch.device("cuda")
+    trainer._algorithm.device = torch.device("cuda")
     torchnorm.save(trainer, tmp_path / "run")
     with pytest.warns(UserWarning) as caught:
         resume(tmp_path / "run", **QUIET)

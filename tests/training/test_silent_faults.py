@@ -122,7 +122,7 @@ def test_an_off_policy_run_that_never_learns_says_so(options, complaint):
     trainer = short_run("sac", "Pendulum-v1", total_timesteps=120, **options)
     with pytest.warns(UserWarning, match=complaint):
         trainer.learn()
-    assert trainer.parts.algorithm.counts["updates"] == 0
+    assert trainer._algorithm.counts["updates"] == 0
 
 
 def test_a_gradient_step_for_each_of_many_environments_is_not_silent():

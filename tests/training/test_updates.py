@@ -66,7 +66,7 @@ def test_one_ppo_update_matches_sb3(env_id, target_kl):
     copy_weights(before, agent.parameters())
     # SB3's value loss lacks our factor of one half.
     options = {"num_steps": 128, "num_minibatches": 1, "update_epochs": 8, "vf_coef": 1.0}
-    algorithm = PPO(env_id, agent=agent, **options, **shared).parts.algorithm
+    algorithm = PPO(env_id, agent=agent, **options, **shared)._algorithm
     buffer, is_discrete = theirs.rollout_buffer, env_id == "CartPole-v1"
     for obs, action, outcome in zip(
         buffer.observations, buffer.actions, tape.outcomes, strict=True
@@ -147,7 +147,7 @@ def assert_same_updates(ours, options, theirs, their_options, monkeypatch):
     trainer = ours(
         "Hopper-v5", hidden_sizes=(32, 24), buffer_size=9, device="cpu", **RAW, **options
     )
-    algorithm, agent = trainer.parts.algorithm, trainer.agent
+    algorithm, agent = trainer._algorithm, trainer.agent
     before = [weight.detach().clone() for weight in off_policy_weights(theirs.actor, theirs.critic)]
     copy_weights(before, agent.parameters())
     targets = [*theirs.actor_target.parameters()] if ours is TD3 else []
@@ -208,7 +208,7 @@ def test_padded_minibatches_hold_each_valid_row_once_and_ignore_the_others(rows,
 @pytest.mark.parametrize("clip_vloss", [False, True])
 def test_every_term_of_ppos_loss_is_a_mean_over_only_the_rows_that_count(clip_vloss):
     options = {"ent_coef": 0.3, "vf_coef": 0.7, "clip_coef": 0.1, "clip_vloss": clip_vloss}
-    algorithm = short_run("ppo", "CartPole-v1", **options).parts.algorithm
+    algorithm = short_run("ppo", "CartPole-v1", **options)._algorithm
     torch.nn.init.normal_(algorithm.agent.actor.layers[-1].weight)  # so that entropies differ
     obs, action, counted = torch.randn(24, 4), torch.randint(2, (24, 1)), torch.arange(24) % 3 > 0
     columns = torch.rand(24).log(), *torch.randn(3, 24)
@@ -228,7 +228,7 @@ def test_every_term_of_ppos_loss_is_a_mean_over_only_the_rows_that_count(clip_vl
 
 def test_the_first_gradient_step_starts_from_the_acting_policy_and_the_critics_own_values():
     trainer = short_run("ppo", "Hopper-v5").learn(96)
-    agent, algorithm, batches = trainer.agent, trainer.parts.algorithm, []
+    agent, algorithm, batches = trainer.agent, trainer._algorithm, []
     loss, acting = (
         algorithm._compute_gradient,
         PPOAgent(11, agent.action_spec, **agent.build_options()),
@@ -263,7 +263,7 @@ def test_the_forms_for_large_batches_give_the_same_update(monkeypatch):
 def test_sac_trains_after_each_episode_with_one_gradient_step_per_transition():
     options = {"train_every": "episode", "gradient_steps": None, "learning_starts": 0}
     trainer = short_run("sac", "Pendulum-v1", env_kwargs={"max_episode_steps": 25}, **options)
-    algorithm = trainer.learn(70).parts.algorithm
+    algorithm = trainer.learn(70)._algorithm
     assert algorithm.optimizers["critic"].state[0]["step"] == 50
     assert algorithm.learning_rate == pytest.approx(3e-4 * (1 - 25 / 800))
 
@@ -272,7 +272,7 @@ def test_a_sampled_batch_is_normalized_with_the_present_statistics_and_stops_at_
     trainer = short_run("sac", "Hopper-v5", callbacks=[seen := Recorder()], batch_size=900).learn(
         140
     )
-    agent, batch = trainer.agent, trainer.parts.algorithm._sample(torch.randint(1 << 62, (900,)))
+    agent, batch = trainer.agent, trainer._algorithm._sample(torch.randint(1 << 62, (900,)))
     steps = Transition(*map(torch.cat, zip(*seen.steps, strict=True)))
     rows = torch.cdist(batch.obs.actor, agent.obs_norm(steps.obs)).argmin(1)
     assert len(rows.unique()) > 130 and steps.terminated.any()
@@ -296,11 +296,11 @@ def test_the_lean_adam_is_torchs_to_the_bit_and_can_skip_a_step():
 @pytest.mark.parametrize("kind", ["sac", "tqc", "td3"])
 def test_an_imported_agent_brings_its_training_and_plays_before_it_learns(kind):
     agent = short_run(kind, "Pendulum-v1").agent
-    targets = short_run(kind, "Pendulum-v1", seed=5).parts.algorithm.targets.state_dict()
+    targets = short_run(kind, "Pendulum-v1", seed=5)._algorithm.targets.state_dict()
     found = {"hyperparameters": {"gamma": 0.9, "tau": 0.5, "batch_size": 7}, "log_alpha": -2.0}
     agent.inheritance, before = {**found, "targets": targets}, snapshot(agent.actor)
     trainer = short_run(kind, "Pendulum-v1", agent=agent, refill_steps=90).learn(89)
-    algorithm, config = trainer.parts.algorithm, trainer.config
+    algorithm, config = trainer._algorithm, trainer.config
     assert (config.gamma, agent.reward_norm.gamma, config.tau, config.batch_size) == (
         0.9,
         0.9,
@@ -311,5 +311,5 @@ def test_an_imported_agent_brings_its_training_and_plays_before_it_learns(kind):
     assert kind == "td3" or algorithm.log_alpha == -2
     assert_same(snapshot(agent.actor), before)
     assert algorithm.counts["random_steps"] == 0 and agent.inheritance is None
-    assert trainer.learn(8).parts.algorithm.counts["updates"] == 2
+    assert trainer.learn(8)._algorithm.counts["updates"] == 2
     assert algorithm.learning_rate < config.learning_rate / 80

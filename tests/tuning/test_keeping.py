@@ -102,7 +102,7 @@ def test_weights_that_were_loaded_inside_are_not_rescaled():
 
 def test_a_live_trainers_target_networks_are_rescaled_too():
     trainer = short_run("td3", "Pendulum-v1", agent=cloned("td3"))
-    agent, targets, x = trainer.agent, trainer.parts.algorithm.targets, torch.randn(9, 3)
+    agent, targets, x = trainer.agent, trainer._algorithm.targets, torch.randn(9, 3)
 
     def outputs():
         return targets["actor"](y := agent.obs_norm(x)), targets["critic"](y, x[:, :1])
@@ -234,7 +234,7 @@ def test_a_clone_plays_by_itself_and_waits_for_its_critic(kind, tmp_path):
     agent = torchnorm.load(tmp_path / "clone.pt")
     options = {"refill_steps": 70, "train_every": 1, "gradient_steps": 1}
     trainer = short_run(kind, "Pendulum-v1", agent=agent, **options)
-    assert trainer.parts.algorithm.counts["random_steps"] == 0
+    assert trainer._algorithm.counts["random_steps"] == 0
     actor, critic = snapshot(agent.actor), snapshot(agent.critic)
     trainer.learn(69)
     assert_same(snapshot(agent.critic), critic)
@@ -251,7 +251,7 @@ def test_a_clone_plays_by_itself_and_waits_for_its_critic(kind, tmp_path):
 
 def test_who_starts_gently(tmp_path):
     def starts_gently(agent, **options):
-        algorithm = short_run("sac", "Pendulum-v1", agent=agent, **options).parts.algorithm
+        algorithm = short_run("sac", "Pendulum-v1", agent=agent, **options)._algorithm
         is_gentle = algorithm.counts["random_steps"] == 0
         assert algorithm.log_alpha.exp().item() == pytest.approx(0.01 if is_gentle else 1)
         return is_gentle

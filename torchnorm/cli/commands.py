@@ -29,7 +29,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
 }
 
 
-def run(argv: list[str] | None) -> None:
+def main(argv: list[str] | None = None) -> None:
     argv = sys.argv[1:] if argv is None else argv
     name = next((c for c in COMMANDS if argv[: len(c.split())] == c.split()), None)
     if argv == ["--version"]:

@@ -171,7 +171,7 @@ def _has_a_gpu_per_process() -> bool:
 
 
 def _say_how_to_go_on(trainer: Trainer, run: Run, out: Path) -> None:
-    if trainer.parts.out is None or (saved := trainer.parts.out.steps) is None:
+    if trainer._out is None or (saved := trainer._out.steps) is None:
         say("Interrupted before anything was saved.")
         return
     flags = {"--env-fn": run.env_fn, "--eval-env-fn": run.eval_env_fn, "--log-dir": run.log_dir}
@@ -192,7 +192,7 @@ def _learn(trainer: Trainer, run: Run, out: Path) -> None:
         say("The run is finished already. A larger --total-timesteps extends it.")
     with contextlib.closing(trainer):
         try:
-            reached = trainer.parts.counters.goal
+            reached = trainer._counters.goal
             trainer.learn(None if run.stop_at is None else run.stop_at - reached)
         except (KeyboardInterrupt, SystemExit):
             if trainer.rank == 0:

@@ -114,7 +114,7 @@ class BatchSource:
         self._actions: list[Tensor] = []
         self._info: Any = {}
         self._figures = SimulatorLog()
-        self.is_disturbed = self._is_inside_simulator = self._has_begun = False
+        self._is_inside_simulator = self._has_begun = False
 
     @property
     def skipped_steps(self) -> int:

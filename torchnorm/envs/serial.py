@@ -155,7 +155,7 @@ class SerialSource:
         key: tuple[int, ...],
         whole_history: bool,
     ) -> None:
-        self.num_envs, self.skipped_steps, self.is_disturbed = len(envs), 0, False
+        self.num_envs, self.skipped_steps = len(envs), 0
         self._envs = [
             _LoggedEnv(env, obs_spec, (*key, i), whole_history) for i, env in enumerate(envs)
         ]

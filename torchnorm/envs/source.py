@@ -1,6 +1,6 @@
 """What a trainer needs of its environments, whatever kind they are."""
 
-import weakref
+import types
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -21,6 +21,7 @@ LOSSY_CAST = (
     "The environment's space has an integer dtype, but its observations hold other values, which "
     "the cast cuts off. Correct the space's dtype, or the observations."
 )
+_CLAIM = "_torchnorm_claim"
 DIVERGED = "Training diverged; the last checkpoint is unchanged. Lower learning_rate."
 
 
@@ -99,7 +100,6 @@ class Source(Seeded, Protocol):
 
     num_envs: int
     skipped_steps: int  # those with a bad value, as of the last `finished_episodes`
-    is_disturbed: bool  # something else has played in its environments
 
     def observation(self) -> Any: ...
 
@@ -135,15 +135,22 @@ class Source(Seeded, Protocol):
     def close(self) -> None: ...
 
 
-_USERS: "weakref.WeakValueDictionary[int, Source]" = weakref.WeakValueDictionary()
+def claim(envs: Sequence[object]) -> types.SimpleNamespace:
+    """Marks environments as a trainer's. `is_disturbed` turns true when another plays in one.
+
+    The mark lives on each environment, and is of a built-in class so that they pickle as before.
+    """
+    mark = types.SimpleNamespace(is_disturbed=False)
+    for env in envs:
+        take_over(env)
+        vars(core_of(env))[_CLAIM] = mark
+    return mark
 
 
-def take_over(env: Any, user: Source | None = None) -> None:
+def take_over(env: object) -> None:
     """Call before stepping `env`. A trainer that was using it then starts its episodes anew."""
-    if (earlier := _USERS.get(id(core_of(env)))) is not None:
-        earlier.is_disturbed = True
-    if user is not None:
-        _USERS[id(core_of(env))] = user
+    if (mark := getattr(core_of(env), "__dict__", {}).get(_CLAIM)) is not None:
+        mark.is_disturbed = True
 
 
 def indexable_dtype(leaf: Spec) -> str:

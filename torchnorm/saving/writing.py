@@ -17,7 +17,7 @@ from torchnorm.envs.making import opened
 from torchnorm.envs.names import names_in
 from torchnorm.envs.record import difference, record_of
 from torchnorm.envs.source import CutEpisode
-from torchnorm.envs.stack import normalized_by
+from torchnorm.envs.stack import is_a, is_from, normalized_by
 from torchnorm.features import Names, checked_names, other_order
 from torchnorm.files import archive
 from torchnorm.files.loop_state import pack_state
@@ -87,14 +87,14 @@ def save(
         loop, large = (None, None) if state is None else pack_state(state)
         sections = _module_sections(source, names, env, policy, fits_step_model)
         archive.write(path, sections if state is None else {**sections, "loop": loop}, large)
-    elif not hasattr(source, "write_run"):
+    elif not is_a(source, "Trainer") or not is_from(source, "torchnorm"):
         raise TypeError(f"torchnorm.save takes a module or a trainer, got {type(source).__name__}.")
     elif env is not None:
         raise TypeError("A trainer records its own first steps for verify. Leave out env=.")
     elif state is not None or names is not None:
         raise TypeError("A trainer saves its own state and names. Leave out state= and names=.")
     else:
-        source.write_run(path)
+        source._save(path)
 
 
 def _module_sections(

@@ -15,7 +15,6 @@ from tqdm import tqdm
 from torchnorm import files, options
 from torchnorm.envs.source import Episode, Transition
 from torchnorm.files import FilePath, archive
-from torchnorm.training.checkpoint import agent_sections
 
 if TYPE_CHECKING:
     from torchnorm.training.trainer import Trainer
@@ -108,7 +107,9 @@ class SaveBest(Callback):
     def on_evaluation(self, trainer: Trainer, mean_return: float) -> None:
         """Save the agent of `trainer` if `mean_return` is the best so far."""
         if mean_return > self.best_return and trainer.rank == 0:
-            archive.write(self._path, {**agent_sections(trainer), "best_return": mean_return})
+            archive.write(
+                self._path, {**trainer._state.agent_sections(), "best_return": mean_return}
+            )
             self.best_return = mean_return
 
 
@@ -146,7 +147,7 @@ class SaveCheckpoints(Callback):
         """Save `trainer` if a file is due. `step` is not used."""
         if trainer.has_just_passed(self._every):
             self._written.append(self._folder / f"step_{trainer.steps:09d}.pt")
-            trainer.write_run(self._written[-1])
+            trainer._save(self._written[-1])
             if self._keep and len(self._written) > self._keep and trainer.rank == 0:
                 self._written.pop(0).unlink(missing_ok=True)  # the user may have moved it
 

@@ -1,4 +1,4 @@
-"""What a trainer counts: its goal, its recent episodes, and its learning curve."""
+"""What a trainer counts: its steps, its evaluations, its recent episodes and its learning curve."""
 
 import math
 import statistics
@@ -14,6 +14,8 @@ CURVE_RESOLUTION = 200  # a new point of the curve comes after a 200th more step
 
 class Counters:
     def __init__(self) -> None:
+        self.steps = 0
+        self.evaluations: list[tuple[int, float]] = []
         self.goal = 0  # the step at which the last `learn` was to end
         self._curve: list[tuple[int, float]] = []  # steps, and the mean return then
         self._returns: deque[float] = deque(maxlen=RECENT_EPISODES)
@@ -30,8 +32,8 @@ class Counters:
             self._returns.append(episode.total_reward)
             self._lengths.append(episode.length)
 
-    def extend_curve(self, steps: int) -> None:
-        last = self._curve[-1][0] if self._curve else 0
+    def extend_curve(self) -> None:
+        steps, last = self.steps, self._curve[-1][0] if self._curve else 0
         if self._returns and steps - last > steps // CURVE_RESOLUTION:
             self._curve.append((steps, self.mean_return))
 
@@ -42,9 +44,14 @@ class Counters:
             "charts/cut_share": statistics.fmean(self._cuts or [0]),
         }
 
-    def shared_state(self, steps: int) -> dict[str, object]:
+    def shared_state(self) -> dict[str, object]:
         """Gives what a file holds once for all ranks."""
-        return {"goal": min(self.goal, steps), "curve": self._curve}
+        return {
+            "steps": self.steps,
+            "goal": min(self.goal, self.steps),
+            "curve": self._curve,
+            "evaluations": self.evaluations,
+        }
 
     def own_state(self) -> dict[str, object]:
         """Gives what a file holds for each rank."""
@@ -55,6 +62,7 @@ class Counters:
         }
 
     def load_state(self, shared: Mapping[str, Any], own: Mapping[str, Any]) -> None:
+        self.steps, self.evaluations = shared["steps"], list(shared["evaluations"])
         self.goal, self._curve = shared["goal"], list(shared.get("curve", ()))
         self._returns.extend(own["recent_returns"])
         self._lengths.extend(own["recent_lengths"])

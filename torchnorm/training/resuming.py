@@ -20,7 +20,6 @@ from torchnorm.files import archive
 from torchnorm.info.probe import probe_if_usable
 from torchnorm.training.algorithms import TRAINERS
 from torchnorm.training.callbacks import Callback
-from torchnorm.training.checkpoint import restore_run
 from torchnorm.training.trainer import Trainer
 
 _AS_IN_OLDER_FILES = {"bootstrap_terminated": False, "stagger_episodes": False}
@@ -137,12 +136,12 @@ def resume(
     )
     trainer.config = dataclasses.replace(trainer.config, obs_count_limit=count_limit)
     with files.blaming(path):
-        reasons = restore_run(trainer, content, trace)
-    if same_file and trainer.parts.out is not None:
-        trainer.parts.out.claim(content["fingerprint"], trainer.steps)
-        trainer.parts.out.overwrite = overwrite
+        reasons = list(trainer._state.restore(content, trace))
+    if same_file and trainer._out is not None:
+        trainer._out.claim(content["fingerprint"], trainer.steps)
+        trainer._out.overwrite = overwrite
     if learning_rate is not None:
-        trainer.parts.algorithm.learning_rate.fill_(trainer.config.learning_rate)
+        trainer._algorithm.learning_rate.fill_(trainer.config.learning_rate)
     for reason in reasons:
         warnings.warn(f"The resumed run is not exact. {reason}", stacklevel=2)
     if saved["log_dir"] and log_dir is None:

@@ -1,7 +1,7 @@
 """A trainer: its environments, agent and counters, and the loop that steps, learns and saves."""
 
 import contextlib
-import dataclasses
+import functools
 import sys
 import time
 import warnings
@@ -16,38 +16,24 @@ from torchnorm import files, options
 from torchnorm._compat.held import cloned
 from torchnorm.envs import making
 from torchnorm.envs.making import MakeEnv
-from torchnorm.envs.source import DIVERGED, CutEpisode, Episode, Source, take_over
+from torchnorm.envs.source import DIVERGED, CutEpisode, Episode, claim
 from torchnorm.features import Names
 from torchnorm.policy.recording import Recorder
-from torchnorm.training import checkpoint, setup
+from torchnorm.training import setup
 from torchnorm.training.algorithm import AgentT, Algorithm, ConfigT
 from torchnorm.training.callbacks import Callback, ProgressBar, TensorBoard
 from torchnorm.training.counters import Counters
 from torchnorm.training.out_file import OutFile
 from torchnorm.training.randomness import Randomness
 from torchnorm.training.ranks import Ranks
-from torchnorm.training.setup import Environments, Evaluator
+from torchnorm.training.run_state import RunState, weights_are_finite
+from torchnorm.training.setup import Evaluator
 from torchnorm.training.signals import deferred_signals, exit_for
 from torchnorm.tuning.keeping import is_being_kept
 
 Self = TypeVar("Self", bound="Trainer")
 _COMPILING = "Compiling: the first steps and the first update can take a minute or two."
 _STOP_REQUEST = 1 << 10  # above every signal's number
-
-
-@dataclasses.dataclass(frozen=True)
-class Parts(Generic[AgentT, ConfigT]):
-    """For the rest of torchnorm, such as `resume`. They may change in any release."""
-
-    envs: Environments
-    source: Source
-    algorithm: Algorithm[AgentT, ConfigT]
-    ranks: Ranks
-    randomness: Randomness
-    out: OutFile | None
-    log_dir: Path | None
-    recorder: Recorder
-    counters: Counters
 
 
 class Trainer(Generic[AgentT, ConfigT]):
@@ -100,8 +86,6 @@ class Trainer(Generic[AgentT, ConfigT]):
 
         Attributes:
             agent (Agent): The agent that is being trained.
-            steps (int): The steps taken so far, summed over all environments and processes.
-            evaluations (list): The step and the mean return of each evaluation.
         """
         kind = self.ALGORITHM
         config = kind.CONFIG.from_options(hyperparameters)
@@ -131,11 +115,13 @@ class Trainer(Generic[AgentT, ConfigT]):
         randomness = Randomness(key, device, envs.simulator is not None)
         algorithm = kind(self.agent, config, ranks, randomness.generator)
         source = setup.make_source(envs, algorithm, key)
-        for env in envs.members:
-            take_over(env, source)
-        recorder = Recorder(self.agent.actor_spec, self.agent.action_spec)
-        self.parts = Parts(
-            envs, source, algorithm, ranks, randomness, out_file, log_folder, recorder, Counters()
+        self._claim = claim(envs.members)
+        self._source, self._algorithm, self._randomness = source, algorithm, randomness
+        self._ranks, self._out, self._log_dir = ranks, out_file, log_folder
+        self._recorder = Recorder(self.agent.actor_spec, self.agent.action_spec)
+        self._counters = Counters()
+        self._state = RunState(
+            envs, source, algorithm, ranks, randomness, self._recorder, self._counters, log_folder
         )
         if config.obs_count_limit and self.agent.obs_norm is not None:
             self.agent.obs_norm.limit_count(config.obs_count_limit)
@@ -147,37 +133,45 @@ class Trainer(Generic[AgentT, ConfigT]):
         self._unreported: list[Episode] = []
         self._mid_step = self._has_compiled = False
         self._in_unshared_callback = False  # the other ranks cannot join a save then
-        self.steps = 0
-        self.evaluations: list[tuple[int, float]] = []
+
+    @property
+    def steps(self) -> int:
+        """The steps taken so far, summed over all environments and processes."""
+        return self._counters.steps
+
+    @property
+    def evaluations(self) -> list[tuple[int, float]]:
+        """The step and the mean return of each evaluation."""
+        return self._counters.evaluations
 
     @property
     def config(self) -> ConfigT:
         """The hyperparameters, as attributes: `trainer.config.gamma`."""
-        return self.parts.algorithm.config
+        return self._algorithm.config
 
     @config.setter
     def config(self, config: ConfigT) -> None:
-        self.parts.algorithm.config = config
+        self._algorithm.config = config
 
     @property
     def mean_return(self) -> float:
         """The mean raw return of this process's last 100 whole episodes; NaN before the first."""
-        return self.parts.counters.mean_return
+        return self._counters.mean_return
 
     @property
     def skipped_steps(self) -> int:
         """How many steps were left out because of a NaN, an infinity or a huge value."""
-        return self.parts.source.skipped_steps
+        return self._source.skipped_steps
 
     @property
     def info(self) -> Any:
         """The `info` of the last step: a batch's own, or a list with each single environment's."""
-        return self.parts.source.info()
+        return self._source.info()
 
     @property
     def rank(self) -> int:
         """This process's number among those that train together; 0 if it is alone."""
-        return self.parts.ranks.rank
+        return self._ranks.rank
 
     def has_just_passed(self, period: int) -> bool:
         """Whether the last step reached or passed a multiple of `period`. Always False for 0.
@@ -197,12 +191,12 @@ class Trainer(Generic[AgentT, ConfigT]):
                 remain until `total_timesteps`.
         """
         self._require_the_same_agent()
-        goal, counters, self._wants_to_stop = self._next_goal(steps), self.parts.counters, False
+        goal, counters, self._wants_to_stop = self._next_goal(steps), self._counters, False
         with contextlib.ExitStack() as stack:
             signals = stack.enter_context(deferred_signals())
-            if (out := self.parts.out) is not None:
-                self.parts.ranks.on_first(lambda: stack.enter_context(out.locked()))
-            stack.enter_context(self.parts.randomness.forked())
+            if (out := self._out) is not None:
+                self._ranks.on_first(lambda: stack.enter_context(out.locked()))
+            stack.enter_context(self._randomness.forked())
             stack.enter_context(torch.inference_mode(False))  # which also enables gradients
             if self._mid_step:
                 self._restart_episodes("The last step failed")
@@ -210,14 +204,14 @@ class Trainer(Generic[AgentT, ConfigT]):
             self._save_to_out()  # an unwritable file fails before any training
             counters.goal = goal
             try:
-                with self.parts.algorithm.collecting():
+                with self._algorithm.collecting():
                     reason = self._run(goal, signals)
             finally:
                 counters.goal = min(goal, self.steps)
             self._report_episodes()
             self._save_to_out()
         is_over = self.steps >= self.config.total_timesteps
-        if is_over and (cause := self.parts.algorithm.why_nothing_was_learned()):
+        if is_over and (cause := self._algorithm.why_nothing_was_learned()):
             warnings.warn(f"This run has learned nothing. {cause}", stacklevel=2)
         if number := reason % _STOP_REQUEST or max(signals, default=0):
             raise exit_for(number)
@@ -229,14 +223,14 @@ class Trainer(Generic[AgentT, ConfigT]):
 
     def close(self) -> None:
         """Close the environments."""
-        self.parts.source.close()
+        self._source.close()
         self._evaluator.close()
 
     def _run(self, goal: int, signals: list[int]) -> int:
         """Returns 0, or why it stopped early: a signal's number, `_STOP_REQUEST`, or their sum."""
-        source, algorithm, ranks = self.parts.source, self.parts.algorithm, self.parts.ranks
+        source, algorithm, ranks = self._source, self._algorithm, self._ranks
         config, reason, metrics = self.config, 0, None
-        randomness, is_stock = self.parts.randomness, self.agent.is_stock()
+        randomness, is_stock = self._randomness, self.agent.is_stock()
         self._cycle_start = self.steps, time.perf_counter()
         while self.steps < goal:
             # Ranks get a signal at different steps, and can agree only where they meet anyway.
@@ -254,8 +248,8 @@ class Trainer(Generic[AgentT, ConfigT]):
             algorithm.count(step)
             if algorithm.compiles_steps and self._callbacks:
                 step = cloned(step)  # which may keep it, while graphs write over their tensors
-            self.parts.recorder.record(step, source)
-            self.steps += self._total_envs
+            self._recorder.record(step, source)
+            self._counters.steps += self._total_envs
             if algorithm.is_due(self.steps):
                 learned_steps = self.steps - algorithm.unlearned_steps()
                 with randomness.for_networks(is_stock):
@@ -279,8 +273,8 @@ class Trainer(Generic[AgentT, ConfigT]):
             raise RuntimeError("Train and save the run outside keeping_outputs.")
 
     def _next_goal(self, steps: int | None) -> int:
-        total, algorithm = self.config.total_timesteps, self.parts.algorithm
-        reached = self.parts.counters.goal
+        total, algorithm = self.config.total_timesteps, self._algorithm
+        reached = self._counters.goal
         steps = None if steps is None else options.count_or_zero("steps", steps)
         if steps is not None and algorithm.anneals() and reached + steps > total:
             raise ValueError(
@@ -298,8 +292,8 @@ class Trainer(Generic[AgentT, ConfigT]):
 
     def _start_callbacks(self, stack: contextlib.ExitStack, goal: int) -> None:
         self._listeners = list(self._callbacks)
-        if self.parts.log_dir is not None and self.rank == 0:
-            self._listeners.append(TensorBoard(self.parts.log_dir, self._total_envs))
+        if self._log_dir is not None and self.rank == 0:
+            self._listeners.append(TensorBoard(self._log_dir, self._total_envs))
         if self._progress and self.rank == 0:
             self._listeners.append(ProgressBar(goal))
             if self.config.compile and not self._has_compiled:
@@ -311,7 +305,7 @@ class Trainer(Generic[AgentT, ConfigT]):
 
     def _notify(self, event: str, news: object) -> None:
         self._in_unshared_callback = (
-            event in ("on_episodes", "on_evaluation") and self.parts.ranks.size > 1
+            event in ("on_episodes", "on_evaluation") and self._ranks.size > 1
         )
         try:
             for listener in self._listeners:
@@ -327,8 +321,8 @@ class Trainer(Generic[AgentT, ConfigT]):
 
     def _read_metrics(self, metrics: dict[str, Tensor]) -> dict[str, float]:
         """Reads them in one transfer, with a check for NaN weights, which discrete actions hide."""
-        clipping = self.parts.algorithm.clipping
-        tensors = [checkpoint.weights_are_finite(self.agent), clipping.worst, *metrics.values()]
+        clipping = self._algorithm.clipping
+        tensors = [weights_are_finite(self.agent), clipping.worst, *metrics.values()]
         is_finite, clipped_share, *values = torch.stack(
             [tensor.double() for tensor in tensors]
         ).tolist()
@@ -337,11 +331,11 @@ class Trainer(Generic[AgentT, ConfigT]):
         clipping.warn_if(clipped_share)
         (steps, start), now = self._cycle_start, time.perf_counter()
         self._cycle_start = self.steps, now
-        self.parts.counters.extend_curve(self.steps)
+        self._counters.extend_curve()
         return {
-            **self.parts.source.figures(),
+            **self._source.figures(),
             **dict(zip(metrics, values, strict=True)),
-            **self.parts.counters.metrics(),
+            **self._counters.metrics(),
             "charts/skipped_steps": self.skipped_steps,
             "charts/steps_per_second": (self.steps - steps) / (now - start),
         }
@@ -352,31 +346,31 @@ class Trainer(Generic[AgentT, ConfigT]):
         self._notify("on_evaluation", mean_return)
 
     def _save_to_out(self) -> None:
-        if self.parts.out is not None:
-            self.write_run(self.parts.out.path, to_out=True)
+        if self._out is not None:
+            self._save(self._out.path, to_out=True)
 
     def _collect_episodes(self) -> None:
-        for episode in self.parts.source.finished_episodes():
-            self.parts.counters.add(episode)
+        for episode in self._source.finished_episodes():
+            self._counters.add(episode)
             if not isinstance(episode, CutEpisode):
                 self._unreported.append(episode)
 
     def _restart_if_disturbed(self) -> None:
-        if self.parts.source.is_disturbed:
-            self.parts.source.is_disturbed = False
+        if self._claim.is_disturbed:
+            self._claim.is_disturbed = False
             if self.steps:
                 self._restart_episodes("Something else has played in the training environment")
 
     def _restart_episodes(self, reason: str) -> None:
         self._collect_episodes()
-        self.parts.source.restart(self.steps)
-        self.parts.recorder.interrupt()
-        self.parts.algorithm.end_episodes(list(range(self.config.num_envs)))
+        self._source.restart(self.steps)
+        self._recorder.interrupt()
+        self._algorithm.end_episodes(list(range(self.config.num_envs)))
         self._mid_step = False
         warnings.warn(f"{reason}, so all episodes start anew.", stacklevel=3)
 
-    def write_run(self, path: files.FilePath, to_out: bool = False) -> None:
-        """Internal. Saves the run. All ranks must call it, and rank 0 writes the file."""
+    def _save(self, path: files.FilePath, to_out: bool = False) -> None:
+        """Saves the run. All ranks must call it, and rank 0 writes the file."""
         self._require_the_same_agent()
         if self._mid_step:
             raise RuntimeError(
@@ -387,4 +381,17 @@ class Trainer(Generic[AgentT, ConfigT]):
             raise RuntimeError("All ranks must save a run together: in on_step or on_update.")
         self._restart_if_disturbed()
         self._collect_episodes()
-        checkpoint.save_run(self, path, to_out)
+        if not weights_are_finite(self.agent):
+            raise RuntimeError(f"The weights hold NaN or infinity. {DIVERGED}")
+        everyone, out = self._ranks.gather(self._state.of_this_rank()), self._out
+        write = functools.partial(self._state.write, everyone=everyone)
+
+        def save() -> None:
+            if out is not None and to_out:
+                out.save(write, self.steps)
+            elif out is not None and files.resolved(path) == out.path:
+                out.claim(write(out.path), self.steps)
+            else:
+                write(Path(path))
+
+        self._ranks.on_first(save)

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import warnings
-import weakref
 from collections.abc import Iterator
 
 import torch
@@ -22,7 +21,6 @@ from torchnorm.normalizers.stats import (
 from torchnorm.spaces import Path
 from torchnorm.tuning.readers import Inputs, Layers, Reader, inputs_of
 
-_COPIES: "weakref.WeakKeyDictionary[nn.Module, nn.Module]" = weakref.WeakKeyDictionary()
 _NEARLY_ZERO = 1e-300  # a variance of 0 without a count would be taken for damage
 
 
@@ -57,11 +55,12 @@ def is_being_kept(norm: ObsNorm | None) -> bool:
     return norm is not None and norm.links.kept_weights is not None
 
 
-def copy_that_follows(network: nn.Module) -> nn.Module:
-    """Such as a target network. Whenever a layer is rescaled, so is its copy."""
+def copy_that_follows(network: nn.Module, norm: ObsNorm | None) -> nn.Module:
+    """Copies a network, as for a target. `keeping_outputs` on `norm` then rescales both."""
     twin = copy.deepcopy(network)
-    pairs = zip(twin.modules(), network.modules(), strict=True)
-    _COPIES.update(pair for pair in pairs if isinstance(pair[0], nn.Linear))
+    if norm is not None:
+        pairs = zip(twin.modules(), network.modules(), strict=True)
+        norm.links.layer_copies.update(pair for pair in pairs if isinstance(pair[0], nn.Linear))
     return twin
 
 
@@ -133,12 +132,14 @@ def _require_the_same(weights: dict[Reader, Tensor]) -> None:
 def _rescale(
     readers: list[Reader], inputs: Inputs, path: Path, before: _Before, is_new: Tensor
 ) -> None:
+    assert inputs.norm is not None
     centre, divisor = centre_and_divisor(inputs.leaf_norms[path])
+    originals = inputs.norm.links.layer_copies
     factor = (divisor / before.divisor).masked_fill(is_new, 0).flatten()
     shift = ((centre - before.centre) / before.divisor).masked_fill(is_new, 0).flatten()
     for reader in readers:
         if columns := reader.columns(inputs.leaves).get(path):
-            copies = [twin for twin, source in _COPIES.items() if source is reader.layer]
+            copies = [twin for twin, source in originals.items() if source is reader.layer]
             for layer in (reader.layer, *copies):
                 weight = layer.get_parameter("weight")[:, columns.start : columns.stop]
                 layer.get_parameter("bias").add_(weight.double() @ shift.to(weight.device))

@@ -122,7 +122,7 @@ class OffPolicy(Algorithm[AgentT, ConfigT]):
             )
         self.storage = Replay(agent.obs_spec, self._empty_actions(1)[0], config.buffer_size)
         self.targets = nn.ModuleDict(
-            {n: copy_that_follows(getattr(agent, n)) for n in self.TARGETS}
+            {n: copy_that_follows(getattr(agent, n), agent.obs_norm) for n in self.TARGETS}
         )
         self.targets.requires_grad_(False).eval()
         trained = [getattr(agent, name) for name in self.TARGETS]
@@ -193,7 +193,7 @@ class OffPolicy(Algorithm[AgentT, ConfigT]):
     def _new_guide(self) -> nn.Module:
         """A fixed copy of the critic that the agent came with, or else of its actor."""
         network = self.agent.actor if self.counts["actor_waits"] else self.agent.critic
-        return copy_that_follows(network).requires_grad_(False).eval()
+        return copy_that_follows(network, self.agent.obs_norm).requires_grad_(False).eval()
 
     def _action_value(self, obs: Inputs, action: Tensor) -> Tensor:
         """What the actor tries to raise, by the critic and, for a while, by the guide.
