@@ -121,7 +121,7 @@ def contenders(agent: PPOAgent | SACAgent, x: np.ndarray, args: Args) -> dict[st
 
 def measure(agent: PPOAgent | SACAgent, rows: int, args: Args) -> dict[str, float]:
     """Gives each way's median time in microseconds."""
-    x = np.random.default_rng(0).normal(2, 3, (rows, *agent.obs_spec.shape)).astype(np.float32)
+    x = np.random.default_rng(0).normal(2, 3, (rows, *agent._obs_spec.shape)).astype(np.float32)
     exact = copy.deepcopy(nn.Sequential(agent.obs_norm, *layers_of(agent))).cpu().double()
     ways, expected = contenders(agent, x, args), exact(torch.from_numpy(x).double()).numpy()
     for name, act in ways.items():

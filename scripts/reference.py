@@ -97,7 +97,7 @@ def members_of(value: Any) -> dict[str, str]:
             is_public = name == "__getitem__" or not (name.startswith("_") or name == "extra_repr")
             if is_public and (inspect.isfunction(member) or isinstance(member, property)):
                 members.setdefault(name, member.__doc__ or "")
-    return {name: text for name, text in members.items() if not text.startswith("Internal")}
+    return members
 
 
 def _directive(entry: Entry, **options: Any) -> str:

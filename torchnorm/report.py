@@ -89,8 +89,7 @@ class Report:
     """All other checks, each with a `subject`, a `status` and a `reason`."""
 
     @classmethod
-    def of(cls: type[Self], *results: Finding | Check) -> Self:
-        """Internal."""
+    def _of(cls: type[Self], *results: Finding | Check) -> Self:
         findings = tuple(result for result in results if isinstance(result, Finding))
         return cls(findings, tuple(result for result in results if isinstance(result, Check)))
 
@@ -112,8 +111,7 @@ class Report:
 
     _UNCHECKED_LABEL = ""
 
-    def has_skipped(self, subject: Subject) -> bool:
-        """Internal."""
+    def _has_skipped(self, subject: Subject) -> bool:
         return any(c.subject is subject and c.status is Status.UNCHECKED for c in self.checks)
 
     def __add__(self, other: "Report") -> "Report":

@@ -176,7 +176,7 @@ def test_an_own_extractor_learns_and_its_batch_norm_still_reaches_the_target():
 @pytest.mark.parametrize("algorithm", [PPO, SAC])
 def test_of_a_dict_only_boxes_that_are_no_images_are_normalized(algorithm, tmp_path):
     model = make_model(algorithm, make_env(kind=Mixed), "MultiInputPolicy").learn(32)
-    assert model.obs_norm.entry_keys() == ["state"]
+    assert model.obs_norm._entry_keys() == ["state"]
     assert abs(model.obs_norm["state"].running_mean[0] - 500) < 3
     assert_stock_class_acts_alike(algorithm, model, tmp_path)
 

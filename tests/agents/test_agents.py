@@ -222,7 +222,7 @@ def test_a_refused_state_dict_changes_nothing():
 
 def test_load_state_dict_brings_the_environment_record():
     trained = short_run("ppo", "CartPole-v1").agent
-    agent = PPOAgent(4, Discrete(2), **trained.build_options())
+    agent = PPOAgent(4, Discrete(2), **trained._options)
     agent.load_state_dict(trained.state_dict())
     with pytest.warns(UserWarning, match="trained on CartPole-v1"):
         torchnorm.evaluate(agent, gym.make("CartPole-v1", max_episode_steps=9), 1)

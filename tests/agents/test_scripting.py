@@ -28,7 +28,7 @@ BOX = Box(-1, 3, (2,))
 )
 def test_a_scripted_agent_gives_the_same_actions(agent_type, actions, options):
     agent = agent_type(Box(-9, 9, (3,)), actions, hidden_sizes=(8,), **options)
-    obs, was_stock = torch.randn(4, 5, 3) * 3 + 2, agent.is_stock()
+    obs, was_stock = torch.randn(4, 5, 3) * 3 + 2, agent._is_stock()
     if agent.obs_norm is not None:
         agent.obs_norm.update(obs)
     for weight in agent.actor.parameters():
@@ -40,7 +40,7 @@ def test_a_scripted_agent_gives_the_same_actions(agent_type, actions, options):
         for x in (obs, obs[0, 0]):
             assert_close(scripted(x), agent(x))
     assert holder[0] is agent
-    assert agent.is_stock() == was_stock
+    assert agent._is_stock() == was_stock
 
 
 def test_an_agent_with_structured_observations_is_pointed_to_export():

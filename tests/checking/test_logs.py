@@ -35,7 +35,7 @@ def agent_with_a_model():
     space = gym.spaces.Dict(actor=Linkage.observation_space, critic=gym.spaces.Box(0, 1, (3,)))
     agent = PPOAgent(space, Linkage.action_space, actor_keys=["actor"], critic_keys=["critic"])
     agent.obs_norm["actor"].update(random_log(3000)["observations"])
-    agent.set_step_model(MODEL)
+    agent._set_step_model(MODEL)
     agent.names = {**NAMES, "observations": {"actor": FEATURES}}
     return agent
 

@@ -42,7 +42,7 @@ def batch_of_one(make, mode):
 def agent_for(env, zero_nan=False):
     agent = PPOAgent(env.observation_space, env.action_space)
     agent.obs_norm.update(torch.arange(10.0)[:, None])
-    agent.obs_norm.write_settings(zero_nan=zero_nan)
+    agent.obs_norm._write_settings(zero_nan=zero_nan)
     return agent
 
 

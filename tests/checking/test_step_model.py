@@ -106,7 +106,7 @@ def test_it_adds_at_most_a_megabyte(features, tmp_path):
     agent, model = PPOAgent(features, 12), StepModel(features, 12)
     model.update(torch.randn(9, features), torch.randn(9, 12), torch.randn(9, features))
     torchnorm.save(agent, tmp_path / "without.pt")
-    agent.set_step_model(model)
+    agent._set_step_model(model)
     torchnorm.save(agent, tmp_path / "with.pt")
     assert (tmp_path / "with.pt").stat().st_size - (tmp_path / "without.pt").stat().st_size < 1e6
     assert_close(torchnorm.load(tmp_path / "with.pt").step_model.covariance, model.covariance)

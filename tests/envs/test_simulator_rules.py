@@ -110,7 +110,7 @@ def test_a_resume_keeps_the_curriculum_and_says_what_it_lost(num_envs, tmp_path)
 
 def test_an_imported_agent_brings_its_curriculum():
     agent = run(Clocked(), 0)[0].agent
-    agent.inheritance = {"simulator": {"common_step_counter": 700}}
+    agent._inheritance = {"simulator": {"common_step_counter": 700}}
     run(env := Clocked(), 1, agent=agent)
     assert env.common_step_counter == 701
 

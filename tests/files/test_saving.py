@@ -70,14 +70,14 @@ def test_bad_files_get_one_line_that_names_the_cause(damage, cause, tmp_path):
 @pytest.mark.parametrize("kind", ["ppo", "sac", "tqc", "td3"])
 def test_agents_go_through_safetensors_and_back(kind, tmp_path):
     agent, path, obs = lively_agent(kind), tmp_path / "a.safetensors", observations(Camera(), 5)
-    agent.inheritance = {"targets": {"a": torch.ones(2)}, 3: (b"x", float("inf")), "$tuple": []}
+    agent._inheritance = {"targets": {"a": torch.ones(2)}, 3: (b"x", float("inf")), "$tuple": []}
     torchnorm.save(agent, path)
     assert_same(safetensors.torch.load_file(path), dict(agent.state_dict()))
     with safetensors.safe_open(path, "pt") as file:
         assert json.loads(file.metadata()["torchnorm"])["agent"]["description"]["kind"] == kind
     for loaded in (torchnorm.load(path), lively_agent(kind).load(path)):
         assert_same(loaded.act(obs), agent.act(obs))
-        assert_same(loaded.inheritance, agent.inheritance)
+        assert_same(loaded._inheritance, agent._inheritance)
     with pytest.raises(torchnorm.CheckpointError, match="activation"):
         lively_agent(kind, activation="elu").load(path)
 

@@ -42,8 +42,8 @@ AGENTS = {
 
 def sample(agent, rows):
     generator = np.random.default_rng(rows)
-    entries = (generator.normal(1, 3, (rows, *leaf.shape)) for _, leaf in agent.obs_spec.leaves())
-    return torchnorm.spaces.assemble(agent.obs_spec, entries)
+    entries = (generator.normal(1, 3, (rows, *leaf.shape)) for _, leaf in agent._obs_spec.leaves())
+    return torchnorm.spaces.assemble(agent._obs_spec, entries)
 
 
 def lively(kind):
@@ -69,7 +69,7 @@ def check(agent, obs, torch_layers, by_kernel=True):
     torch_layers.clear()
     action = agent.act(obs)
     assert bool(torch_layers) != by_kernel
-    assert action.dtype == agent.action_spec.dtype
+    assert action.dtype == agent._action_spec.dtype
     assert_close(action, copy.deepcopy(agent).eval()(obs))
 
 
@@ -78,9 +78,9 @@ def test_every_agent_of_vectors_acts_by_the_kernel(kind, torch_layers):
     agent = lively(kind)
     obs = sample(agent, 21)
     for convert in lambda x: x, lambda x: x[0], lambda x: torch.from_numpy(x).float():
-        check(agent, torchnorm.spaces.map_entries(convert, obs, agent.obs_spec), torch_layers)
+        check(agent, torchnorm.spaces.map_entries(convert, obs, agent._obs_spec), torch_layers)
     assert_close(torchnorm.fuse(agent)(obs), agent.act(obs))
-    assert_close(agent.quick_actor_output(obs), agent.eval().actor_output(obs))
+    assert_close(agent._quick_actor_output(obs), agent.eval()._actor_output(obs))
 
 
 def test_a_robots_only_entry_may_come_without_its_dict(torch_layers):

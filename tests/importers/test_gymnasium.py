@@ -48,7 +48,7 @@ def test_wrappers_of_all_sub_environments_are_pooled(kind):
     assert_close(norm.running_var, var, 1e-4)
     assert_close(norm.running_count, count + 3e-4)
     assert_close(
-        norm.sync_history.statistics()["running_count"], count + 3e-4
+        norm._sync_history.statistics()["running_count"], count + 3e-4
     )  # syncs count it once
 
 

@@ -44,7 +44,7 @@ def test_every_stored_run_loads_saves_and_gives_its_librarys_results(folder, tmp
     assert_gives_the_librarys_results(agent, folder)
     assert (agent.obs_norm is None) == folder.name.endswith("raw")
     if folder.name.startswith("rsl_rl"):
-        assert agent.inheritance["adam"].keys() == dict(agent.named_parameters()).keys()
+        assert agent._inheritance["adam"].keys() == dict(agent.named_parameters()).keys()
 
 
 @pytest.mark.parametrize("normalize", [(True, True), (True, False), (False, True)])
@@ -219,5 +219,5 @@ def test_the_real_folder_of_mjlabs_cartpole():
     if not (path := ROOT.parent / "shared/rsl_rl/cartpole/model_2.pt").exists():
         pytest.skip("the run's folder is not here")
     agent = torchnorm.load(path)
-    assert agent.actor_spec.entries[0][0] == "actor"
-    assert agent.inheritance["simulator"] == {"common_step_counter": 96}
+    assert agent._actor_spec.entries[0][0] == "actor"
+    assert agent._inheritance["simulator"] == {"common_step_counter": 96}

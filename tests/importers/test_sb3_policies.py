@@ -138,7 +138,7 @@ def test_wrapped_models_act_as_in_their_wrappers(algorithm, policy, space, keys,
     model = trained(algorithm, policy, wrapped)
     agent = imported(model, stats)
     assert_same_actions(agent, play(bare), model, play(wrapped))
-    agent.require_fit(*map(torchnorm.spaces.to_spec, (bare.observation_space, bare.action_space)))
+    agent._require_fit(*map(torchnorm.spaces.to_spec, (bare.observation_space, bare.action_space)))
 
 
 def test_a_stacked_agent_trains_and_exports_with_gymnasiums_stack(imported, tmp_path):

@@ -27,7 +27,7 @@ pytestmark = [
 def test_every_model_imports():
     for path in ZOO.rglob("*.zip"):
         stats = path.with_suffix(".pkl")
-        assert agent_from_sb3(path, stats if stats.exists() else None).is_stock()
+        assert agent_from_sb3(path, stats if stats.exists() else None)._is_stock()
 
 
 def boxes(**sizes):

@@ -99,6 +99,6 @@ def test_an_action_mask_in_a_dict_warns_once_and_names_keys(dtype):
     space = Dict(inner=Dict(legal=Box(0, 1, (4,), dtype)), position=Box(0, 1, (2,)))
     with pytest.warns(UserWarning, match=r"\['inner'\]\['legal'\].*keys=") as caught:
         norm = ObsNorm(space)
-    assert len(caught) == 1 and len(norm.leaves()) == 2
+    assert len(caught) == 1 and len(norm._leaves()) == 2
     ObsNorm(space, keys=["inner"])
     ObsNorm(Dict(pixels=Box(0, 255, (2,), np.uint8)))

@@ -25,7 +25,7 @@ def syncs_raise():
 
 def test_triton_is_chosen():
     norm = ObsNorm(3).cuda()
-    assert norm._binder.bind(norm._buffers, norm.alerts).backend is triton_backend
+    assert norm._binder.bind(norm._buffers, norm._alerts).backend is triton_backend
 
 
 @pytest.mark.parametrize("shape", [(1, 17), (16, 17), (64, 376), (4096, 235), (65536, 128)])

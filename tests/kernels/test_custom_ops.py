@@ -232,7 +232,7 @@ def test_the_ops_take_plain_torch_where_the_kernels_cannot_run(monkeypatch):
 
 
 def state_of(norm):
-    return [norm.get_buffer(name) for name in norm.LEARNED], norm.settings, norm.pause_depth
+    return [norm.get_buffer(name) for name in norm._LEARNED], norm.settings, norm.pause_depth
 
 
 @pytest.mark.parametrize("emit", [0, interface.EMIT])

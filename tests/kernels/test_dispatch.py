@@ -15,7 +15,7 @@ from torchnorm.kernels import numba_backend
 
 def test_numba_is_chosen_on_the_cpu():
     norm = ObsNorm(3)
-    assert norm._binder.bind(norm._buffers, norm.alerts).backend is numba_backend
+    assert norm._binder.bind(norm._buffers, norm._alerts).backend is numba_backend
 
 
 def test_unknown_back_end_is_refused(monkeypatch):

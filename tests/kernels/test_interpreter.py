@@ -49,7 +49,7 @@ if INTERPRETED:
         monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
 
     def backend_of(norm):
-        return norm._binder.bind(norm._buffers, norm.alerts).backend
+        return norm._binder.bind(norm._buffers, norm._alerts).backend
 
     @pytest.mark.filterwarnings("error::UserWarning")
     def test_the_self_check_waits_for_the_end_of_a_capture_and_leaves_no_trace(

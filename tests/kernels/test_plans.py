@@ -53,7 +53,7 @@ def test_ever_new_batch_sizes_do_not_pile_up(monkeypatch):
     for batch in x.split(list(range(1, 31))):
         norm.update(batch)
     assert_statistics(norm, x)
-    assert len(norm._binder.bind(norm._buffers, norm.alerts).plans) <= 8
+    assert len(norm._binder.bind(norm._buffers, norm._alerts).plans) <= 8
 
 
 @pytest.mark.parametrize("rows", [4, 1 << 19])

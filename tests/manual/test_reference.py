@@ -52,7 +52,7 @@ def test_an_argument_without_a_word_is_noticed():
 def test_inherited_members_are_listed_and_internal_ones_are_not():
     members = reference.members_of(training.PPO)
     assert {"learn", "close", "mean_return"} <= members.keys()
-    assert "write_run" not in members
+    assert "_save" not in members
 
 
 def test_what_the_built_pages_lack_is_named():

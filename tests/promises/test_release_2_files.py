@@ -106,7 +106,7 @@ def test_pickled_modified_agents_act_as_they_did(path):
     agent = torch.load(path, weights_only=False)
     assert_acts_as_it_did(agent, path)
     assert_acts_as_it_did(pickle.loads(pickle.dumps(agent)), path)
-    assert not agent.is_stock()
+    assert not agent._is_stock()
 
 
 def test_a_pickled_agents_spread_is_reset_to_what_it_started_with():

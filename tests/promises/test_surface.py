@@ -28,7 +28,7 @@ def signature(function):
 def own_members(cls):
     ours = [base for base in cls.__mro__ if base.__module__.startswith("torchnorm")]
     names = {name for base in ours for name in vars(base) if name[0].islower()}
-    return sorted(n for n in names if not (getattr(cls, n).__doc__ or "").startswith("Internal"))
+    return sorted(names)
 
 
 def surface():

@@ -42,7 +42,7 @@ def reads_on_fake_tensors(kind, env_type, monkeypatch, fault=lambda output: None
             extras = {"normalize_value": True} if kind == "ppo" else limits
             agent = agent_type(*spaces, hidden_sizes=(16, 16), actor_keys=["policy"], **extras)
         monkeypatch.setattr(agent, "to", lambda device: agent)
-        monkeypatch.setattr(agent, "is_stock", lambda: True)
+        monkeypatch.setattr(agent, "_is_stock", lambda: True)
         agent.actor.register_forward_hook(lambda module, inputs, output: fault(output))
         env = env_type(4, "meta")
         trainer = short_run(

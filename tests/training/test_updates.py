@@ -231,7 +231,7 @@ def test_the_first_gradient_step_starts_from_the_acting_policy_and_the_critics_o
     agent, algorithm, batches = trainer.agent, trainer._algorithm, []
     loss, acting = (
         algorithm._compute_gradient,
-        PPOAgent(11, agent.action_spec, **agent.build_options()),
+        PPOAgent(11, agent._action_spec, **agent._options),
     )
     acting.load_state_dict(agent.state_dict())
     algorithm._compute_gradient = lambda batch: (batches.append(batch), loss(batch))[1]
@@ -298,7 +298,7 @@ def test_an_imported_agent_brings_its_training_and_plays_before_it_learns(kind):
     agent = short_run(kind, "Pendulum-v1").agent
     targets = short_run(kind, "Pendulum-v1", seed=5)._algorithm.targets.state_dict()
     found = {"hyperparameters": {"gamma": 0.9, "tau": 0.5, "batch_size": 7}, "log_alpha": -2.0}
-    agent.inheritance, before = {**found, "targets": targets}, snapshot(agent.actor)
+    agent._inheritance, before = {**found, "targets": targets}, snapshot(agent.actor)
     trainer = short_run(kind, "Pendulum-v1", agent=agent, refill_steps=90).learn(89)
     algorithm, config = trainer._algorithm, trainer.config
     assert (config.gamma, agent.reward_norm.gamma, config.tau, config.batch_size) == (
@@ -310,6 +310,6 @@ def test_an_imported_agent_brings_its_training_and_plays_before_it_learns(kind):
     assert_same(algorithm.targets.state_dict(), targets)
     assert kind == "td3" or algorithm.log_alpha == -2
     assert_same(snapshot(agent.actor), before)
-    assert algorithm.counts["random_steps"] == 0 and agent.inheritance is None
+    assert algorithm.counts["random_steps"] == 0 and agent._inheritance is None
     assert trainer.learn(8)._algorithm.counts["updates"] == 2
     assert algorithm.learning_rate < config.learning_rate / 80

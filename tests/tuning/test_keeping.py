@@ -113,7 +113,7 @@ def test_a_live_trainers_target_networks_are_rescaled_too():
         with pytest.raises(RuntimeError, match="outside keeping_outputs"):
             trainer.learn(1)
     torch.testing.assert_close(outputs(), expected)
-    assert agent.has_learned("actor") and not agent.has_learned("critic")
+    assert agent._has_learned("actor") and not agent._has_learned("critic")
 
 
 def test_what_cannot_be_kept_is_refused():
@@ -148,7 +148,7 @@ def test_a_trajectory_gives_what_its_steps_do(envs, device):
         whole.update_from_trajectory(reward, terminated, truncated)
         for step in zip(reward, terminated, truncated, strict=True):
             stepped.update(*step)
-    for name in RewardNorm.LEARNED:
+    for name in RewardNorm._LEARNED:
         torch.testing.assert_close(whole.get_buffer(name), stepped.get_buffer(name))
     assert not whole.returns.any()
 
@@ -240,7 +240,7 @@ def test_a_clone_plays_by_itself_and_waits_for_its_critic(kind, tmp_path):
     assert_same(snapshot(agent.critic), critic)
     torchnorm.save(trainer.learn(60), tmp_path / "run.pt")
     assert_same(snapshot(agent.actor), actor)
-    assert agent.has_learned("critic") and agent.obs_norm.running_count[0] == 64
+    assert agent._has_learned("critic") and agent.obs_norm.running_count[0] == 64
     resumed = resume(tmp_path / "run.pt", progress=False).learn(60)
     assert_same(
         saved_state(resumed, tmp_path / "a"), saved_state(trainer.learn(60), tmp_path / "b")

@@ -38,7 +38,7 @@ def gathered(x, sources):
 def all_outputs(agent, obs):
     if isinstance(agent, PPOAgent):
         return torch.cat([agent(obs), agent.value(obs)[:, None]], 1)
-    values = agent.critic(agent.network_inputs(obs)[1], torch.full_like(agent(obs), 0.3))
+    values = agent.critic(agent._network_inputs(obs)[1], torch.full_like(agent(obs), 0.3))
     return torch.cat([agent(obs), values], 1)
 
 
@@ -143,7 +143,7 @@ def test_the_actors_and_the_critics_entries_change_apart(tmp_path):
         remap(agent, [None], key="scan")
     new = {**obs, "critic": gathered(obs["critic"], [None, 3, 2, 1, 0]), "scan": rows(1)}
     assert_close(all_outputs(reloaded(agent, tmp_path), new), expected)
-    assert agent.build_options()["actor_keys"] == ("policy", "scan")
+    assert agent._options["actor_keys"] == ("policy", "scan")
 
 
 def test_a_table_in_a_tuple_takes_its_shape_from_the_space(tmp_path):
@@ -160,19 +160,19 @@ def test_a_table_in_a_tuple_takes_its_shape_from_the_space(tmp_path):
 def test_bounds_and_the_step_model_follow_their_features():
     agent = short_run("ppo", "Pendulum-v1").learn(96).agent
     steps = rows(3), torch.randn(64, 1), rows(3)
-    agent.set_step_model(StepModel(3, 1))
+    agent._set_step_model(StepModel(3, 1))
     agent.step_model.update(*steps)
     remap(agent, [2, 0])
     truth = StepModel(2, 1)
     truth.update(steps[0][:, [2, 0]], steps[1], steps[2][:, [2, 0]])
     torch.testing.assert_close(agent.step_model.state_dict(), truth.state_dict())
-    assert (agent.obs_spec.low, agent.obs_spec.high) == ((-8, -1), (8, 1))
+    assert (agent._obs_spec.low, agent._obs_spec.high) == ((-8, -1), (8, 1))
 
 
 def test_an_imported_stack_of_frames_grows_at_its_old_end_or_in_every_frame(tmp_path):
     load = functools.partial(agent_from_sb3, *sorted(DATA.glob("imported/ppo_stacked.*"))[::-1])
     agent = load()
-    frames, size = agent.stacked_frames, agent.obs_spec.size
+    frames, size = agent._stacked_frames, agent._obs_spec.size
     width, x = size // frames, agent.obs_norm.inverse(torch.randn(8, size))
     x[:4, :width] = 0  # as at an episode's start
     longer = [None] * width + list(range(size))
@@ -180,7 +180,7 @@ def test_an_imported_stack_of_frames_grows_at_its_old_end_or_in_every_frame(tmp_
     for sources, count in (longer, frames + 1), (wider, frames):
         changed, new = reloaded(remap(load(), sources), tmp_path), gathered(x, sources)
         new[:4, : len(sources) - size + width if count > frames else width + 1] = 0
-        assert changed.stacked_frames == count
+        assert changed._stacked_frames == count
         assert_close(changed(new), agent(x))
     with pytest.raises(ValueError, match="stack of"):
         remap(agent, list(range(size))[::-1])
@@ -189,14 +189,14 @@ def test_an_imported_stack_of_frames_grows_at_its_old_end_or_in_every_frame(tmp_
 def test_imported_agents_train_on(tmp_path):
     agent = agent_from_sb3(DATA / "imported/sac.zip", DATA / "imported/sac.pkl")
     remap(agent, [None, *range(4)], space=box(5))
-    assert "targets" not in agent.inheritance and "log_alpha" in agent.inheritance
+    assert "targets" not in agent._inheritance and "log_alpha" in agent._inheritance
     robot = torchnorm.load(DATA / "robots/rsl_rl-5.5.1-normalized/model_1.pt")
-    obs = {key: rows(leaf.size) for key, leaf in robot.obs_spec.entries}
+    obs = {key: rows(leaf.size) for key, leaf in robot._obs_spec.entries}
     expected, sources = all_outputs(robot, obs), [None, *range(obs["policy"].shape[1])]
     robot = reloaded(remap(robot, sources, key="policy"), tmp_path)
     assert_close(all_outputs(robot, {**obs, "policy": gathered(obs["policy"], sources)}), expected)
     shapes = {name: weight.shape for name, weight in robot.named_parameters()}
-    averages = robot.inheritance["adam"]
+    averages = robot._inheritance["adam"]
     assert averages and all(state["exp_avg"].shape == shapes[k] for k, state in averages.items())
 
 
@@ -278,13 +278,13 @@ def test_bad_sources_are_refused_and_change_nothing(sources, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         remap(agent, sources, **options)
     assert_same(snapshot(agent), before)
-    assert agent.is_stock() and len(agent.names["observations"]) == 3
+    assert agent._is_stock() and len(agent.names["observations"]) == 3
 
 
 def test_bad_entries_are_refused_and_change_nothing():
     before = snapshot(agent := lively_agent(env=Camera()))
     kinds = {
-        len(leaf.shape) if leaf.kind == "Box" else 0: key for key, leaf in agent.obs_spec.entries
+        len(leaf.shape) if leaf.kind == "Box" else 0: key for key, leaf in agent._obs_spec.entries
     }
     for sources, message in [
         ({kinds[1]: [0], kinds[3]: [0]}, f"{kinds[3]}'. is an image"),

@@ -50,8 +50,8 @@ def stacked_layout(obs_norm: ObsNorm, vec_normalize: Any, model: Any) -> Layout 
 
 def require_fit(obs_norm: ObsNorm, space: spaces.Space) -> None:
     shapes = {path: leaf.shape for path, leaf in to_spec(space).leaves()}
-    for path, norm in obs_norm.leaves():
-        if shapes.get(path) != (shape := norm.sample().shape):
+    for path, norm in obs_norm._leaves():
+        if shapes.get(path) != (shape := norm._sample().shape):
             raise ValueError(
                 f"The statistics are for an {entry_text(path)} of shape {shape}, but the "
                 f"model takes {space}. Were they saved for another environment?"

@@ -228,7 +228,7 @@ class _Normalized(BaseAlgorithm):
         super().set_parameters(*args, **kwargs)
         for norm, settings in chosen.items():
             differing = [
-                n for n in settings.keys() & {"clip", "eps"} if settings[n] != norm.read_setting(n)
+                n for n in settings.keys() & {"clip", "eps"} if settings[n] != norm._read_setting(n)
             ]
             if norm is self.obs_norm and differing:
                 warnings.warn(
@@ -236,7 +236,7 @@ class _Normalized(BaseAlgorithm):
                     "than this model's, which stays. The policy may act differently.",
                     stacklevel=2,
                 )
-            norm.write_settings(**settings)
+            norm._write_settings(**settings)
 
     def _chosen_settings(self, norm: ObsNorm | RewardNorm, clip_option: str) -> dict[str, Any]:
         defaults = {**vars(_Options()), "training": False}  # which is read as `frozen`
@@ -269,9 +269,9 @@ class _Normalized(BaseAlgorithm):
         self._share_statistics()
         shared = {"eps": options.epsilon, "frozen": not options.training}
         if self.obs_norm is not None:
-            self.obs_norm.write_settings(clip=finite_or_none(options.clip_obs), **shared)
+            self.obs_norm._write_settings(clip=finite_or_none(options.clip_obs), **shared)
         if self.reward_norm is not None:
-            self.reward_norm.write_settings(clip=finite_or_none(options.clip_reward), **shared)
+            self.reward_norm._write_settings(clip=finite_or_none(options.clip_reward), **shared)
             self.reward_norm.gamma = self.gamma  # type: ignore[attr-defined]
 
     def _import_vecnormalize(self, vecnormalize: Any) -> None:
@@ -282,7 +282,7 @@ class _Normalized(BaseAlgorithm):
         if source.obs_norm is not None:
             if (layout := stacked_layout(source.obs_norm, wrapper, self)) is None:
                 require_fit(source.obs_norm, self.observation_space)
-            keys = source.obs_norm.entry_keys() or None
+            keys = source.obs_norm._entry_keys() or None
         stacks = None if layout is None else [vars(reading) for reading in layout]
         add_normalizers(self, source.obs_norm is not None, keys, source.norm_reward, stacks)
         self._share_statistics()

@@ -36,7 +36,7 @@ from torchnorm.spaces import Spec
 Self = TypeVar("Self", bound="Agent")
 Description = dict[str, Any]
 
-STOCK: dict[str, type["Agent"]] = {}  # the built-in agents, by their `KIND`
+STOCK: dict[str, type["Agent"]] = {}  # the built-in agents, by their `_KIND`
 DESCRIPTION_VERSION = 1
 _ROLES = "actor", "critic"
 _METADATA_KEY = "torchnorm_agent"
@@ -69,21 +69,23 @@ class Agent(ActorCritic):
         reward_norm (RewardNorm | None): The reward normalizer, or None if it is switched off.
     """
 
-    KIND: ClassVar[str]
-    _inheritance: dict[str, Any] | None = None  # for agents that release 1 pickled
+    _KIND: ClassVar[str]
+    # What an importer found for the next trainer to start from: `hyperparameters`, SAC's
+    # `log_alpha`, `adam`'s state by parameter, the `simulator`'s lasting state, and the `targets`.
+    _inheritance: dict[str, Any] | None = None
     _names: Names | None = None
     _first_weights: dict[str, list[float]] | None = None
     _step_models: tuple[StepModel, ...] = ()  # in a tuple, or it would be in `state_dict`
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        if "KIND" in vars(cls) and cls.__module__.startswith("torchnorm."):
-            STOCK[cls.KIND] = cls
+        if "_KIND" in vars(cls) and cls.__module__.startswith("torchnorm."):
+            STOCK[cls._KIND] = cls
 
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         """A subclass passes its `locals()`. `OPTIONS` has the rules for those `arguments`."""
         super().__init__(arguments)
-        self._env_record: Record | None = None
+        self._env_record: Record | None = None  # where it was last trained
         after_state_dict(self, _attach_description)
         self._stock_structure: list[str] = []
         self._stock_attachments: list[str] = []
@@ -101,15 +103,15 @@ class Agent(ActorCritic):
         self._stock_attachments = _attachments(self)
         self._first_weights = {role: _fingerprint(getattr(self, role)) for role in _ROLES}
 
-    def has_learned(self, role: str) -> bool:
-        """Internal. Whether the actor's or the critic's weights have changed since it was built."""
+    def _has_learned(self, role: str) -> bool:
+        """Whether the actor's or the critic's weights have changed since it was built."""
         return (self._first_weights or {}).get(role) != _fingerprint(getattr(self, role))
 
     @contextlib.contextmanager
-    def rearranging(self) -> Iterator[None]:
-        """Internal. Around changes that neither modify its design nor count as learning."""
+    def _rearranging(self) -> Iterator[None]:
+        """Around changes that neither modify its design nor count as learning."""
         was_unmodified = _structure(self) == self._stock_structure
-        unlearned = [role for role in _ROLES if not self.has_learned(role)]
+        unlearned = [role for role in _ROLES if not self._has_learned(role)]
         yield
         if was_unmodified:
             self._stock_structure = _structure(self)
@@ -130,31 +132,8 @@ class Agent(ActorCritic):
         """Its `StepModel`, from training or from `save(env=)`, which `torchnorm.save` keeps."""
         return next(iter(self._step_models), None)
 
-    def set_step_model(self, model: StepModel | None) -> None:
-        """Internal."""
+    def _set_step_model(self, model: StepModel | None) -> None:
         self._step_models = () if model is None else (model,)
-
-    @property
-    def env_record(self) -> Record | None:
-        """Internal. The environment that it was last trained on."""
-        return self._env_record
-
-    @env_record.setter
-    def env_record(self, record: Record | None) -> None:
-        self._env_record = record
-
-    @property
-    def inheritance(self) -> dict[str, Any] | None:
-        """Internal. What an importer found for the next trainer to start from, as plain data.
-
-        It may hold `hyperparameters`, SAC's `log_alpha`, `adam`'s state by parameter, the
-        `simulator`'s lasting state, and the weights of the `targets`.
-        """
-        return self._inheritance
-
-    @inheritance.setter
-    def inheritance(self, found: dict[str, Any] | None) -> None:
-        self._inheritance = found
 
     def load(self: Self, path: files.FilePath) -> Self:
         """Load the file at `path` into this agent, and return it. A failure changes nothing."""
@@ -172,17 +151,16 @@ class Agent(ActorCritic):
         _prepare_load(self, state_dict, prefix, metadata)
         super()._load_from_state_dict(state_dict, prefix, metadata, *rest)
 
-    def is_stock(self) -> bool:
-        """Internal. Whether it is unmodified, so that its options alone would build it again."""
-        return type(self) is STOCK[self.KIND] and _structure(self) == self._stock_structure
+    def _is_stock(self) -> bool:
+        """Whether it is unmodified, so that its options alone would build it again."""
+        return type(self) is STOCK[self._KIND] and _structure(self) == self._stock_structure
 
-    def describe_design(self) -> Description:
-        """Internal."""
+    def _describe_design(self) -> Description:
         attached = _attachments(self)
         return {
             "version": DESCRIPTION_VERSION,
-            "kind": self.KIND,
-            "custom": None if self.is_stock() else type(self).__name__,
+            "kind": self._KIND,
+            "custom": None if self._is_stock() else type(self).__name__,
             "attachments": [item for item in attached if item not in self._stock_attachments],
             "fixed": [uncompiled_key(k) for k, p in self.named_parameters() if not p.requires_grad],
             "observation_space": self._obs_spec.to_plain(),
@@ -195,8 +173,8 @@ class Agent(ActorCritic):
             "training": self.training,
         }
 
-    def restore_records(self, description: Description) -> None:
-        """Internal. What a description says of the agent's past."""
+    def _restore_records(self, description: Description) -> None:
+        """What a description says of the agent's past."""
         self._env_record = description.get("environment")
         self._inheritance = description.get("inheritance")
         self._first_weights = description.get("first_weights")
@@ -207,9 +185,9 @@ class Agent(ActorCritic):
 
         A custom agent is pickled as usual, and so is one that is on its way to a child process.
         """
-        if not self.is_stock() or get_spawning_popen() is not None:
+        if not self._is_stock() or get_spawning_popen() is not None:
             return super().__reduce_ex__(protocol)
-        return rebuild_agent, (self.describe_design(), uncompiled_state(self, keep_vars=True))
+        return rebuild_agent, (self._describe_design(), uncompiled_state(self, keep_vars=True))
 
     def __deepcopy__(self: Self, memo: dict[int, Any]) -> Self:
         clone = memo[id(self)] = type(self).__new__(type(self))
@@ -237,8 +215,8 @@ def restore_agent(agent: Agent, content: Any) -> None:
     state = {names.get(key, key): value for key, value in _without_root(state).items()}
     copy.deepcopy(agent).load_state_dict(state)  # a trial: torch could fail half way
     agent.load_state_dict(state)
-    agent.restore_records(description or {})
-    agent.set_step_model(step_model)
+    agent._restore_records(description or {})
+    agent._set_step_model(step_model)
 
 
 def _step_model_of(content: Any) -> StepModel | None:
@@ -265,22 +243,22 @@ def _prepare_load(
         if isinstance(child, Normalizer):
             check_state(child, state, f"{prefix}{name}.")
     if description:
-        agent.restore_records(description)
+        agent._restore_records(description)
 
 
 def _require_same_design(agent: Agent, description: Description) -> None:
     """Options such as the activation change the policy without changing any shape."""
-    if description["kind"] != agent.KIND:
-        raise ValueError(f"The state is for {description['kind']}, not for {agent.KIND}.")
-    agent.require_fit(*_spaces(description))
-    saved, own = description["options"], agent.build_options()
+    if description["kind"] != agent._KIND:
+        raise ValueError(f"The state is for {description['kind']}, not for {agent._KIND}.")
+    agent._require_fit(*_spaces(description))
+    saved, own = description["options"], agent._options
     for name in {**saved, **own}:
         if saved.get(name) != own.get(name):
             raise ValueError(
                 f"The state is for {name}={saved.get(name)!r}, but this agent has "
                 f"{own.get(name)!r}. torchnorm.load builds the matching agent."
             )
-    if description["custom"] and agent.is_stock():
+    if description["custom"] and agent._is_stock():
         raise ValueError(_custom_complaint(description))
     _warn_about_missing(description["attachments"], agent)
 
@@ -288,7 +266,7 @@ def _require_same_design(agent: Agent, description: Description) -> None:
 def _attach_description(agent: Agent, state: Any, prefix: str, metadata: dict[str, Any]) -> None:
     """In `state_dict`'s metadata, which `torch.save` keeps and which adds no entry."""
     if not torch.compiler.is_compiling():
-        metadata[_METADATA_KEY] = agent.describe_design()
+        metadata[_METADATA_KEY] = agent._describe_design()
 
 
 def _spaces(description: Description) -> tuple[Spec, Spec]:
@@ -316,14 +294,14 @@ def build_agent(description: Description, state: Mapping[str, Tensor]) -> Agent:
         agent.load_state_dict(OrderedDict(state), assign=True)
     fix_weights(agent, description["fixed"])
     _warn_about_missing(description["attachments"], agent)
-    agent.restore_records(description)
+    agent._restore_records(description)
     return agent.train(description["training"])
 
 
 def unpack(content: Any) -> tuple[Description | None, Mapping[str, Tensor]]:
     """The description, if there is one, and the state in any of the three kinds of file."""
     if isinstance(content, Agent):
-        return content.describe_design(), uncompiled_state(content)
+        return content._describe_design(), uncompiled_state(content)
     if archive.is_ours(content):
         return content["agent"]["description"], content["agent"]["state"]
     if not (content and isinstance(content, dict) and all(map(torch.is_tensor, content.values()))):
@@ -348,7 +326,7 @@ def _without_root(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def agent_content(agent: Agent) -> dict[str, Any]:
-    return {"description": agent.describe_design(), "state": uncompiled_state(agent)}
+    return {"description": agent._describe_design(), "state": uncompiled_state(agent)}
 
 
 def agent_in(content: Any) -> Agent:
@@ -361,7 +339,7 @@ def agent_in(content: Any) -> Agent:
             "as into=, or with --policy; `torchnorm inspect` shows what is inside."
         )
     agent = build_agent(description, state)
-    agent.set_step_model(_step_model_of(content))
+    agent._set_step_model(_step_model_of(content))
     return agent
 
 
@@ -421,4 +399,4 @@ def _add_prefix(
 
 
 def _reduce_wrapper(agent: Agent, protocol: int) -> object:
-    return agent.__reduce_ex__(protocol) if agent.is_stock() else (uncompiled, (agent,))
+    return agent.__reduce_ex__(protocol) if agent._is_stock() else (uncompiled, (agent,))

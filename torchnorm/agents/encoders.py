@@ -74,10 +74,10 @@ class Encoder(nn.Module):
         """Makes the part that has no weights."""
         rest = _without_images(spec)
         self.concat = ConcatObs(rest) if rest.leaves() else None
-        self.out_features = sum(self.widths().values())
+        self.out_features = sum(self._widths().values())
 
-    def widths(self) -> dict[Path, int]:
-        vectors = self.concat.widths() if self.concat else {}
+    def _widths(self) -> dict[Path, int]:
+        vectors = self.concat._widths() if self.concat else {}
         return vectors | dict.fromkeys(self.image_paths, IMAGE_FEATURES)
 
     def forward(self, observation: Any) -> Tensor:
@@ -239,9 +239,9 @@ class LayoutEncoder(nn.Module):
             for reading in layout
         )
         self.paths = [reading.path for reading in layout]
-        self.out_features = sum(self.widths().values())
+        self.out_features = sum(self._widths().values())
 
-    def widths(self) -> dict[Path, int]:
+    def _widths(self) -> dict[Path, int]:
         entries: Any = self.entries
         return {path: entry.out_features for path, entry in zip(self.paths, entries, strict=True)}
 

@@ -43,16 +43,16 @@ class OffPolicyAgent(Agent):
         size = self.actions.size
         self.actor = self._network(own, "actor", options["hidden_sizes"], actor_outputs * size)
         if own.critic is None:
-            encoder, width = self._new_encoder(own, self.critic_spec)
+            encoder, width = self._new_encoder(own, self._critic_spec)
             shape = width + size, options["critic_sizes"], outputs, options["activation"]
             self.critic: nn.Module = TwinCritic(encoder, [mlp(*shape) for _ in range(critics)])
         else:
             self.critic = own.critic
-            require_output("critic", own.critic, self.critic_spec, critics * outputs, size)
+            require_output("critic", own.critic, self._critic_spec, critics * outputs, size)
         self._finish(own)
 
     def _bounded_actions(self) -> Spec:
-        spec, name = self._action_spec, self.KIND.upper()
+        spec, name = self._action_spec, self._KIND.upper()
         if spec.kind != "Box":
             raise TypeError(f"{name} takes Box actions, got {spec}. PPO takes discrete ones.")
         low, high = (bound.ravel() for bound in spec.bounds())
@@ -79,7 +79,7 @@ class SquashedGaussianAgent(OffPolicyAgent):
 
     def forward(self, obs: Any) -> Tensor:
         """The deterministic action for raw `obs`, one or a batch, as a tensor. Nothing learns."""
-        return call(self._modules["actions"], self._gaussian(self.actor_output(obs))[0])
+        return call(self._modules["actions"], self._gaussian(self._actor_output(obs))[0])
 
     def _extend_chain(self, chain: Chain) -> Chain:
         size, limit = self.actions.size, self._options["clip_mean"]
@@ -99,8 +99,8 @@ class SquashedGaussianAgent(OffPolicyAgent):
         self._script_limit = math.inf if limit is None else limit
         return super().__prepare_scriptable__()
 
-    def squashed_sample(self, output: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-        """Internal. An action between -1 and 1, differentiable, and its log-probability."""
+    def _squashed_sample(self, output: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """An action between -1 and 1, differentiable, and its log-probability."""
         mean, log_std = self._gaussian(output)
         log_std = log_std.clamp(-20, 2)
         action = torch.addcmul(mean, noise, log_std.exp()).tanh()
@@ -108,9 +108,9 @@ class SquashedGaussianAgent(OffPolicyAgent):
         return action, (-0.5 * noise.square() - LOG_ROOT_TWO_PI - log_std - squash).sum(-1)
 
     def _sample_action(self, obs: Any) -> Tensor:
-        output = self.quick_actor_output(obs)
+        output = self._quick_actor_output(obs)
         noise = output.new_empty((*output.shape[:-1], self.actions.size)).normal_()
-        return self.actions.to_bounds(self.squashed_sample(output, noise)[0])
+        return self.actions.to_bounds(self._squashed_sample(output, noise)[0])
 
 
 class SACAgent(SquashedGaussianAgent):
@@ -131,7 +131,7 @@ class SACAgent(SquashedGaussianAgent):
             values of both critics: shape (batch, 2).
     """
 
-    KIND = "sac"
+    _KIND = "sac"
 
     def __init__(
         self,
@@ -174,7 +174,7 @@ class TQCAgent(SquashedGaussianAgent):
             quantiles, critic by critic: shape (batch, num_critics * num_quantiles).
     """
 
-    KIND = "tqc"
+    _KIND = "tqc"
 
     def __init__(
         self,
@@ -217,7 +217,7 @@ class TD3Agent(OffPolicyAgent):
             values of both critics: shape (batch, 2).
     """
 
-    KIND = "td3"
+    _KIND = "td3"
 
     def __init__(
         self,
@@ -243,7 +243,7 @@ class TD3Agent(OffPolicyAgent):
 
     def forward(self, obs: Any) -> Tensor:
         """The deterministic action for raw `obs`, one or a batch, as a tensor. Nothing learns."""
-        return call(self._modules["actions"], self.actor_output(obs))
+        return call(self._modules["actions"], self._actor_output(obs))
 
     def _scripted_forward(self, obs: Tensor) -> Tensor:
         return self.actions(self._scripted_output(obs))
@@ -251,5 +251,5 @@ class TD3Agent(OffPolicyAgent):
     forward.__wrapped__ = _scripted_forward  # type: ignore[attr-defined]
 
     def _sample_action(self, obs: Any) -> Tensor:
-        unit = self.quick_actor_output(obs).tanh()
+        unit = self._quick_actor_output(obs).tanh()
         return self.actions.to_bounds(unit + SAMPLING_NOISE * torch.randn_like(unit))

@@ -93,8 +93,7 @@ class ActorCritic(nn.Module):
         *("_step_models", "_names", "_first_weights", *_CACHES),
     ]
     __jit_unused_properties__: ClassVar[list[str]] = [
-        *("obs_spec", "actor_spec", "critic_spec", "action_spec", "env_record", "inheritance"),
-        *("names", "step_model", "stacked_frames"),
+        *("_actor_spec", "_critic_spec", "_stacked_frames", "names", "step_model"),
     ]
     # Defaults for agents that release 1 pickled.
     _actor_entries: Entries | None = None
@@ -106,6 +105,7 @@ class ActorCritic(nn.Module):
 
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         super().__init__()
+        # The arguments except spaces, gamma and the user's networks.
         self._options = chosen = _checked_options(arguments)
         self._obs_spec = self._used(arguments["observation_space"])
         self._action_spec = to_spec(arguments["action_space"])
@@ -120,13 +120,13 @@ class ActorCritic(nn.Module):
 
     def _route_entries(self) -> None:
         self._padding = None
-        if self._layout and self.stacked_frames > 1 and self.obs_norm is not None:
+        if self._layout and self._stacked_frames > 1 and self.obs_norm is not None:
             self._padding = Padding(self._obs_spec, self._layout)
         self._actor_entries = self._entries(self._options.get("actor_keys"))
         self._critic_entries = self._entries(self._options.get("critic_keys"))
 
-    def take_inputs(self, obs_spec: Spec, chosen: dict[str, Any]) -> None:
-        """Internal. Another observation and options. `remap` sees to statistics and weights."""
+    def _take_inputs(self, obs_spec: Spec, chosen: dict[str, Any]) -> None:
+        """Another observation and options. `remap` sees to statistics and weights."""
         self._obs_spec, self._options = obs_spec, chosen
         self._layout = checked_layout(chosen, obs_spec)
         self._route_entries()
@@ -154,7 +154,7 @@ class ActorCritic(nn.Module):
     def _entries(self, keys: Collection[Hashable] | None) -> Entries | None:
         if keys is None:
             return None
-        normalized = [] if self.obs_norm is None else self.obs_norm.entry_keys()
+        normalized = [] if self.obs_norm is None else self.obs_norm._entry_keys()
         return {key: key in normalized for key, _ in _chosen_entries(self._obs_spec, keys).entries}
 
     def _network(
@@ -183,41 +183,25 @@ class ActorCritic(nn.Module):
         return _chosen_entries(self._obs_spec, self._options.get(f"{role}_keys"))
 
     @property
-    def obs_spec(self) -> Spec:
-        """Internal. The entries that the actor or the critic sees."""
-        return self._obs_spec
-
-    @property
-    def actor_spec(self) -> Spec:
-        """Internal."""
+    def _actor_spec(self) -> Spec:
         return self._spec_of("actor")
 
     @property
-    def critic_spec(self) -> Spec:
-        """Internal."""
+    def _critic_spec(self) -> Spec:
         return self._spec_of("critic")
 
     @property
-    def action_spec(self) -> Spec:
-        """Internal."""
-        return self._action_spec
-
-    @property
-    def stacked_frames(self) -> int:
-        """Internal. How many observations an imported agent takes side by side."""
+    def _stacked_frames(self) -> int:
+        """How many observations an imported agent takes side by side."""
         return self._layout[0].frames if self._layout else 1
 
-    def build_options(self) -> dict[str, Any]:
-        """Internal. The constructor's arguments, except spaces, gamma and the user's networks."""
-        return self._options
-
-    def normalized(self, obs: Observation, entries: Entries | None = None) -> Any:
-        """Internal. `obs` normalized: all of it, or only these entries."""
+    def _normalized(self, obs: Observation, entries: Entries | None = None) -> Any:
+        """`obs` normalized: all of it, or only these entries."""
         norm: Any = self._modules.get("obs_norm")
         if entries is not None and len(entries) == 1 and isinstance(obs, _ARRAYS):
             obs = dict.fromkeys(entries, obs)  # a robot has only the actor's one entry
         if self._largest_raw is not None:
-            obs = self.clipped(obs, entries)
+            obs = self._clipped(obs, entries)
         if self._padding is not None:
             return self._padding.restore(obs, call(norm, obs))
         if entries is None:
@@ -227,16 +211,16 @@ class ActorCritic(nn.Module):
             for key, is_normalized in entries.items()
         }
 
-    def clipped(self, obs: Observation, entries: Entries | None = None) -> Any:
-        """Internal. Raw `obs`, or these entries of it, within `clip_observations`."""
+    def _clipped(self, obs: Observation, entries: Entries | None = None) -> Any:
+        """Raw `obs`, or these entries of it, within `clip_observations`."""
         if (limit := self._largest_raw) is None:
             return obs
         spec, device = _chosen_entries(self._obs_spec, entries), self._device()
         return map_entries(lambda entry: as_tensor(entry, device).clamp(-limit, limit), obs, spec)
 
-    def network_inputs(self, obs: Observation) -> tuple[Any, Any]:
-        """Internal. What the actor and the critic take, from a raw batch of tensors."""
-        both = self.normalized(obs)
+    def _network_inputs(self, obs: Observation) -> tuple[Any, Any]:
+        """What the actor and the critic take, from a raw batch of tensors."""
+        both = self._normalized(obs)
         if self._has_own_networks:
             both = as_batch(both, self._obs_spec, self._device())[0]
         actor, critic = (
@@ -256,26 +240,26 @@ class ActorCritic(nn.Module):
         output: Tensor = network(batch)
         return output.reshape(*leading, output.shape[-1])
 
-    def actor_output(self, obs: Observation) -> Tensor:
-        """Internal. From raw observations, of which it needs only the actor's keys."""
-        return self._run("actor", self.normalized(obs, self._actor_entries))
+    def _actor_output(self, obs: Observation) -> Tensor:
+        """From raw observations, of which it needs only the actor's keys."""
+        return self._run("actor", self._normalized(obs, self._actor_entries))
 
-    def quick_actor_output(self, obs: Observation) -> Tensor:
-        """Internal. `actor_output` in eval mode and without gradients: by the kernel, if it can."""
-        output = self.output_by_kernel("actor", obs)
-        return self.actor_output(obs) if output is None else output
+    def _quick_actor_output(self, obs: Observation) -> Tensor:
+        """`_actor_output` in eval mode and without gradients: by the kernel, if it can."""
+        output = self._output_by_kernel("actor", obs)
+        return self._actor_output(obs) if output is None else output
 
-    def output_by_kernel(self, role: str, obs: Observation) -> Tensor | None:
-        """Internal. The actor's or the critic's output for raw `obs`; None without a kernel."""
+    def _output_by_kernel(self, role: str, obs: Observation) -> Tensor | None:
+        """The actor's or the critic's output for raw `obs`; None without a kernel."""
         output = None if is_compiling() else self._output_kernels[role].run(obs)
         return None if output is None else to_tensor(output)
 
-    def acts_by_kernel(self) -> bool:
-        """Internal. Whether `quick_actor_output` would take the kernel now."""
+    def _acts_by_kernel(self) -> bool:
+        """Whether `_quick_actor_output` would take the kernel now."""
         return self._output_kernels["actor"].read_module() is not None
 
-    def quick_action(self, obs: Observation) -> Tensor:
-        """Internal. `forward` in eval mode and without gradients: by the kernel, if it can."""
+    def _quick_action(self, obs: Observation) -> Tensor:
+        """`forward` in eval mode and without gradients: by the kernel, if it can."""
         action = None if is_compiling() else self._action_kernel.run(obs)
         return call(self, obs) if action is None else to_tensor(action)
 
@@ -363,10 +347,10 @@ class ActorCritic(nn.Module):
         with torch.inference_mode():
             return call(self, obs) if deterministic else self._sample_action(obs)
 
-    def require_fit(self, obs_spec: Spec, action_spec: Spec, actor_only: bool = False) -> None:
-        """Internal. Raises unless the spaces fit. Entries that it does not see may differ."""
+    def _require_fit(self, obs_spec: Spec, action_spec: Spec, actor_only: bool = False) -> None:
+        """Raises unless the spaces fit. Entries that it does not see may differ."""
         if actor_only:
-            mine = self.actor_spec
+            mine = self._actor_spec
             obs_spec = _chosen_entries(obs_spec, self._options.get("actor_keys"), "actor_keys")
         else:
             mine, obs_spec = self._obs_spec, self._used(obs_spec)

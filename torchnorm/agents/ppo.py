@@ -36,7 +36,7 @@ class PPOAgent(Agent):
         value_norm (ValueNorm | None): The normalizer of the critic's targets, or None.
     """
 
-    KIND = "ppo"
+    _KIND = "ppo"
 
     def __init__(
         self,
@@ -96,7 +96,7 @@ class PPOAgent(Agent):
     def forward(self, obs: Any) -> Tensor:
         """The deterministic action for raw `obs`, one or a batch, as a tensor. Nothing learns."""
         actions: Any = self._modules["actions"]
-        return call(actions, actions.mode(self.actor_output(obs)))
+        return call(actions, actions.mode(self._actor_output(obs)))
 
     def _scripted_forward(self, obs: Tensor) -> Tensor:
         return self.actions(self.actions.mode(self._scripted_output(obs)))
@@ -105,7 +105,7 @@ class PPOAgent(Agent):
 
     def value(self, obs: Any) -> Tensor:
         """The critic's estimate for raw `obs`, in the units of the scaled rewards."""
-        output = self._run("critic", self.normalized(obs, self._critic_entries))[..., 0]
+        output = self._run("critic", self._normalized(obs, self._critic_entries))[..., 0]
         return output if self.value_norm is None else self.value_norm.inverse(output)
 
     def log_prob(self, obs: Any, action: Any) -> Tensor:
@@ -113,14 +113,14 @@ class PPOAgent(Agent):
 
         For a Box it is a density in the environment's units, and ignores clipping at the bounds.
         """
-        output = self.actor_output(obs)
+        output = self._actor_output(obs)
         sample, stretch = self.actions.from_env(as_tensor(action, output.device))
         return self.actions.log_prob(output, sample) - stretch
 
     def entropy(self, obs: Any) -> Tensor:
         """The policy's entropy for raw `obs`, in `log_prob`'s units, without clipping or tanh."""
-        return self.actions.entropy(self.actor_output(obs)) + self.actions.log_scale()
+        return self.actions.entropy(self._actor_output(obs)) + self.actions.log_scale()
 
     def _sample_action(self, obs: Any) -> Tensor:
-        output, actions = self.quick_actor_output(obs), self.actions
+        output, actions = self._quick_actor_output(obs), self.actions
         return actions(actions.sample(output, actions.fill_noise(torch.empty_like(output))))

@@ -127,7 +127,7 @@ def _say_what_the_probe_finds(saved: SavedFile, policy: Policy, env: Any, make: 
         return False
     for line in (report + answer).lines():
         say(f"verify: {line}")
-    return not answer.has_skipped(Subject.REPLAY)
+    return not answer._has_skipped(Subject.REPLAY)
 
 
 def verify(
@@ -213,7 +213,7 @@ def _normalized_shape(module: nn.Module) -> Spec:
             "The file does not say what the module's observations are. Save it with "
             "torchnorm.save(module, path, env=env)."
         )
-    return to_spec(norms[0].sample().shape)
+    return to_spec(norms[0]._sample().shape)
 
 
 class _Method(nn.Module):

@@ -41,7 +41,7 @@ def remap(
             "torchnorm.names_of(old_env), or give torchnorm.remap indices."
         )
     with opened(make) as env:
-        pairs = name_pairs(agent.names, names_of(env), agent.obs_spec)
+        pairs = name_pairs(agent.names, names_of(env), agent._obs_spec)
         entries = {path: pair for path, pair in pairs.items() if path is not None}
         if not entries:
             raise ValueError(

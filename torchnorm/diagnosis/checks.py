@@ -82,7 +82,7 @@ def reference_of(
     if info.has_spaces and (norms or model):
         spec = info.obs_spec
     elif norms:
-        spec = _spec_of({path: norm.sample().shape for path, norm in norms.items()})
+        spec = _spec_of({path: norm._sample().shape for path, norm in norms.items()})
     elif model is not None:
         spec = to_spec(model.observation_size)
     else:
@@ -126,7 +126,7 @@ def diagnose_log(
     by_statistics = Diagnosis()
     for path, norm in norms.items():
         values = _gather(observations, path, spec)
-        leading_shape(values, norm.sample(), f"{entry_text(path)}: ObsNorm" if path else "ObsNorm")
+        leading_shape(values, norm._sample(), f"{entry_text(path)}: ObsNorm" if path else "ObsNorm")
         by_statistics += check_distributions(norm, values, path, feature_names(names, path))
     if actions is None or model is None:
         missing = (
@@ -137,7 +137,7 @@ def diagnose_log(
         is_needed = actions is not None or model is not None
         reason = f"how the features answer the actions, since that takes {missing}."
         notes = [unchecked(Subject.DYNAMICS, reason)] * is_needed + [_NO_NORM] * (not norms)
-        return by_statistics + Diagnosis.of(*notes)
+        return by_statistics + Diagnosis._of(*notes)
     vectors = vector_entries(spec)
     log = _read_log(
         [_gather(observations, p, spec) for p, _ in vectors.leaves()], actions, ended, model

@@ -45,15 +45,15 @@ def check_distributions(
     norm: ObsNorm, values: torch.Tensor, path: Path, names: list[str] | None
 ) -> Diagnosis:
     """Compares the entry at `path` with the statistics of its normalizer."""
-    sample, features = norm.sample(), norm.running_mean.numel()
+    sample, features = norm._sample(), norm.running_mean.numel()
     if not (samples := values.numel() // math.prod(sample.shape)):
         raise ValueError("diagnose needs at least one observation.")
     x = values.reshape(-1, features, sample.inner).transpose(1, 2).reshape(-1, features).numpy()
     label = functools.partial(feature_text, names=names if len(names or ()) == features else None)
-    found = Diagnosis.of(*_examine(norm, x, samples, label))
-    if found.ok and not found.has_skipped(Subject.DISTRIBUTIONS):
+    found = Diagnosis._of(*_examine(norm, x, samples, label))
+    if found.ok and not found._has_skipped(Subject.DISTRIBUTIONS):
         reason = f"Statistics show no fault in {samples} observations, but miss many."
-        found += Diagnosis.of(passed(Subject.DISTRIBUTIONS, reason))
+        found += Diagnosis._of(passed(Subject.DISTRIBUTIONS, reason))
     place = f"{entry_text(path)}: " if path else ""
     findings = (dataclasses.replace(f, message=place + f.message, key=path) for f in found.findings)
     checks = (dataclasses.replace(check, key=path) for check in found.checks)
@@ -62,7 +62,7 @@ def check_distributions(
 
 def _examine(norm: ObsNorm, x: np.ndarray, samples: int, label: Label) -> Iterator[Finding | Check]:
     """Yields the faults of one entry's values, and the checks that were not possible."""
-    bad = ~(np.abs(x) <= norm.read_setting("max_abs"))
+    bad = ~(np.abs(x) <= norm._read_setting("max_abs"))
     skipped = norm.skipped_count.flatten().cpu().numpy()
     if (spoiled := np.flatnonzero(bad.any(0) | (skipped > 0))).size:
         yield _finding(
@@ -203,7 +203,7 @@ def _trusted_bounds(
     norm: ObsNorm, mean: np.ndarray, std: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """The space's bounds, except where training's own data shows that they are not kept."""
-    low, high = (bound.ravel() for bound in norm.leaf_spec().bounds())
+    low, high = (bound.ravel() for bound in norm._spec.bounds())
     if len(low) != len(mean):  # statistics per channel
         low, high = np.full_like(mean, low.min()), np.full_like(mean, high.max())
     with np.errstate(invalid="ignore", over="ignore"):

@@ -68,7 +68,7 @@ def check_log(model: StepModel, log: Log, features: Features) -> Diagnosis:
 
 def _not_checked(reason: str) -> Diagnosis:
     reason = f"how the features answer the actions, since {reason}."
-    return Diagnosis.of(unchecked(Subject.DYNAMICS, reason))
+    return Diagnosis._of(unchecked(Subject.DYNAMICS, reason))
 
 
 def _compare(

@@ -86,8 +86,8 @@ class Misfit:
     def __init__(self, model: Moments, log: Moments, slow: np.ndarray, inputs: np.ndarray) -> None:
         self._model, self._log_mean = model, log.mean
         self._covariances = np.stack([log.covariance, slow])
-        self._links = model.with_noise(SENSOR_NOISE).links(inputs)
-        self._log_links = log.links(inputs)
+        self._links = model.with_noise(SENSOR_NOISE)._links(inputs)
+        self._log_links = log._links(inputs)
         self._look_at(inputs)
 
     def only(self, inputs: np.ndarray) -> "Misfit":

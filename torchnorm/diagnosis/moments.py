@@ -60,7 +60,7 @@ class Moments(NamedTuple):
         slopes = np.linalg.solve(known + RIDGE * np.eye(given), shared.T).T
         return slopes, (slopes * shared).sum(1) / covariance.diagonal()[given:]
 
-    def links(self, inputs: np.ndarray) -> np.ndarray:
+    def _links(self, inputs: np.ndarray) -> np.ndarray:
         """The partial correlation of each input with each feature's change, given `inputs`."""
         columns = self.columns(inputs)
         precision = self.precision(columns, RIDGE_OF_LINKS)

@@ -158,8 +158,8 @@ def _input_spec(module: nn.Module, observation_space: Any) -> Spec:
         return to_spec(module.obs_spec)
     if (info := info_of(module)).has_spaces:
         return info.obs_spec
-    if isinstance(module, ObsNorm) and not module.entry_keys():
-        return to_spec(module.sample().shape)
+    if isinstance(module, ObsNorm) and not module._entry_keys():
+        return to_spec(module._sample().shape)
     raise TypeError(f"To export a {type(module).__name__}, give its observation_space.")
 
 

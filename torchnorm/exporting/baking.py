@@ -31,16 +31,16 @@ class _Baked(RunningMeanStd):
         self._settings = self.settings.tolist()
         self.is_blank = is_blank(self)
 
-    def read_setting(self, name: str) -> Any:
+    def _read_setting(self, name: str) -> Any:
         leaf: Any = next(norm for norm in self.modules() if hasattr(norm, "_settings"))
         return decode_setting(leaf._settings, name)
 
     def normalize(self, x: Tensor) -> Tensor:
-        limits = self.clip, self.read_setting("zero_nan")
-        return torch_backend.apply_constants(x, self.table, self.sample().inner, *limits)
+        limits = self.clip, self._read_setting("zero_nan")
+        return torch_backend.apply_constants(x, self.table, self._sample().inner, *limits)
 
     def inverse(self, y: Any) -> Any:
-        return torch_backend.undo_constants(y, self.table, self.sample().inner)
+        return torch_backend.undo_constants(y, self.table, self._sample().inner)
 
     def update(self, x: Any, mask: Any = None) -> None:
         pass
@@ -50,16 +50,16 @@ class _Baked(RunningMeanStd):
 
 class _BakedObsNorm(_Baked, ObsNorm):
     def normalize(self, x: Any) -> Any:
-        if not (keys := self.entry_keys()):
+        if not (keys := self._entry_keys()):
             return super().normalize(x)
         entries = {key: cast(_Baked, self[key]).normalize(pick(x, (key,))) for key in keys}
-        return with_entries(x, entries, self.key_order())
+        return with_entries(x, entries, self._order)
 
     def inverse(self, y: Any) -> Any:
-        if not (keys := self.entry_keys()):
+        if not (keys := self._entry_keys()):
             return super().inverse(y)
         entries = {key: self[key].inverse(pick(y, (key,))) for key in keys}
-        return with_entries(y, entries, self.key_order())
+        return with_entries(y, entries, self._order)
 
     def forward(self, x: Any, *, out: Any = None) -> Any:
         if out is not None:

@@ -40,12 +40,12 @@ def around_the_statistics(module: nn.Module, signature: Signature) -> list[Tenso
 def _normalizers_of(entries: list[Input], module: nn.Module) -> Iterator[ObsNorm | None]:
     """For each entry, the normalizer with its key, or else an unused one with its shape."""
     norms = [norm for norm in module.modules() if isinstance(norm, ObsNorm)]
-    by_key = {path: leaf for norm in norms for path, leaf in norm.leaves() if path}
+    by_key = {path: leaf for norm in norms for path, leaf in norm._leaves() if path}
     claimed = [by_key.get(entry.path) for entry in entries]
-    left = [norm for norm in norms if not norm.entry_keys() and norm not in claimed]
+    left = [norm for norm in norms if not norm._entry_keys() and norm not in claimed]
     for entry, own in zip(entries, claimed, strict=True):
         candidates = [own] if own else left
-        fitting = [norm for norm in candidates if norm.sample().shape == entry.spec.shape]
+        fitting = [norm for norm in candidates if norm._sample().shape == entry.spec.shape]
         left = [norm for norm in left if norm not in fitting[:1]]
         yield fitting[0] if fitting else None
 

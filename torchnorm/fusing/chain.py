@@ -153,7 +153,7 @@ class Chain:
             raise CannotFuse(f"the space has no {entry_text(path)}")
         own = Group((group.entries[0]._replace(path=path),), None, group.limit)
         chain = dataclasses.replace(self, space=space, groups=(own,))
-        if norm is None or key not in norm.entry_keys():
+        if norm is None or key not in norm._entry_keys():
             return chain
         entry_norm = self.reader.attribute(norm, entry_name(key))
         with self.reader.calling(entry_norm):
@@ -187,18 +187,18 @@ class Chain:
             raise CannotFuse("it is not a plain ObsNorm")
         if self.steps or any(group.norm for group in self.groups):
             raise CannotFuse("an ObsNorm must get the raw observation, before any other layer")
-        if reader.guards.item(vars(norm.alerts), "wrappers"):
-            norm.alerts.warn_if_applied_by_wrapper()
-        if norm.entry_keys():
+        if reader.guards.item(vars(norm._alerts), "wrappers"):
+            norm._alerts.warn_if_applied_by_wrapper()
+        if norm._entry_keys():
             reader.attribute(norm, "_names")
             if self.shape is not None:
                 raise CannotFuse("it normalizes a dict, but gets a tensor")
             return dataclasses.replace(self, groups=(self.groups[0]._replace(norm=norm),))
-        if norm.sample().rows * norm.sample().inner > 1:
+        if norm._sample().rows * norm._sample().inner > 1:
             raise CannotFuse("it has statistics per channel")
         for name in "running_mean", "running_var", "running_count", "settings":
             reader.use(reader.attribute(norm, name), torch.float64)
-        chain = self.expecting(norm.sample().shape)
+        chain = self.expecting(norm._sample().shape)
         entries = tuple(entry for group in chain.groups for entry in group.entries)
         return dataclasses.replace(chain, groups=(Group(entries, norm, chain.groups[0].limit),))
 

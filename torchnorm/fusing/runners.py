@@ -26,7 +26,9 @@ _FLOATS = np.dtype("float32"), np.dtype("float64"), torch.float32, torch.float64
 def program_of(chain: Chain) -> Program:
     assert chain.shape is not None
     segments = tuple(
-        Segment(group.width, group.limit, None if group.norm is None else group.norm.kernel_state())
+        Segment(
+            group.width, group.limit, None if group.norm is None else group.norm._kernel_state()
+        )
         for group in chain.groups
     )
     return Program(segments, chain.steps, chain.shape, chain.gives_integers)

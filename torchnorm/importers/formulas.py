@@ -40,7 +40,7 @@ class Formula:
     ) -> ObsNorm:
         """A blank normalizer with this formula."""
         norm = ObsNorm(shape)
-        norm.write_settings(**self.settings(eps, clip))
+        norm._write_settings(**self.settings(eps, clip))
         return norm
 
 

@@ -79,7 +79,7 @@ def _convert(source: Any, eps: float | None, clip: Any) -> Imported:
             else:
                 pooled[name].merge(norm)
                 for leaf in normalizers_in(pooled[name]):
-                    leaf.sync_history.mark()  # or `sync` would count them once per rank
+                    leaf._sync_history.mark()  # or `sync` would count them once per rank
         if len(formulas) > 1:
             raise ValueError(f"The wrappers' {name} differ in (epsilon, clip, gamma): {formulas}.")
     return Imported(pooled["obs_rms"], pooled["return_rms"])

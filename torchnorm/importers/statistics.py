@@ -61,14 +61,14 @@ def finite_or_none(clip: Any) -> float | None:
 
 def numpy_statistics(norm: Any, shape: tuple[int, ...], target: str) -> dict[str, Any]:
     """For a library that divides by `sqrt(var + eps)` and keeps statistics per element."""
-    if any(norm.read_setting(name) for name in ("std_offset", "std_floor", "return_bound")):
+    if any(norm._read_setting(name) for name in ("std_offset", "std_floor", "return_bound")):
         raise ValueError(
             f"{target} has no divisor like this normalizer's; its outputs would differ."
         )
-    is_nested = isinstance(norm, ObsNorm) and norm.entry_keys()
-    if is_nested or norm.sample().shape != tuple(shape):
+    is_nested = isinstance(norm, ObsNorm) and norm._entry_keys()
+    if is_nested or norm._sample().shape != tuple(shape):
         raise ValueError(f"{target} has statistics of shape {shape}, which {norm} does not fit.")
-    own_shape, rows, inner = norm.sample()
+    own_shape, rows, inner = norm._sample()
     mean, var = (
         buffer.cpu().view(1, -1, 1).repeat(rows, 1, inner).view(own_shape).numpy()
         for buffer in (norm.running_mean, norm.running_var)

@@ -56,7 +56,7 @@ def robot_agent_in(path: FilePath) -> dict[str, Any]:
         agent = importer(path)
     except CheckpointError as refusal:
         return {"not_importable": refusal.reason}
-    return {"options": agent.build_options(), "whole_agent": _call_text(importer, path)}
+    return {"options": agent._options, "whole_agent": _call_text(importer, path)}
 
 
 def model_in(path: FilePath) -> Importable:

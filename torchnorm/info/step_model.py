@@ -87,8 +87,8 @@ class StepModel(nn.Module):
         if self._max_count is not None:
             self.count.clamp_(max=self._max_count)
 
-    def remap(self, sources: list[int | None]) -> None:
-        """Internal. Takes these features, by their old indices. With a new one, it forgets all."""
+    def _remap(self, sources: list[int | None]) -> None:
+        """Takes these features, by their old indices. With a new one, it forgets all."""
         kept, size = [i for i in sources if i is not None], self.observation_size
         changes_from = size + self.action_size
         columns = [*kept, *range(size, changes_from), *(changes_from + i for i in kept)]

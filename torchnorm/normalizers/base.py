@@ -28,11 +28,7 @@ Self = TypeVar("Self", bound="Normalizer")
 
 
 class Normalizer(nn.Module):
-    """The base of all normalizers. A normalizer for a dict has one child per entry, and no buffers.
-
-    Members whose docstring starts with "Internal", and the attributes `alerts`, `links`,
-    `sync_history` and `home_pid`, are for the rest of torchnorm. They may change in any release.
-    """
+    """The base of all normalizers. One for a dict has a child per entry, and no buffers."""
 
     __jit_unused_properties__: ClassVar[list[str]] = [
         "eps",
@@ -41,7 +37,7 @@ class Normalizer(nn.Module):
         "skipped",
         "is_frozen",
     ]
-    LEARNED: ClassVar[dict[str, float]]  # buffer names, with their values before any data
+    _LEARNED: ClassVar[dict[str, float]]  # buffer names, with their values before any data
 
     running_count: Tensor
     skipped_count: Tensor
@@ -50,22 +46,22 @@ class Normalizer(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.alerts = Alerts(type(self).__name__)
-        self.links = Links()
-        self.sync_history = SharedHistory(self)
-        self.home_pid = os.getpid()
+        self._alerts = Alerts(type(self).__name__)
+        self._links = Links()
+        self._sync_history = SharedHistory(self)
+        self._home_pid = os.getpid()
         self._constants: dict[str, list[float]] = {}  # to refill the buffers after `to_empty`
 
     def _create_state(self, shape: tuple[int, ...], **settings: object) -> None:
         require_float64(torch.empty(0).device)
         values = initial_settings(**settings)
         with torch.inference_mode(False):
-            for name, value in self.LEARNED.items():
+            for name, value in self._LEARNED.items():
                 self.register_buffer(name, torch.full(shape, value, dtype=torch.float64))
             self._register_constant("settings", values)
             # How many `frozen` contexts are open. It is never saved.
             self.register_buffer("pause_depth", torch.zeros((), dtype=torch.float64), False)
-        self.sync_history.stamp()
+        self._sync_history.stamp()
 
     def _register_constant(self, name: str, values: list[float]) -> None:
         """A buffer that data does not change."""
@@ -81,24 +77,24 @@ class Normalizer(nn.Module):
     @property
     def is_frozen(self) -> bool:
         """Whether `freeze()` is in force."""
-        return all(norm.read_setting("frozen") for norm in normalizers_in(self))
+        return all(norm._read_setting("frozen") for norm in normalizers_in(self))
 
     def freeze(self: Self) -> Self:
         """Stop learning until `unfreeze()`, and return this module. `state_dict` keeps the flag."""
-        self.write_settings(frozen=True)
+        self._write_settings(frozen=True)
         return self
 
     def unfreeze(self: Self) -> Self:
         """Learn again after `freeze()`, and return this module."""
-        self.write_settings(frozen=False)
+        self._write_settings(frozen=False)
         return self
 
     def reset(self) -> None:
         """Forget all data. The settings stay, and a frozen normalizer stays frozen."""
         for norm in normalizers_in(self):
-            norm.overwrite_learned(blank_buffers(norm))
-            norm.alerts.start_over(norm.skipped_count)
-            norm.sync_history.restore(None)
+            norm._overwrite_learned(blank_buffers(norm))
+            norm._alerts.start_over(norm.skipped_count)
+            norm._sync_history.restore(None)
 
     def reset_parameters(self) -> None:
         """Forget all data, and go back to the settings of the constructor."""
@@ -106,30 +102,30 @@ class Normalizer(nn.Module):
             norm._fill_as_constructed()
 
     def _fill_as_constructed(self) -> None:
-        for name, value in self.LEARNED.items():
+        for name, value in self._LEARNED.items():
             self.get_buffer(name).fill_(value)
         for name, values in (self._constants or _default_constants(self)).items():
             constant = torch.tensor(values, dtype=torch.float64, device="cpu")
             self.get_buffer(name).copy_(padded(constant) if name == "settings" else constant)
         self.reset()
 
-    def read_setting(self, name: str) -> Any:
-        """Internal. The names are those of `state.py`."""
+    def _read_setting(self, name: str) -> Any:
+        """The names are those of `state.py`."""
         found = {decode_setting(n.settings.tolist(), name) for n in normalizers_in(self)}
         if len(found) > 1:
             raise ValueError(f"The entries differ in {name}. Read it from norm[key].")
         return found.pop()
 
-    def write_settings(self, **settings: object) -> None:
-        """Internal. Changes these settings here and in every entry's normalizer."""
+    def _write_settings(self, **settings: object) -> None:
+        """Changes these settings here and in every entry's normalizer."""
         values = encode_settings(**settings)
         for norm in normalizers_in(self):
-            with norm.sync_history.own_write():
+            with norm._sync_history.own_write():
                 for slot, value in values.items():
                     norm.settings[slot].fill_(value)
 
-    def overwrite_learned(self, values: dict[str, Tensor]) -> None:
-        """Internal. In place and unchecked."""
+    def _overwrite_learned(self, values: dict[str, Tensor]) -> None:
+        """In place and unchecked."""
         for name, value in values.items():
             store(self.get_buffer(name), value)
 
@@ -152,9 +148,9 @@ class Normalizer(nn.Module):
         if not before:
             return super()._apply(fn, recurse)
         require_float64(fn(self.settings.new_empty(0, dtype=torch.float32)).device)
-        with self.sync_history.own_write():
+        with self._sync_history.own_write():
             super()._apply(keep_float64, recurse)
-        self.sync_history.follow_device()
+        self._sync_history.follow_device()
         if id(self.settings) not in before and discards_values(fn):
             for buffer in self.buffers(recurse=False):
                 buffer.zero_()
@@ -168,15 +164,14 @@ class Normalizer(nn.Module):
         """
         state = dict(self.__dict__)
         if self._buffers:
-            self.alerts.check_at_save(self._buffers)
+            self._alerts.check_at_save(self._buffers)
             state["_buffers"] = {**self._buffers, "pause_depth": None}
-        for name in ("alerts", "links", "sync_history", COMPILED_CALL):
+        for name in ("_alerts", "_links", "_sync_history", COMPILED_CALL):
             state.pop(name, None)
-        state["_home_pid"] = state.pop("home_pid")
         return {
             **state,
-            "_warned": set(self.alerts.given),
-            "_skips_loaded": self.alerts.skips_loaded,
+            "_warned": set(self._alerts.given),
+            "_skips_loaded": self._alerts.skips_loaded,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -184,15 +179,14 @@ class Normalizer(nn.Module):
         alerts = Alerts(type(self).__name__)
         alerts.given.update(state.pop("_warned"))
         alerts.skips_loaded = state.pop("_skips_loaded")
-        state["home_pid"] = state.pop("_home_pid")
-        unsaved = {"alerts": alerts, "links": Links(), "sync_history": SharedHistory(self)}
+        unsaved = {"_alerts": alerts, "_links": Links(), "_sync_history": SharedHistory(self)}
         super().__setstate__(state | unsaved)
         if "_constants" not in state:
             self._constants = _constants_from_buffers(self)
         if self._buffers:
             self.settings, self.pause_depth = padded(self.settings), self.settings.new_zeros(())
             self._make_buffers_writable()
-            self.sync_history.mark()
+            self._sync_history.mark()
 
     def _make_buffers_writable(self) -> None:
         """Copy any loaded buffer that the kernels could not update in place."""
@@ -213,7 +207,7 @@ class Normalizer(nn.Module):
 
     def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
         if self._buffers:
-            self.alerts.check_at_save(self._buffers)
+            self._alerts.check_at_save(self._buffers)
         super()._save_to_state_dict(*args, **kwargs)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
@@ -225,8 +219,8 @@ class Normalizer(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *rest)
         if present and self._buffers:
             self._make_buffers_writable()
-            self.sync_history.mark()
-            self.alerts.start_over(self.skipped_count)
+            self._sync_history.mark()
+            self._alerts.start_over(self.skipped_count)
 
     def _resize_for_load(self, state_dict: dict[str, Any], prefix: str) -> None:
         """Before a load, resize the buffers whose size may differ from the saved one."""
@@ -264,12 +258,12 @@ def _default_constants(norm: Normalizer) -> dict[str, list[float]]:
 
 def learned_buffers(norm: Normalizer) -> dict[str, Tensor]:
     """The buffers that data changes."""
-    return {name: norm.get_buffer(name) for name in norm.LEARNED}
+    return {name: norm.get_buffer(name) for name in norm._LEARNED}
 
 
 def blank_buffers(norm: Normalizer) -> dict[str, Tensor]:
     """What `learned_buffers` hold before any data."""
-    return {name: torch.full_like(norm.get_buffer(name), v) for name, v in norm.LEARNED.items()}
+    return {name: torch.full_like(norm.get_buffer(name), v) for name, v in norm._LEARNED.items()}
 
 
 def is_blank(module: nn.Module) -> bool:

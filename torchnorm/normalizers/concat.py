@@ -79,15 +79,15 @@ class ConcatObs(nn.Module):
     if TYPE_CHECKING:
         __call__ = forward
 
-    def widths(self) -> dict[Path, int]:
-        """Internal. How many columns each entry takes, in the order of the output."""
+    def _widths(self) -> dict[Path, int]:
+        """How many columns each entry takes, in the order of the output."""
         return {
             path: sum(stop - start for start, stop in ranges) or size
             for path, _, size, ranges in self._parts
         }
 
-    def set_entry(self, path: Path, box: Spec | None) -> None:
-        """Internal. Resizes, adds or drops an entry. Under `order`, a new one comes last."""
+    def _set_entry(self, path: Path, box: Spec | None) -> None:
+        """Resizes, adds or drops an entry. Under `order`, a new one comes last."""
         parts = {part[0]: part for part in self._parts}
         is_new = path not in parts
         by_rank = sorted(zip(self._ranks or range(len(parts)), parts, strict=True))
@@ -106,7 +106,7 @@ class ConcatObs(nn.Module):
         self._measure()
 
     def _measure(self) -> None:
-        self.out_features = sum(self.widths().values())
+        self.out_features = sum(self._widths().values())
         self._is_one_vector = self._parts == [((), (self.out_features,), self.out_features, [])]
 
     def _arrange(self, ranks: list[int]) -> None:

@@ -142,8 +142,8 @@ class ObsNorm(RunningMeanStd):
         if is_compiling():
             if out is None and (y := self._as_one_op(x)) is not None:
                 return y
-        elif self.alerts.wrappers:
-            self.alerts.warn_if_applied_by_wrapper()
+        elif self._alerts.wrappers:
+            self._alerts.warn_if_applied_by_wrapper()
         if self._is_nested:
             return self._rebuild(x, self._run_entries(EMIT, x, None, out))
         return self._plan(EMIT, x, None, out)(x, None, out)
@@ -213,10 +213,10 @@ class ObsNorm(RunningMeanStd):
         work = _OBSERVE
         if not self.training:
             work = EMIT
-            for _, leaf in self.leaves():
-                leaf.alerts.warn_if_blank(leaf.running_count)
-        if not is_compiling() and self.alerts.wrappers:
-            self.alerts.warn_if_applied_by_wrapper()
+            for _, leaf in self._leaves():
+                leaf._alerts.warn_if_blank(leaf.running_count)
+        if not is_compiling() and self._alerts.wrappers:
+            self._alerts.warn_if_applied_by_wrapper()
         if self._is_nested:
             return self._rebuild(x, self._run_entries(work, x, mask, out))
         return self._plan(work, x, mask, out)(x, mask, out)
@@ -229,32 +229,32 @@ class ObsNorm(RunningMeanStd):
     def inverse(self, y: Observation) -> Any: ...
     def inverse(self, y: Observation) -> Any:
         """Turn normalized values `y` back into raw ones. Clipping cannot be undone."""
-        return self._rebuild(y, {p: leaf._denormalize(pick(y, p)) for p, leaf in self.leaves()})
+        return self._rebuild(y, {p: leaf._denormalize(pick(y, p)) for p, leaf in self._leaves()})
 
     @property
     def std_offset(self) -> float:
         """What is added to the standard deviation. It can be set."""
-        return cast(float, self.read_setting("std_offset"))
+        return cast(float, self._read_setting("std_offset"))
 
     @std_offset.setter
     def std_offset(self, value: float) -> None:
-        self.write_settings(std_offset=value)
+        self._write_settings(std_offset=value)
 
     @property
     def std_floor(self) -> float:
         """The smallest divisor. It can be set."""
-        return cast(float, self.read_setting("std_floor"))
+        return cast(float, self._read_setting("std_floor"))
 
     @std_floor.setter
     def std_floor(self, value: float) -> None:
-        self.write_settings(std_floor=value)
+        self._write_settings(std_floor=value)
 
     def __repr__(self) -> str:
         """Adds unusual settings. They stay out of `extra_repr`, by which agents compare layers."""
         text = super().__repr__()
         if self._is_nested or not is_readable(self.settings):
             return text
-        formula = {name: self.read_setting(name) for name in _USUAL_FORMULA}
+        formula = {name: self._read_setting(name) for name in _USUAL_FORMULA}
         unusual = [f"{name}={v}" for name, v in formula.items() if v != _USUAL_FORMULA[name]]
         return text.replace(self.extra_repr(), ", ".join([self.extra_repr(), *unusual]), 1)
 
@@ -266,29 +266,21 @@ class ObsNorm(RunningMeanStd):
             return self[key[0]][key[1:]] if key[1:] else self[key[0]]
         raise KeyError(f"No normalizer for {key!r}; there are {list(self._names)}.")
 
-    def entry_keys(self) -> list[Hashable]:
-        """Internal. The keys that are normalized; none unless the observation is structured."""
+    def _entry_keys(self) -> list[Hashable]:
+        """The keys that are normalized; none unless the observation is structured."""
         return list(self._names)
 
-    def key_order(self) -> tuple[Hashable, ...]:
-        """Internal. All keys of a structured observation, as the output has them."""
-        return self._order
-
-    def leaf_spec(self) -> Spec:
-        """Internal. The space of a normalizer without entries."""
-        return self._spec
-
-    def resized(self, spec: Spec) -> "ObsNorm":
-        """Internal. Makes a normalizer without entries a blank one for `spec`, and returns it."""
+    def _resized(self, spec: Spec) -> "ObsNorm":
+        """Makes a normalizer without entries a blank one for `spec`, and returns it."""
         self._spec, self._script_shape = spec, list(spec.shape)
         self._set_shape(spec.shape, None)
-        for name, blank in self.LEARNED.items():
+        for name, blank in self._LEARNED.items():
             self.register_buffer(name, self.settings.new_full(spec.shape, blank))
         self.reset()
         return self
 
-    def set_entry(self, key: Hashable, norm: "ObsNorm | None") -> None:
-        """Internal. Adds an entry to a dict's normalizer, or drops one."""
+    def _set_entry(self, key: Hashable, norm: "ObsNorm | None") -> None:
+        """Adds an entry to a dict's normalizer, or drops one."""
         entries = {known: self._modules.pop(name) for known, name in self._names.items()}
         entries[key] = norm
         keys = {*self._order, key} - ({key} if norm is None else set())
@@ -297,8 +289,8 @@ class ObsNorm(RunningMeanStd):
         for known, name in self._names.items():
             self.add_module(name, entries[known])
 
-    def process(self, x: Any, mask: Any, learn: bool, convert: Callable[[Any, Any], Any]) -> Any:
-        """Internal. `observe` without its warnings, giving `convert(result, raw)` per entry.
+    def _process(self, x: Any, mask: Any, learn: bool, convert: Callable[[Any, Any], Any]) -> Any:
+        """`observe` without its warnings, giving `convert(result, raw)` per entry.
 
         A result is an array where the back end made one.
         """
@@ -308,18 +300,20 @@ class ObsNorm(RunningMeanStd):
         results = self._run_entries(work, x, mask, None)
         return self._rebuild(x, {path: convert(y, pick(x, path)) for path, y in results.items()})
 
-    def leaves(self, path: Path = ()) -> list[tuple[Path, "ObsNorm"]]:
-        """Internal. The normalizers that have statistics, with their keys."""
+    def _leaves(self, path: Path = ()) -> list[tuple[Path, "ObsNorm"]]:
+        """The normalizers that have statistics, with their keys."""
         if not self._is_nested:
             return [(path, self)]
         entries: dict[str, Any] = self._modules
         return [
-            leaf for key, name in self._names.items() for leaf in entries[name].leaves((*path, key))
+            leaf
+            for key, name in self._names.items()
+            for leaf in entries[name]._leaves((*path, key))
         ]
 
     def _note_use_while_blank(self, x: Any) -> None:
         is_batch = isinstance(x, Tensor) and x.numel() > math.prod(self._shape)
-        self.alerts.note_use_while_blank(
+        self._alerts.note_use_while_blank(
             self._buffers, is_batch and self.training and torch.is_grad_enabled()
         )
 
@@ -327,12 +321,12 @@ class ObsNorm(RunningMeanStd):
         """Checks all entries before any learns, so that an error leaves every one unchanged."""
         plans, inputs = {}, {}
         outs: dict[Path, Any] = {}
-        for path, leaf in self.leaves():
+        for path, leaf in self._leaves():
             inputs[path] = pick(x, path)
             outs[path] = None if out is None else pick(out, path, "out")
             if is_compiling() and isinstance(inputs[path], Tensor):  # where no `except` can rename
                 owner = f"{entry_text(path)}: ObsNorm"
-                leading_shape(inputs[path], leaf.sample(), owner)
+                leading_shape(inputs[path], leaf._sample(), owner)
             try:
                 plans[path] = leaf._plan(work, inputs[path], mask, outs[path])
             except (TypeError, ValueError) as error:

@@ -18,7 +18,7 @@ GYMNASIUM_RULE = interface.CLEAR_BEFORE_TERMINAL | interface.ADVANCE_WHEN_IDLE
 class Returns:
     """The running returns. Each wrapper and trainer has its own, so they can share a `RewardNorm`.
 
-    `values` is a float64 array or tensor. `RewardNorm.advance` updates it, and `rule` says when it
+    `values` is a float64 array or tensor. `RewardNorm` updates it, and `rule` says when it
     is cleared.
     """
 

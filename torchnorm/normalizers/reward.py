@@ -56,7 +56,7 @@ class RewardNorm(Moments):
             `running_count` go with it.
     """
 
-    LEARNED: ClassVar[dict[str, float]] = {**Moments.LEARNED, "running_peak": 0.0}
+    _LEARNED: ClassVar[dict[str, float]] = {**Moments._LEARNED, "running_peak": 0.0}
 
     running_peak: Tensor
     returns: Tensor
@@ -97,15 +97,15 @@ class RewardNorm(Moments):
             statistics = self.running_mean, self.running_var, self.settings, self.running_peak
             return torch_backend.scripted(reward, *statistics, torch.jit.annotate(list[int], []), 1)
         else:
-            if not is_compiling() and self.alerts.wrappers:
-                self.alerts.warn_if_applied_by_wrapper()
-            return self.scale_quietly(reward)
+            if not is_compiling() and self._alerts.wrappers:
+                self._alerts.warn_if_applied_by_wrapper()
+            return self._scale_quietly(reward)
 
     if TYPE_CHECKING:
         __call__ = forward
 
-    def scale_quietly(self, reward: Numbers) -> Tensor:
-        """Internal. `forward` for the wrapper that applies this normalizer."""
+    def _scale_quietly(self, reward: Numbers) -> Tensor:
+        """`forward` for the wrapper that applies this normalizer."""
         scaled: Tensor = self._plan(EMIT, reward, None, None)(reward, None, None)
         return scaled
 
@@ -149,11 +149,11 @@ class RewardNorm(Moments):
             env_ids: The indices of the environments that the other arguments are for, if not all of
                 them stepped. The others' returns stay as they are.
         """
-        if not is_compiling() and self.alerts.wrappers:
-            self.alerts.warn_if_applied_by_wrapper()
+        if not is_compiling() and self._alerts.wrappers:
+            self._alerts.warn_if_applied_by_wrapper()
         if self.training:
             return self._own_step(LEARN | EMIT, (reward, terminated, truncated, mask), env_ids)
-        self.alerts.warn_if_blank(self.running_count)
+        self._alerts.warn_if_blank(self.running_count)
         return self._step(EMIT, None, (reward, terminated, truncated, mask))
 
     def update_from_trajectory(
@@ -176,14 +176,14 @@ class RewardNorm(Moments):
         if truncated is not None:
             ended = ended | read_ends(truncated, rewards, "truncated")
         rewards = rewards.detach().double()
-        is_good = rewards.abs() <= self.read_setting("max_abs")
+        is_good = rewards.abs() <= self._read_setting("max_abs")
         returns = discounted_returns(rewards.where(is_good, 0), ended, self.gamma)
         rows = returns.where(is_good, torch.nan).reshape((-1, agents) if agents else -1)
         if rows.numel():  # as the first rewards of as many environments, which are their returns
             blank = Returns(rows.new_zeros(rows.numel()))
             self._step(LEARN, blank, (rows, False, None, None))
 
-    def advance(
+    def _advance(
         self,
         returns: Returns,
         reward: Numbers,
@@ -193,7 +193,7 @@ class RewardNorm(Moments):
         learn: bool = True,
         wide: bool = False,
     ) -> Any:
-        """Internal. `observe` on the caller's returns. `wide` asks for float64 output.
+        """`observe` on the caller's returns. `wide` asks for float64 output.
 
         The result is an array where the back end made one.
         """
@@ -230,11 +230,11 @@ class RewardNorm(Moments):
     @property
     def gamma(self) -> float:
         """The discount of the return. It can be set."""
-        return cast(float, self.read_setting("gamma"))
+        return cast(float, self._read_setting("gamma"))
 
     @gamma.setter
     def gamma(self, value: float) -> None:
-        self.write_settings(gamma=value)
+        self._write_settings(gamma=value)
 
     def _step(
         self, work: int, returns: Returns | None, step: _Arguments, is_own: bool = False
@@ -246,7 +246,7 @@ class RewardNorm(Moments):
             (None, work) if returns is None else (returns.values, work | returns.rule)
         )
         buffers: Buffers = self._buffers
-        alerts = self.alerts
+        alerts = self._alerts
         if not is_compiling():
             alerts.readings.check(buffers["running_var"], work & LEARN)
         binding = self._binder.bind(buffers, alerts)
@@ -310,7 +310,7 @@ class RewardNorm(Moments):
                     rewards,
                 )
             self._size_returns(rewards)
-            self.alerts.warn_if_an_episode(step.terminated, step.truncated)
+            self._alerts.warn_if_an_episode(step.terminated, step.truncated)
         if self._may_resize:
             self._may_resize = False
         return Returns(self.returns)
@@ -328,8 +328,8 @@ class RewardNorm(Moments):
     def _size_returns(self, size: int) -> None:
         with torch.inference_mode(False):
             self.register_buffer("returns", self.settings.new_zeros(size))
-            while size and not is_compiling() and self.links.unsized_copies:
-                twin = self.links.unsized_copies.pop()
+            while size and not is_compiling() and self._links.unsized_copies:
+                twin = self._links.unsized_copies.pop()
                 if not twin.get_buffer("returns").numel():
                     twin.register_buffer("returns", twin.get_buffer("settings").new_zeros(size))
 
@@ -337,7 +337,7 @@ class RewardNorm(Moments):
         twin = memo[id(self)] = type(self).__new__(type(self))
         twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
         if not self.returns.numel():
-            self.links.unsized_copies.add(twin)
+            self._links.unsized_copies.add(twin)
         return twin
 
     def _resize_for_load(self, state_dict: dict[str, Any], prefix: str) -> None:

@@ -28,7 +28,7 @@ from torchnorm.spaces import to_shape
 class Moments(Normalizer):
     """A running mean and variance. Subclasses decide what is added to them."""
 
-    LEARNED: ClassVar[dict[str, float]] = {
+    _LEARNED: ClassVar[dict[str, float]] = {
         "running_mean": 0.0,
         "running_var": 1.0,
         "running_count": 0.0,
@@ -42,28 +42,27 @@ class Moments(Normalizer):
     @property
     def eps(self) -> float:
         """What is added to the variance before dividing. It can be set."""
-        return cast(float, self.read_setting("eps"))
+        return cast(float, self._read_setting("eps"))
 
     @eps.setter
     def eps(self, value: float) -> None:
-        self.write_settings(eps=value)
+        self._write_settings(eps=value)
 
     @property
     def clip(self) -> float | None:
         """The output's limit on both sides, or None. It can be set."""
-        return cast(float | None, self.read_setting("clip"))
+        return cast(float | None, self._read_setting("clip"))
 
     @clip.setter
     def clip(self, value: float | None) -> None:
-        self.write_settings(clip=value)
+        self._write_settings(clip=value)
 
-    def sample(self) -> Sample:
-        """Internal."""
+    def _sample(self) -> Sample:
         return Sample(())
 
-    def kernel_state(self) -> State:
-        """Internal. The buffers, checked so that a kernel may read them by their addresses."""
-        return self._binder.checked_state(self._buffers, self.alerts)
+    def _kernel_state(self) -> State:
+        """The buffers, checked so that a kernel may read them by their addresses."""
+        return self._binder.checked_state(self._buffers, self._alerts)
 
     def merge(self, other: "Moments") -> None:
         """Add all samples that the normalizer `other` has seen. A frozen normalizer adds none."""
@@ -85,13 +84,13 @@ class Moments(Normalizer):
         count = options.positive("count", count)
         for norm in normalizers_in(self):
             assert isinstance(norm, Moments)
-            pixels = norm.sample().rows * norm.sample().inner
+            pixels = norm._sample().rows * norm._sample().inner
             lower_count(norm, norm.running_count.new_tensor(count * pixels))
 
     def _plan(self, work: int, x: Any, mask: Any, out: Any) -> ObservePlan:
         """The function that runs this call. All checks are here, so an error changes nothing."""
         buffers: Buffers = self._buffers
-        alerts = self.alerts  # a module's attributes are slow to reach
+        alerts = self._alerts  # a module's attributes are slow to reach
         if not is_compiling():
             alerts.readings.check(buffers["running_var"], work & LEARN)
         binding = self._binder.bind(buffers, alerts)
@@ -120,18 +119,18 @@ class Moments(Normalizer):
         return kept.plan
 
     def _note_use_while_blank(self, x: Any) -> None:
-        self.alerts.may_be_blank = False  # only observations are lost without statistics
+        self._alerts.may_be_blank = False  # only observations are lost without statistics
 
     def _new_plan(self, binding: Binding, work: int, x: Any, mask: Any, out: Any) -> ObservePlan:
-        sample, owner = self.sample(), type(self).__name__
+        sample, owner = self._sample(), type(self).__name__
         return planned(plan_observation, binding, sample, owner, work, x, mask, out)
 
     def _denormalize(self, y: Any) -> Tensor:
         if not is_compiling():
-            self.alerts.readings.check(self.running_var)
-        state = self._binder.bind(self._buffers, self.alerts).state
+            self._alerts.readings.check(self.running_var)
+        state = self._binder.bind(self._buffers, self._alerts).state
         values = read_values(y, state.device)
-        leading_shape(values, self.sample(), type(self).__name__)
+        leading_shape(values, self._sample(), type(self).__name__)
         return torch_backend.denormalize(state, values).to(output_dtype(y))
 
 
@@ -174,17 +173,17 @@ def lower_count(norm: Moments, most: Tensor) -> None:
     # A variance that is only a library's prior could not be known for that under another count.
     is_prior = constant_features(norm) & (norm.running_count > most)
     var, count = norm.running_var.masked_fill(is_prior, 0), norm.running_count.minimum(most)
-    norm.overwrite_learned({"running_var": var, "running_count": count})
-    norm.sync_history.mark()
+    norm._overwrite_learned({"running_var": var, "running_count": count})
+    norm._sync_history.mark()
 
 
 def overwrite_features(norm: Moments, features: Tensor, values: dict[str, Tensor]) -> None:
     """Where `features` is true. All ranks must do the same, after a sync."""
     now = learned_buffers(norm)
-    norm.overwrite_learned(
+    norm._overwrite_learned(
         {name: value.where(features, now[name]) for name, value in values.items()}
     )
-    norm.sync_history.mark()
+    norm._sync_history.mark()
 
 
 def absorb_moments(norm: Moments, other: dict[str, Tensor]) -> None:
@@ -199,13 +198,13 @@ def absorb_moments(norm: Moments, other: dict[str, Tensor]) -> None:
     merged["skipped_count"] = norm.skipped_count + other["skipped_count"] * learning
     if "running_peak" in other:
         merged["running_peak"] = merged["running_peak"].maximum(other["running_peak"] * learning)
-    norm.overwrite_learned(merged)
+    norm._overwrite_learned(merged)
 
 
 def assign_statistics(norm: Moments, **statistics: object) -> None:
     """Set any of `mean`, `var` and `count`, or refuse. A number fills all features."""
-    norm.overwrite_learned(_checked_statistics(norm, statistics, "set"))
-    norm.sync_history.mark()
+    norm._overwrite_learned(_checked_statistics(norm, statistics, "set"))
+    norm._sync_history.mark()
 
 
 def _checked_statistics(norm: Moments, given: dict[str, object], verb: str) -> dict[str, Tensor]:
@@ -292,8 +291,7 @@ class RunningMeanStd(Moments):
         moments = _checked_statistics(self, {"mean": mean, "var": var, "count": count}, "use")
         absorb_moments(self, {**blank_buffers(self), **moments})
 
-    def sample(self) -> Sample:
-        """Internal."""
+    def _sample(self) -> Sample:
         return Sample(self._shape, self._rows_per_sample, self._inner)
 
     def _normalize(self, x: Any, mask: Any, learn: bool, out: Any = None) -> Tensor:

@@ -72,7 +72,7 @@ class ValueNorm(RunningMeanStd):
             mask: One flag per sample. Those whose flag is false are not learned from.
         """
         if not self.training:
-            self.alerts.warn_if_blank(self.running_count)
+            self._alerts.warn_if_blank(self.running_count)
         return self._normalize(x, mask, self.training)
 
     def inverse(self, y: Numbers) -> Tensor:
@@ -134,10 +134,9 @@ class PopArt(ValueNorm):
         self._keep_outputs(before)
         return result
 
-    def overwrite_learned(self, values: dict[str, Tensor]) -> None:
-        """Internal."""
+    def _overwrite_learned(self, values: dict[str, Tensor]) -> None:
         before = self._mean_and_std()
-        super().overwrite_learned(values)
+        super()._overwrite_learned(values)
         self._keep_outputs(before)
 
     def _mean_and_std(self) -> tuple[Tensor, Tensor]:
@@ -166,7 +165,7 @@ class PopArt(ValueNorm):
 
     def _warn_about_rounding(self) -> None:
         if self._has_rounded:
-            self.alerts.given.warn(
+            self._alerts.given.warn(
                 "rounding",
                 f"PopArt cannot keep the outputs of a {self.layer.weight.dtype} layer: small "
                 "rescalings are rounded away, and the values drift. Keep this layer in float32, "
@@ -202,7 +201,7 @@ class PercentileScale(Normalizer):
         zero_nan: Output 0 where the input is NaN. By default NaN stays NaN.
     """
 
-    LEARNED: ClassVar[dict[str, float]] = dict.fromkeys(
+    _LEARNED: ClassVar[dict[str, float]] = dict.fromkeys(
         ("running_low", "running_high", "running_count", "skipped_count"), 0.0
     )
 
@@ -263,14 +262,14 @@ class PercentileScale(Normalizer):
         torch_backend.store(self.running_count, self.running_count + n)
         torch_backend.store(self.skipped_count, self.skipped_count + skips)
         if values.is_cpu:
-            self.alerts.warn_about_skips(self.skipped_count)
+            self._alerts.warn_about_skips(self.skipped_count)
 
     def observe(self, x: Numbers, mask: Numbers | None = None) -> Tensor:
         """Do `update` with `x` and `mask` unless in eval mode, then scale `x`."""
         if self.training:
             self.update(x, mask)
         else:
-            self.alerts.warn_if_blank(self.running_count)
+            self._alerts.warn_if_blank(self.running_count)
         return self.forward(x)
 
     def inverse(self, y: Numbers) -> Tensor:
@@ -280,7 +279,7 @@ class PercentileScale(Normalizer):
 
     def _read(self, x: Any, learns: bool = False) -> tuple[Tensor, torch.dtype]:
         if not is_compiling():
-            self.alerts.readings.check(self.running_high, learns)
+            self._alerts.readings.check(self.running_high, learns)
         check_buffers(self._buffers)
         return read_values(x, self.settings.device).double(), output_dtype(x)
 

@@ -90,12 +90,12 @@ def lone_normalizer(module: object) -> Norms:
     """Gives the normalizer of each entry, if this is a module with exactly one `ObsNorm`."""
     parts = module.modules() if isinstance(module, nn.Module) else ()
     norms = [part for part in parts if isinstance(part, ObsNorm)]
-    return dict(norms[0].leaves()) if norms and norms == list(norms[0].modules()) else {}
+    return dict(norms[0]._leaves()) if norms and norms == list(norms[0].modules()) else {}
 
 
 def norms_that_fit(norms: Norms, spec: Spec) -> Norms:
     shapes = {path: leaf.shape for path, leaf in spec.leaves()}
-    return {path: norm for path, norm in norms.items() if norm.sample().shape == shapes.get(path)}
+    return {path: norm for path, norm in norms.items() if norm._sample().shape == shapes.get(path)}
 
 
 @contextlib.contextmanager

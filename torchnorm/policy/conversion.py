@@ -28,8 +28,8 @@ def is_sb3_model(thing: object) -> bool:
 def info_of(module: object) -> PolicyInfo:
     """Gives what a live module knows about itself."""
     if isinstance(module, Agent):
-        spaces = module.actor_spec, module.action_spec
-        return PolicyInfo(*spaces, module.names, module.env_record, None, module.step_model)
+        spaces = module._actor_spec, module._action_spec
+        return PolicyInfo(*spaces, module.names, module._env_record, None, module.step_model)
     return PolicyInfo(step_model=step_model_of(module) if isinstance(module, nn.Module) else None)
 
 
@@ -63,7 +63,7 @@ def as_policy(
     if is_absent and part is None:
         return AbsentPolicy(None, info)
     if isinstance(thing, Agent):
-        info = info.with_spaces(thing.actor_spec, thing.action_spec)
+        info = info.with_spaces(thing._actor_spec, thing._action_spec)
         if part is None or part == thing.act:
             return AgentPolicy(thing, thing, info, deterministic)
     info = info if info.has_spaces else info.with_spaces(*spaces_of(env))

@@ -71,7 +71,7 @@ class AgentPolicy(ModulePolicy):
         else:
             with torch.no_grad():
                 actions = (
-                    agent.quick_action(obs)
+                    agent._quick_action(obs)
                     if deterministic
                     else torch.tensor(agent.act(obs, False))
                 )
@@ -79,15 +79,15 @@ class AgentPolicy(ModulePolicy):
         if self.info.action_spec.kind == "Box" or is_finite(obs, self.info.obs_spec):
             return Decision(actions)
         with torch.no_grad():
-            return Decision(actions, agent.actor_output(obs))
+            return Decision(actions, agent._actor_output(obs))
 
     @torch.no_grad()
     def outputs_for(self, obs: Any) -> Decision:
         obs = map_entries(lambda entry: entry.to(self.device), obs, self.info.obs_spec)
-        return Decision(self.module.quick_action(obs), self.module.actor_output(obs))
+        return Decision(self.module._quick_action(obs), self.module._actor_output(obs))
 
     def require_fit(self, obs_spec: Spec, action_spec: Spec) -> None:
-        self.module.require_fit(obs_spec, action_spec, actor_only=True)
+        self.module._require_fit(obs_spec, action_spec, actor_only=True)
 
 
 class SB3Policy(ModulePolicy):

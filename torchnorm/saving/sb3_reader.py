@@ -90,8 +90,8 @@ class SB3Zip(_SB3Model):
             agent = agent_from_sb3(self._name)
         except files.CheckpointError as refusal:
             return refusal
-        agent.set_step_model(self._recorded.step_model)
-        agent.env_record = self._recorded.record
+        agent._set_step_model(self._recorded.step_model)
+        agent._env_record = self._recorded.record
         return agent
 
     @property
@@ -120,7 +120,7 @@ class SB3Zip(_SB3Model):
             facts, found = unconverted_model(self._name)
             summary = {"contents": "SB3 model", **facts, "not_importable": refusal.reason}
             return with_imports({**summary, "normalizers": {}}, found)
-        inherited: Any = model.result.inheritance
+        inherited: Any = model.result._inheritance
         return {
             **summarize(model.result),
             "contents": model.what,

@@ -105,7 +105,7 @@ def _module_sections(
     sections: dict[str, Any] = {
         "agent": _content_of(module) if agent is None else agent_content(agent)
     }
-    spaces = (None, None) if agent is None else (agent.obs_spec, agent.action_spec)
+    spaces = (None, None) if agent is None else (agent._obs_spec, agent._action_spec)
     names, model = checked_names(names, *spaces) or info.names, info.step_model
     if env is not None:
         with opened(env) as made:

@@ -46,7 +46,7 @@ class RewardScaler:
         if self._norm is None:
             return step.reward
         flags = step.terminated, step.ended, step.valid
-        scaled: Tensor = self._norm.advance(self.returns, step.reward, *flags)
+        scaled: Tensor = self._norm._advance(self.returns, step.reward, *flags)
         self.returns.values.mul_(step.valid)  # a row that is left out ends its episode too
         return scaled
 
@@ -59,14 +59,14 @@ class RewardScaler:
         return {
             "returns": self.returns.values.cpu(),
             "statistics": norm and {name: b.cpu() for name, b in learned_buffers(norm).items()},
-            "history": norm and norm.sync_history.statistics(),
+            "history": norm and norm._sync_history.statistics(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.returns.assign(state["returns"])
         if self._norm is not None:
-            self._norm.overwrite_learned(state["statistics"])
-            self._norm.sync_history.restore(state["history"])
+            self._norm._overwrite_learned(state["statistics"])
+            self._norm._sync_history.restore(state["history"])
 
 
 class Algorithm(abc.ABC, Generic[AgentT, ConfigT]):
@@ -87,8 +87,8 @@ class Algorithm(abc.ABC, Generic[AgentT, ConfigT]):
         self.device = next(agent.parameters()).device
         self.rewards = RewardScaler(agent.reward_norm, config.num_envs, self.device)
         self.learning_rate = learning_rate_on(self.device, config.learning_rate)
-        step_model = agent.step_model or new_step_model(agent.actor_spec, agent.action_spec)
-        agent.set_step_model(step_model and step_model.to(self.device))
+        step_model = agent.step_model or new_step_model(agent._actor_spec, agent._action_spec)
+        agent._set_step_model(step_model and step_model.to(self.device))
         self.clipping = ClippingWatch(agent, self.device)
         self._has_modes = False
         is_small = self.device.type == "cpu" and config.num_envs < LEAST_ENVS_TO_COMPILE
@@ -152,7 +152,7 @@ class Algorithm(abc.ABC, Generic[AgentT, ConfigT]):
     @contextlib.contextmanager
     def collecting(self) -> Iterator[None]:
         """Eval mode, except in updates. Built-in layers have no modes, so they skip the switch."""
-        self._has_modes = not self.agent.is_stock()
+        self._has_modes = not self.agent._is_stock()
         with contextlib.ExitStack() as stack:
             if self._has_modes:
                 stack.enter_context(in_eval_mode(self.agent))
@@ -177,10 +177,10 @@ class Algorithm(abc.ABC, Generic[AgentT, ConfigT]):
         obs, next_obs = (self.storage.observations(rows, which) for which in ("obs", "next"))
         self.clipping.look(obs, played)
         if (model := self.agent.step_model) is not None and self.ranks.rank == 0:
-            add_steps(model, self.agent.actor_spec, obs, action, next_obs, is_whole)
+            add_steps(model, self.agent._actor_spec, obs, action, next_obs, is_whole)
 
     def _adam(self, parameters: Iterable[Tensor], eps: float, rate: Tensor) -> Adam:
-        uses_backward = not (self.config.compile or self.agent.is_stock())
+        uses_backward = not (self.config.compile or self.agent._is_stock())
         optimizer = Adam(parameters, rate, eps, uses_backward)
         self._keep_in_place(optimizer.state, rate)
         return optimizer
@@ -202,7 +202,7 @@ class Algorithm(abc.ABC, Generic[AgentT, ConfigT]):
 
     def _for_acting(self, function: Callable[P, T]) -> Callable[P, T]:
         """The CPU's kernel for a whole actor is faster than its compiled layers."""
-        return function if self.agent.acts_by_kernel() else self.for_steps(function)
+        return function if self.agent._acts_by_kernel() else self.for_steps(function)
 
     def _compiled(self, function: Callable[P, T]) -> Callable[P, T]:
         return compiled(function, self.device) if self.config.compile else function

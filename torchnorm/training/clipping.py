@@ -20,9 +20,9 @@ class ClippingWatch:
     """It works on the device. The loop reads `worst` along with a cycle's metrics."""
 
     def __init__(self, agent: Agent, device: torch.device) -> None:
-        leaves = [] if agent.obs_norm is None else agent.obs_norm.leaves()
+        leaves = [] if agent.obs_norm is None else agent.obs_norm._leaves()
         self._agent = agent
-        self._norms = {path: norm for path, norm in leaves if len(norm.sample().shape) == 1}
+        self._norms = {path: norm for path, norm in leaves if len(norm._sample().shape) == 1}
         self._shares = {p: torch.zeros_like(norm.running_mean) for p, norm in self._norms.items()}
         self.worst = torch.zeros((), device=device)
 

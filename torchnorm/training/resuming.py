@@ -86,7 +86,7 @@ def resume(
         kind = TRAINERS[saved["algorithm"]]
         # Through the dataclass, so that a file can name hyperparameters and no other argument.
         config = dict(vars(kind.ALGORITHM.CONFIG(**{**_AS_IN_OLDER_FILES, **saved["config"]})))
-        specs = loaded.actor_spec, loaded.action_spec
+        specs = loaded._actor_spec, loaded._action_spec
         probe = probe_if_usable(content["probe"], *specs) if "probe" in content else None
         trace = None if probe is None else probe.trace
     if total_timesteps is not None and total_timesteps < saved["steps"]:
@@ -97,7 +97,7 @@ def resume(
     if ent_coef is not None and kind.ALGORITHM.HAS_REPLAY:
         raise ValueError(f"ent_coef can change only in a run of PPO, and this is {kind.__name__}.")
     if env_id is None and env_fn is None:
-        env_fn = making.factory_for(loaded.env_record)
+        env_fn = making.factory_for(loaded._env_record)
     else:
         env_fn = making.env_factory(env_id, env_fn)
     made = [first := env_fn()]  # the trainer's first, since `env_fn` may have only one to give
@@ -117,8 +117,8 @@ def resume(
     config |= {name: value for name, value in changes.items() if value is not None}
     if agent is not None:  # so far a copy has stood in, so that a refusal changes nothing
         kind.ALGORITHM.CONFIG(**config)
-        record, loaded = loaded.env_record, _loaded_agent(content, agent)
-        loaded.env_record = record
+        record, loaded = loaded._env_record, _loaded_agent(content, agent)
+        loaded._env_record = record
     same_file = out is not None and files.resolved(out) == files.resolved(path)
     count_limit = config.pop("obs_count_limit")  # which was applied at the start of the run
     trainer = kind(
@@ -168,8 +168,8 @@ def _is_the_same_environment(
     making.require_raw(env)
     found = record_of(env)
     if saved["environment"] is not None and is_same(saved["environment"], found):
-        agent.env_record = found
-    if (complaint := difference(agent.env_record, found)) and not allow_other:
+        agent._env_record = found
+    if (complaint := difference(agent._env_record, found)) and not allow_other:
         if not is_batched(env):  # the user may still need a simulator
             env.close()
         raise ValueError(

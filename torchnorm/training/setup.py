@@ -108,9 +108,9 @@ def new_agent(kind: type[AgentT], envs: Environments, config: Config) -> AgentT:
 
 
 def _warn_about_privileged_entries(agent: Agent) -> None:
-    keys = [key for key, _ in agent.actor_spec.entries]
+    keys = [key for key, _ in agent._actor_spec.entries]
     privileged = [key for key in keys if key in _PRIVILEGED]
-    if privileged and len(keys) > len(privileged) and "actor_keys" not in agent.build_options():
+    if privileged and len(keys) > len(privileged) and "actor_keys" not in agent._options:
         others = [key for key in keys if key not in privileged]
         warnings.warn(
             f"The actor also sees {privileged[0]!r}, which a deployed robot may not have. Say "
@@ -121,7 +121,7 @@ def _warn_about_privileged_entries(agent: Agent) -> None:
 
 def _warn_about_placeholder_bounds(agent: Agent, options: Mapping[str, object]) -> None:
     chosen = options.get("action_mapping") or options.get("action_bounds")
-    if agent.action_spec.kind == "Box" and not chosen:
+    if agent._action_spec.kind == "Box" and not chosen:
         widest = float(agent.get_buffer("actions.radius").max())
         fix = 'action_mapping="clip"' if "action_mapping" in options else "action_bounds=(-1, 1)"
         if widest >= PLACEHOLDER_RADIUS:
@@ -136,7 +136,7 @@ def checked_agent(given: nn.Module, kind: type[AgentT], envs: Environments) -> A
     agent = uncompiled(given)
     if not isinstance(agent, kind):
         raise TypeError(f"agent must be a {kind.__name__}, got {type(agent).__name__}.")
-    agent.require_fit(envs.obs_spec, envs.action_spec)
+    agent._require_fit(envs.obs_spec, envs.action_spec)
     own = set(map(id, agent.modules()))
     for layer in layers(envs.members[0]):
         if any(id(vars(layer).get(name)) in own for name in ("_obs_norm", "_reward_norm")):
@@ -144,17 +144,17 @@ def checked_agent(given: nn.Module, kind: type[AgentT], envs: Environments) -> A
                 f"{type(layer).__name__} updates the agent's statistics, and so does the trainer, "
                 "so samples would count twice. Remove the wrapper."
             )
-    if complaint := difference(agent.env_record, envs.record):
+    if complaint := difference(agent._env_record, envs.record):
         warnings.warn(complaint, stacklevel=3)
-    if agent.env_record is None:
+    if agent._env_record is None:
         _warn_about_privileged_entries(agent)
     return agent
 
 
 def names_for(agent: Agent, envs: Environments, given: Names | None) -> Names | None:
-    specs = agent.obs_spec, agent.action_spec
+    specs = agent._obs_spec, agent._action_spec
     names = names_in(envs.members[0], *specs) if given is None else checked_names(given, *specs)
-    if complaint := other_order(agent.names, names, agent.obs_spec):
+    if complaint := other_order(agent.names, names, agent._obs_spec):
         raise ValueError(complaint)
     return names or agent.names
 
@@ -162,7 +162,7 @@ def names_for(agent: Agent, envs: Environments, given: Names | None) -> Names | 
 def config_for(agent: Agent, kind: type, config: ConfigT, given: Collection[str]) -> ConfigT:
     """`config` with the agent's own options. Raises if one that the user gave contradicts them."""
     names = [name for name in _agent_options(kind, config) if name not in ("gamma", "init_std")]
-    own = {name: agent.build_options().get(name) for name in names}
+    own = {name: agent._options.get(name) for name in names}
     for name in own.keys() & given:
         if getattr(config, name) not in (None, own[name]):
             raise ValueError(
@@ -174,7 +174,7 @@ def config_for(agent: Agent, kind: type, config: ConfigT, given: Collection[str]
             "obs_count_limit is for observation statistics that learn, and this agent's are frozen "
             "or switched off. Call agent.obs_norm.unfreeze(), or leave it out."
         )
-    inherited = (agent.inheritance or {}).get("hyperparameters", {})
+    inherited = (agent._inheritance or {}).get("hyperparameters", {})
     if agent.reward_norm is not None and "gamma" not in given:
         inherited = {"gamma": agent.reward_norm.gamma, **inherited}
     defaults = {name: value for name, value in inherited.items() if name not in given}
@@ -199,10 +199,10 @@ def config_in(
 
 def make_source(envs: Environments, algorithm: Algorithm, key: tuple[int, int]) -> Source:
     agent, config, device = algorithm.agent, algorithm.config, algorithm.device
-    specs = agent.obs_spec, agent.action_spec
+    specs = agent._obs_spec, agent._action_spec
     if envs.simulator is None:
         return SerialSource(envs.members, *specs, device, key, config.whole_history)
-    envs.simulator.restore_lasting_state((agent.inheritance or {}).get("simulator") or {})
+    envs.simulator.restore_lasting_state((agent._inheritance or {}).get("simulator") or {})
     training = Training(
         config.whole_history,
         algorithm.NEEDS_FINAL_OBS,

@@ -118,17 +118,17 @@ class Trainer(Generic[AgentT, ConfigT]):
         self._claim = claim(envs.members)
         self._source, self._algorithm, self._randomness = source, algorithm, randomness
         self._ranks, self._out, self._log_dir = ranks, out_file, log_folder
-        self._recorder = Recorder(self.agent.actor_spec, self.agent.action_spec)
+        self._recorder = Recorder(self.agent._actor_spec, self.agent._action_spec)
         self._counters = Counters()
         self._state = RunState(
             envs, source, algorithm, ranks, randomness, self._recorder, self._counters, log_folder
         )
         if config.obs_count_limit and self.agent.obs_norm is not None:
             self.agent.obs_norm.limit_count(config.obs_count_limit)
-        self._obs_spec = self.agent.obs_spec
+        self._obs_spec = self.agent._obs_spec
         if self.agent.reward_norm is not None:
             self.agent.reward_norm.gamma = config.gamma
-        self.agent.env_record, self.agent.inheritance, self.agent.names = envs.record, None, names
+        self.agent._env_record, self.agent._inheritance, self.agent.names = envs.record, None, names
         self._total_envs = envs.num_envs * ranks.size
         self._unreported: list[Episode] = []
         self._mid_step = self._has_compiled = False
@@ -230,7 +230,7 @@ class Trainer(Generic[AgentT, ConfigT]):
         """Returns 0, or why it stopped early: a signal's number, `_STOP_REQUEST`, or their sum."""
         source, algorithm, ranks = self._source, self._algorithm, self._ranks
         config, reason, metrics = self.config, 0, None
-        randomness, is_stock = self._randomness, self.agent.is_stock()
+        randomness, is_stock = self._randomness, self.agent._is_stock()
         self._cycle_start = self.steps, time.perf_counter()
         while self.steps < goal:
             # Ranks get a signal at different steps, and can agree only where they meet anyway.
@@ -267,7 +267,7 @@ class Trainer(Generic[AgentT, ConfigT]):
         return reason
 
     def _require_the_same_agent(self) -> None:
-        if self.agent.obs_spec is not self._obs_spec:
+        if self.agent._obs_spec is not self._obs_spec:
             raise RuntimeError("The agent has been remapped. Give it to a new trainer.")
         if is_being_kept(self.agent.obs_norm):
             raise RuntimeError("Train and save the run outside keeping_outputs.")

@@ -21,27 +21,27 @@ class Design(NamedTuple):
 
 def changed_design(agent: Agent, changes: dict[Path, Change]) -> Design:
     """Raises unless an agent can be built so, which loading its file will do."""
-    spec, old = agent.obs_spec, dict(agent.obs_spec.leaves())
+    spec, old = agent._obs_spec, dict(agent._obs_spec.leaves())
     for path, change in changes.items():
         spec = _with_leaf(spec, path, change.leaf)
     added = [path[0] for path in changes if path not in old]
     dropped = [path[0] for path, change in changes.items() if change.leaf is None]
-    options = dict(agent.build_options())
+    options = dict(agent._options)
     for name in "actor_keys", "critic_keys", "normalized_keys":
         if name in options:
             options[name] = (*(key for key in options[name] if key not in dropped), *added)
     if "layout" in options:
-        frames = _frames(agent.stacked_frames, old, changes)
+        frames = _frames(agent._stacked_frames, old, changes)
         readings = [Reading(**item) for item in options["layout"] if item["key"] not in dropped]
         readings += [Reading(key, normalized=agent.obs_norm is not None) for key in added]
         options["layout"] = [vars(dataclasses.replace(one, frames=frames)) for one in readings]
-    build: Any = STOCK[agent.KIND]
+    build: Any = STOCK[agent._KIND]
     with torch.device("meta"):
-        trial = build(spec, agent.action_spec, **options)
+        trial = build(spec, agent._action_spec, **options)
     if (trial.obs_norm is None) != (agent.obs_norm is None):
         raise ValueError("This agent has no Box yet, and so no normalizer that could take one.")
-    names = checked_names(_names(agent.names, changes), spec, agent.action_spec)
-    return Design(spec, trial.build_options(), names)
+    names = checked_names(_names(agent.names, changes), spec, agent._action_spec)
+    return Design(spec, trial._options, names)
 
 
 def _with_leaf(spec: Spec, path: Path, leaf: Spec | None) -> Any:

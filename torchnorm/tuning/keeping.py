@@ -43,7 +43,7 @@ def keeping_outputs(
     for path in inputs.leaf_norms:
         inputs.require_vector(path)
         inputs.require_reader(path)
-    if inputs.agent is not None and inputs.agent.stacked_frames > 1:
+    if inputs.agent is not None and inputs.agent._stacked_frames > 1:
         raise ValueError(
             "This agent stacks frames, and sees zeros for those before an episode's start. No "
             "rescaling keeps what it computes for them."
@@ -52,7 +52,7 @@ def keeping_outputs(
 
 
 def is_being_kept(norm: ObsNorm | None) -> bool:
-    return norm is not None and norm.links.kept_weights is not None
+    return norm is not None and norm._links.kept_weights is not None
 
 
 def copy_that_follows(network: nn.Module, norm: ObsNorm | None) -> nn.Module:
@@ -60,14 +60,14 @@ def copy_that_follows(network: nn.Module, norm: ObsNorm | None) -> nn.Module:
     twin = copy.deepcopy(network)
     if norm is not None:
         pairs = zip(twin.modules(), network.modules(), strict=True)
-        norm.links.layer_copies.update(pair for pair in pairs if isinstance(pair[0], nn.Linear))
+        norm._links.layer_copies.update(pair for pair in pairs if isinstance(pair[0], nn.Linear))
     return twin
 
 
 @contextlib.contextmanager
 def _rescaling(inputs: Inputs) -> Iterator[None]:
     assert inputs.norm is not None
-    links = inputs.norm.links
+    links = inputs.norm._links
     is_outermost = links.kept_weights is None
     weights = links.kept_weights = {} if links.kept_weights is None else links.kept_weights
     known = {reader.layer for reader in weights}
@@ -134,7 +134,7 @@ def _rescale(
 ) -> None:
     assert inputs.norm is not None
     centre, divisor = centre_and_divisor(inputs.leaf_norms[path])
-    originals = inputs.norm.links.layer_copies
+    originals = inputs.norm._links.layer_copies
     factor = (divisor / before.divisor).masked_fill(is_new, 0).flatten()
     shift = ((centre - before.centre) / before.divisor).masked_fill(is_new, 0).flatten()
     for reader in readers:

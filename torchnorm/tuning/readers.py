@@ -40,7 +40,7 @@ class Reader:
         if isinstance(self.joiner, tuple):
             widths = {self.joiner: leaves[self.joiner].size}
         else:
-            widths = self.joiner.widths()
+            widths = self.joiner._widths()
         columns, start = {}, self.start
         for path, width in widths.items():
             columns[path], start = range(start, start + width), start + width
@@ -62,7 +62,7 @@ class Inputs:
 
     @property
     def leaf_norms(self) -> dict[Path, ObsNorm]:
-        return {} if self.norm is None else dict(self.norm.leaves())
+        return {} if self.norm is None else dict(self.norm._leaves())
 
     def names_at(self, path: Path) -> list[str] | None:
         return None if self.agent is None else feature_names(self.agent.names, path)
@@ -85,17 +85,17 @@ class Inputs:
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.no_grad())
             if self.agent is not None:
-                stack.enter_context(self.agent.rearranging())
+                stack.enter_context(self.agent._rearranging())
                 self._forget_what_is_stale(self.agent)
             yield
 
     def _forget_what_is_stale(self, agent: Agent) -> None:
         """What an importer found for the layers' old weights. A trainer starts these anew."""
-        if found := agent.inheritance:
+        if found := agent._inheritance:
             changed = {uncompiled_key(f"{reader.name}.weight") for reader in self.readers}
             averages = {k: v for k, v in found.get("adam", {}).items() if k not in changed}
             kept = {name: value for name, value in found.items() if name != "targets"}
-            agent.inheritance = {**kept, "adam": averages}
+            agent._inheritance = {**kept, "adam": averages}
 
 
 def inputs_of(module: nn.Module, layers: Layers, key: Hashable = None) -> Inputs:
@@ -128,16 +128,16 @@ def inputs_of(module: nn.Module, layers: Layers, key: Hashable = None) -> Inputs
             )
     inputs = Inputs(module, agent, norm, list(readers.values()))
     _require_rescalable_layers(inputs)
-    if agent is None or not agent.is_stock():
+    if agent is None or not agent._is_stock():
         _compare_with_a_call(inputs)
     return inputs
 
 
 def _leaves(agent: Agent | None, norm: ObsNorm | None) -> Leaves:
     if agent is not None:
-        return dict(agent.obs_spec.leaves())
+        return dict(agent._obs_spec.leaves())
     assert norm is not None
-    return {path: leaf.leaf_spec() for path, leaf in norm.leaves()}
+    return {path: leaf._spec for path, leaf in norm._leaves()}
 
 
 def _only_normalizer(module: nn.Module) -> ObsNorm:
@@ -307,14 +307,14 @@ def _traced_call(inputs: Inputs) -> tuple[dict[Path, Tensor], dict[str, Tensor]]
             module(obs)
         except Exception:  # many modules have no forward, or one with more arguments
             return None
-    vectors = (path for path, leaf in norm.leaves() if len(leaf.sample().shape) < 3)
+    vectors = (path for path, leaf in norm._leaves() if len(leaf._sample().shape) < 3)
     return {path: pick(normalized, path).reshape(2, -1) for path in vectors}, seen
 
 
 def _noise_for(norm: ObsNorm) -> Any:
-    if keys := norm.entry_keys():
+    if keys := norm._entry_keys():
         return {key: _noise_for(norm[key]) for key in keys}
-    return torch.rand(2, *norm.sample().shape) - 0.5
+    return torch.rand(2, *norm._sample().shape) - 0.5
 
 
 def _places_of(values: Tensor, x: Tensor) -> list[int]:

@@ -61,14 +61,14 @@ def remap(
         _change_normalizer(inputs, changes)
         _change_joiners(inputs, changes, old_leaves)
         if agent and design:
-            agent.take_inputs(design.obs_spec, design.options)
-            agent.names, agent.env_record = design.names, None
+            agent._take_inputs(design.obs_spec, design.options)
+            agent.names, agent._env_record = design.names, None
         for reader, columns in zip(inputs.readers, old_columns, strict=True):
             _change_layer(reader, columns, reader.columns(inputs.leaves), changes)
         if not _follow_with_step_models(inputs, old_vectors, changes):
             remarks.append(_NO_STEP_MODEL)
     for path in changes.keys() & inputs.leaf_norms.keys():
-        inputs.leaf_norms[path].links.remapped_layers = weakref.WeakSet(
+        inputs.leaf_norms[path]._links.remapped_layers = weakref.WeakSet(
             r.layer for r in inputs.readers
         )
     for remark in remarks:
@@ -102,7 +102,7 @@ def _require_possible(inputs: Inputs, changes: Changes) -> None:
             raise ValueError(f"The layer {reader.name!r} reads one entry, so none can be added.")
     for path in changes.keys() - added:
         inputs.require_reader(path)
-        followers = norms[path].links.remapped_layers if path in norms else None
+        followers = norms[path]._links.remapped_layers if path in norms else None
         if followers and followers.isdisjoint(reader.layer for reader in inputs.readers):
             raise ValueError(
                 "This normalizer has been remapped already, with other layers. Start again from "
@@ -112,7 +112,7 @@ def _require_possible(inputs: Inputs, changes: Changes) -> None:
 
 def _remarks(inputs: Inputs, changes: Changes) -> Iterator[str]:
     leaves, norms, agent = inputs.leaves, inputs.leaf_norms, inputs.agent
-    sees_less = agent is not None and agent.actor_spec != agent.obs_spec
+    sees_less = agent is not None and agent._actor_spec != agent._obs_spec
     for path, change in changes.items():
         kept = set(change.sources) - {None}
         if path in leaves and path not in norms and len(kept) < leaves[path].size:
@@ -143,12 +143,12 @@ def _change_normalizer(inputs: Inputs, changes: Changes) -> None:
     if (norm := inputs.norm) is None:
         return
     leaves, norms = inputs.leaves, inputs.leaf_norms
-    template = min(norms.values(), key=lambda leaf: len(leaf.sample().shape))  # for its settings
+    template = min(norms.values(), key=lambda leaf: len(leaf._sample().shape))  # for its settings
     for path, change in sorted(changes.items(), key=lambda item: item[1].leaf is None):
         if change.leaf is None:
-            norm.set_entry(path[0], None)
+            norm._set_entry(path[0], None)
         elif path not in leaves:
-            norm.set_entry(path[0], copy.deepcopy(template).resized(change.leaf))
+            norm._set_entry(path[0], copy.deepcopy(template)._resized(change.leaf))
         elif path in norms:
             _change_statistics(norms[path], change)
 
@@ -156,14 +156,14 @@ def _change_normalizer(inputs: Inputs, changes: Changes) -> None:
 def _change_statistics(norm: ObsNorm, change: Change) -> None:
     assert change.leaf is not None
     old, shape = learned_buffers(norm), change.leaf.shape
-    norm.resized(change.leaf).overwrite_learned(
+    norm._resized(change.leaf)._overwrite_learned(
         {
             name: _gathered(old[name].flatten(), change.sources, blank).reshape(shape)
-            for name, blank in norm.LEARNED.items()
+            for name, blank in norm._LEARNED.items()
         }
     )
-    norm.sync_history.mark()
-    norm.alerts.start_over(norm.skipped_count)
+    norm._sync_history.mark()
+    norm._alerts.start_over(norm.skipped_count)
 
 
 def _change_joiners(inputs: Inputs, changes: Changes, old: Leaves) -> None:
@@ -171,8 +171,8 @@ def _change_joiners(inputs: Inputs, changes: Changes, old: Leaves) -> None:
     for joiner in {reader.joiner for reader in inputs.readers}:
         if isinstance(joiner, ConcatObs):
             for path, change in changes.items():
-                if path in joiner.widths() or path not in old:
-                    joiner.set_entry(path, change.leaf)
+                if path in joiner._widths() or path not in old:
+                    joiner._set_entry(path, change.leaf)
 
 
 def _change_layer(
@@ -211,7 +211,7 @@ class _Replaced(nn.Parameter):
 
 def _modelled_entries(inputs: Inputs) -> Leaves:
     if inputs.agent is not None:
-        return dict(vector_entries(inputs.agent.actor_spec).leaves())
+        return dict(vector_entries(inputs.agent._actor_spec).leaves())
     return {path: leaf for path, leaf in inputs.leaves.items() if len(leaf.shape) == 1}
 
 
@@ -229,7 +229,7 @@ def _follow_with_step_models(inputs: Inputs, old: Leaves, changes: Changes) -> b
     models = [part for part in own if isinstance(part, StepModel)]
     learned = [model for model in models if model.count]
     for model in models:
-        model.remap(sources if model.observation_size == size else [None] * len(sources))
-    if agent is not None and not new_step_model(agent.actor_spec, agent.action_spec):
-        agent.set_step_model(None)  # it would be too large
+        model._remap(sources if model.observation_size == size else [None] * len(sources))
+    if agent is not None and not new_step_model(agent._actor_spec, agent._action_spec):
+        agent._set_step_model(None)  # it would be too large
     return all(model.count for model in learned)

@@ -72,9 +72,9 @@ def verify_saved(saved: SavedFile, env: object, part: Act | None) -> Report:
         except ValueError as error:
             if env is not None:
                 raise
-            no_env = Report.of(unchecked(Subject.ENVIRONMENT, f"The environment. {error}"))
+            no_env = Report._of(unchecked(Subject.ENVIRONMENT, f"The environment. {error}"))
             if not saved.info.has_spaces:
-                return Report.of(_NO_PROBE) + no_env
+                return Report._of(_NO_PROBE) + no_env
             return verify_policy(saved, policy_of(saved, None, part)) + no_env
         report = verify_policy(saved, policy := policy_of(saved, made, part))
         recipe: Any = making.factory_for(saved.info.record) if env is None else env
@@ -83,8 +83,8 @@ def verify_saved(saved: SavedFile, env: object, part: Act | None) -> Report:
         # The effect of a changed argument or wrapper may come after the recorded steps.
         if answer.ok and (complaint := difference(saved.info.record, record_of(made))):
             caveat = f"What the probe does not reach. {complaint}"
-            report += Report.of(unchecked(Subject.PART_OF_REPLAY, caveat))
-        if answer.ok and answer.has_skipped(Subject.REPLAY):
+            report += Report._of(unchecked(Subject.PART_OF_REPLAY, caveat))
+        if answer.ok and answer._has_skipped(Subject.REPLAY):
             report += _check_by_playing(policy, made)
         return report
 
@@ -96,9 +96,9 @@ def policy_of(saved: SavedFile, env: object, part: Act | None) -> Policy:
 
 def verify_policy(saved: SavedFile, policy: Policy) -> Report:
     if saved.info.probe is None:
-        return Report.of(_NO_PROBE)
+        return Report._of(_NO_PROBE)
     if saved.why_not_comparable:
-        return Report.of(unchecked(Subject.POLICY, f"The policy: {saved.why_not_comparable}"))
+        return Report._of(unchecked(Subject.POLICY, f"The policy: {saved.why_not_comparable}"))
     return _check_actions(saved.info.probe, policy)
 
 
@@ -109,10 +109,10 @@ def verify_environment(
     try:
         policy.require_fit(*spaces_of(env))
     except ValueError as error:
-        return Report.of(Finding("different_spaces", str(error)))
+        return Report._of(Finding("different_spaces", str(error)))
     takes_raw_values = saved.info.has_spaces or policy.takes_raw_values
     if takes_raw_values and (wrapper := normalized_by(env, "observations")):
-        return Report.of(already_normalized(f"it has {wrapper}"))
+        return Report._of(already_normalized(f"it has {wrapper}"))
     by_name = _check_names(policy, env)
     return by_name + _check_steps(policy, env, recipe) if by_name.ok else by_name
 
@@ -133,8 +133,8 @@ def _check_names(policy: Policy, env: object) -> Report:
             message = f"The names of the {what} have changed: {changes}."
             findings.append(Finding("different_spaces", message, (*new,), path or ()))
     if pairs and not findings:
-        return Report.of(passed(Subject.NAMES, "The environment's names are the file's."))
-    return Report.of(*findings)
+        return Report._of(passed(Subject.NAMES, "The environment's names are the file's."))
+    return Report._of(*findings)
 
 
 def _check_steps(policy: Policy, env: object, recipe: MakeEnv | str | None) -> Report:
@@ -148,13 +148,13 @@ def _check_steps(policy: Policy, env: object, recipe: MakeEnv | str | None) -> R
         if report is not None:
             return report
         reason = "it does not repeat itself from a seed"
-    return Report.of(unchecked(Subject.REPLAY, f"The environment, step by step: {reason}."))
+    return Report._of(unchecked(Subject.REPLAY, f"The environment, step by step: {reason}."))
 
 
 def _check_actions(probe: Probe, policy: Policy) -> Report:
     if probe.policy_actions is None:
         reason = "The policy, which did not repeat itself when it was saved."
-        return Report.of(unchecked(Subject.POLICY, reason))
+        return Report._of(unchecked(Subject.POLICY, reason))
     with policy.without_learning(), own_randomness(policy.device):
         decision = policy.outputs_for(probe.trace.batch(policy.info.obs_spec))
     tolerance = COARSE_TOLERANCE if probe.is_coarse or policy.has_low_precision else TOLERANCE
@@ -176,7 +176,7 @@ def _check_actions(probe: Probe, policy: Policy) -> Report:
     elif scores_differ:
         found = "The policy's outputs differ from the recorded ones, though its best actions agree."
     else:
-        return Report.of(
+        return Report._of(
             passed(Subject.POLICY, f"The policy gives the {len(differs)} recorded actions.")
         )
     advice = "Its weights are the file's, so look for changed code, such as another activation."
@@ -197,10 +197,10 @@ def _check_by_playing(policy: Policy, env: object) -> Report:
     info, norms = policy.info.without_unfit_step_model(), policy.entry_norms()
     if not policy.can_act:
         reason = "The environment's observations: the policy cannot play in it."
-        return Report.of(unchecked(Subject.DISTRIBUTIONS, reason))
+        return Report._of(unchecked(Subject.DISTRIBUTIONS, reason))
     if not norms and info.step_model is None:
         reason = "Statistics: the policy has no single ObsNorm for its observations."
-        return Report.of(unchecked(Subject.DISTRIBUTIONS, reason))
+        return Report._of(unchecked(Subject.DISTRIBUTIONS, reason))
     most_rows = max(MAX_VALUES // info.obs_spec.total_size, 64)
     steps = min(BATCH_STEPS if is_batched(env) else SINGLE_STEPS, most_rows)
     with policy.without_learning(), own_randomness(policy.device):
@@ -212,8 +212,8 @@ def _check_by_playing(policy: Policy, env: object) -> Report:
     is_young = any(norm.running_count.max() < YOUNG_SAMPLES for norm in norms.values())
     doubtful = ("already_normalized", "permuted") if is_young and not found.fits else ()
     findings = [finding for finding in found.findings if finding.cause not in doubtful]
-    report = Report.of(*findings, *found.checks)
+    report = Report._of(*findings, *found.checks)
     if len(findings) < len(found.findings):
         reason = "The observations lie outside statistics that have seen too few to judge."
-        report += Report.of(unchecked(Subject.DISTRIBUTIONS, reason))
+        report += Report._of(unchecked(Subject.DISTRIBUTIONS, reason))
     return report

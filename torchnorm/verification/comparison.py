@@ -119,7 +119,7 @@ class _Comparison:
             f"The environment gives {'' if left_out else 'the '}{len(rows)} recorded observations."
         )
         skipped = (unchecked(Subject.PART_OF_REPLAY, gap) for gap in gaps)
-        return Report.of(passed(Subject.REPLAY, text), *skipped)
+        return Report._of(passed(Subject.REPLAY, text), *skipped)
 
     def _other_ending(self, course: Course, rows: np.ndarray) -> Finding | None:
         then, now = self.recorded.terminated, course.terminated
@@ -158,7 +158,7 @@ class _Comparison:
         batch, entries = self._trace.batch(spec), []
         for path, leaf in spec.leaves():
             values, norm = pick(batch, path).double(), by_path.get(path)
-            if norm is not None and norm.sample().shape == leaf.shape:
+            if norm is not None and norm._sample().shape == leaf.shape:
                 values = norm(values).cpu()
             entries.append(values.reshape(len(values), -1))
         return torch.cat(entries, 1).numpy() if by_path else None

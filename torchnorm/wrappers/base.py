@@ -99,7 +99,7 @@ class Normalizing(gym.utils.RecordConstructorArgs):
             recorded = {k: float(v) for k, v in arguments.items() if v is not None}
             for leaf in normalizers_in(norm):
                 leaf.running_count.fill_(GYMNASIUM_PRIOR)
-                leaf.sync_history.mark()
+                leaf._sync_history.mark()
             if isinstance(device := getattr(core_of(self.env), "device", None), str | torch.device):
                 norm.to(device)
         if self._collect_only:
@@ -114,7 +114,7 @@ class Normalizing(gym.utils.RecordConstructorArgs):
         """Called from `reset`: an error in a worker's constructor would not reach the user."""
         norm, process = self._module, multiprocessing.current_process()
         in_worker = process.daemon or process.name.startswith("Worker<")
-        if in_worker and self._is_borrowed and norm.home_pid != os.getpid() and not norm.is_frozen:
+        if in_worker and self._is_borrowed and norm._home_pid != os.getpid() and not norm.is_frozen:
             raise RuntimeError(
                 "norm= was copied into a worker process, where it would drift away from the "
                 "agent's. Wrap the vector environment with torchnorm.wrappers.vector instead."
@@ -124,7 +124,7 @@ class Normalizing(gym.utils.RecordConstructorArgs):
     def _set_applying(self, applying: bool) -> None:
         """Tell the module, so that it can warn if a network calls it too."""
         for norm in {self._module, *normalizers_in(self._module)}:
-            norm.alerts.set_applied_by(self, applying)
+            norm._alerts.set_applied_by(self, applying)
 
     def close(self, **kwargs: Any) -> Any:
         """Close the environment, passing `kwargs` on to it."""

@@ -90,7 +90,7 @@ class ObservationNormalizing(Normalizing):
         self._start_using()
         mask = None if self._envs is None else reset_mask(self._envs, options, env_ids)
         obs, info = self._reset_env(seed, options, env_ids)
-        first = pick(obs, norm.leaves()[0][0])
+        first = pick(obs, norm._leaves()[0][0])
         if isinstance(first, Tensor) and not self._is_borrowed:
             norm.to(first.device)
         return self._with_rows(obs, mask), info
@@ -134,7 +134,7 @@ class ObservationNormalizing(Normalizing):
             if learn:
                 norm.update(obs, mask)
         else:
-            result = norm.process(obs, mask, learn, _like_input)
+            result = norm._process(obs, mask, learn, _like_input)
         if statistics.foreign and learn:
             statistics.push()
         return result
@@ -158,16 +158,16 @@ def _gymnasium_space(spec: Spec) -> Any:
 
 def _normalized_space(space: Any, norm: ObsNorm, place: str) -> Any:
     """`space` after normalization. Raises if `norm` doesn't fit it."""
-    if not norm.entry_keys():
-        if space.shape != norm.sample().shape:
-            raise ValueError(f"{place} is {space}, but norm= is for shape {norm.sample().shape}.")
+    if not norm._entry_keys():
+        if space.shape != norm._sample().shape:
+            raise ValueError(f"{place} is {space}, but norm= is for shape {norm._sample().shape}.")
         return gym.spaces.Box(-np.inf, np.inf, space.shape, np.float32)
     entries: dict[Any, Any]
     if isinstance(space, gym.spaces.Tuple):
         entries = dict(enumerate(space.spaces))
     else:
         entries = dict(space.spaces) if isinstance(space, gym.spaces.Dict) else {}
-    for key in norm.entry_keys():
+    for key in norm._entry_keys():
         if key not in entries:
             raise ValueError(f"{place} is {space}, but norm= needs the key {key!r}.")
         entries[key] = _normalized_space(entries[key], norm[key], f"{place}[{key!r}]")

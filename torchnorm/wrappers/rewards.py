@@ -115,7 +115,7 @@ class RewardNormalizing(Normalizing):
         if statistics.foreign:
             statistics.pull()
         learn = self._update_running_mean
-        scaled = norm.advance(
+        scaled = norm._advance(
             self._returns, reward, terminated, truncated, self._stepping, learn, is_array
         )
         if statistics.foreign and self._update_running_mean:

@@ -30,16 +30,15 @@ class RmsView:
 
     @property
     def norm(self) -> Moments:
-        """Internal. The module whose buffers it shows."""
+        """The module whose buffers it shows."""
         return self._norm
 
     @property
     def mirror(self) -> Any:
-        """Internal. The assigned object that gets a copy of every change, or None."""
+        """The assigned object that gets a copy of every change, or None."""
         return self._mirror
 
     def attach(self, norm: Moments, mirror: Any) -> None:
-        """Internal."""
         self._norm, self._mirror = norm, mirror
 
     def _write(self, **fields: Any) -> None:
@@ -47,7 +46,6 @@ class RmsView:
         self.update_mirror()
 
     def update_mirror(self) -> None:
-        """Internal."""
         if (mirror := self._mirror) is not None:
             mirror.mean, mirror.var, mirror.count = self.mean.copy(), self.var.copy(), self.count
 
@@ -132,7 +130,7 @@ class RmsSlot:
         self.foreign: list[tuple[RmsView, list[Any]]] = []  # with their mirror's last values
 
     def _new_views(self) -> dict[tuple[Hashable, ...], RmsView]:
-        leaves = self._norm.leaves() if isinstance(self._norm, ObsNorm) else [((), self._norm)]
+        leaves = self._norm._leaves() if isinstance(self._norm, ObsNorm) else [((), self._norm)]
         return {path: RmsView(leaf) for path, leaf in leaves}
 
     def get(self, path: tuple[Hashable, ...] = ()) -> Any:
@@ -169,7 +167,7 @@ class RmsSlot:
             _use_buffers(norm, copies)
             if isinstance(source, RmsView) and _interchangeable(source.norm, norm):
                 _use_buffers(norm, learned_buffers(source.norm))
-                norm.sync_history.mark()
+                norm._sync_history.mark()
                 return
         assign_statistics(norm, **_fields(source))
         view.attach(norm, mirror=source)

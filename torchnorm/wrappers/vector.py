@@ -110,4 +110,4 @@ class NormalizeReward(RewardNormalizing, gym.vector.VectorWrapper):
         """Scale `reward`. As in gymnasium, the present returns are learned from once more."""
         if self._update_running_mean:
             self.return_rms.update(self._returns.values)
-        return self._reward_norm.scale_quietly(reward).double().cpu().numpy()[()]
+        return self._reward_norm._scale_quietly(reward).double().cpu().numpy()[()]

@@ -114,7 +114,7 @@ def agent_from_rsl_rl(
         for role, mlp, where in zip(("actor", "critic"), (actor, critic), places, strict=True):
             averages = _under_our_names(averages, where.layers, role, mlp.columns(sizes))
         is_whole = actor.norm is None or critic.norm is not None  # else a layer was rescaled
-        agent.inheritance = {
+        agent._inheritance = {
             "hyperparameters": _hyperparameters(run),
             "adam": averages if is_whole else {},
             "simulator": _simulator_state(run),

@@ -134,7 +134,7 @@ def _build(
     weights.require_all_used()
     converted.options |= _policy_options(kind, kwargs, uses_sde)
     agent = _materialize(kind, inputs, actions, converted, imported)
-    agent.inheritance = _inheritance(model, kind, converted)
+    agent._inheritance = _inheritance(model, kind, converted)
     return agent
 
 

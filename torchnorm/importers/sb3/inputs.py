@@ -133,8 +133,8 @@ class Preprocessing:
         return PolicyInputs(spec, stacked)
 
     def _learned_shapes(self) -> dict[Hashable, tuple[int, ...]]:
-        leaves = [] if self.obs_norm is None else self.obs_norm.leaves()
-        return {path[0] if path else None: norm.sample().shape for path, norm in leaves}
+        leaves = [] if self.obs_norm is None else self.obs_norm._leaves()
+        return {path[0] if path else None: norm._sample().shape for path, norm in leaves}
 
     def _entries_before(self) -> Entries:
         """The space that `VecNormalize` saw, where that can be read."""
@@ -181,7 +181,7 @@ def _stacked(layout: list[Reading], raw: Entries, before: Entries) -> Layout | N
 
 def copy_statistics(source: ObsNorm, target: ObsNorm, layout: Layout) -> None:
     """Each frame of a stack gets the same ones."""
-    sources, targets = dict(source.leaves()), dict(target.leaves())
+    sources, targets = dict(source._leaves()), dict(target._leaves())
     for reading in layout:
         if reading.normalized:
             state = sources[reading.path].state_dict()

@@ -141,10 +141,10 @@ def to_sb3(
             raise ValueError("This VecNormalize has norm_obs=False, so it would ignore obs_norm.")
         pairs = [(target.obs_rms, obs_norm)]
         if isinstance(target.obs_rms, dict):
-            if set(target.obs_rms) != set(obs_norm.entry_keys()):
+            if set(target.obs_rms) != set(obs_norm._entry_keys()):
                 raise ValueError(
                     f"VecNormalize has the keys {[*target.obs_rms]}, "
-                    f"but obs_norm has {obs_norm.entry_keys()}."
+                    f"but obs_norm has {obs_norm._entry_keys()}."
                 )
             pairs = [(rms, obs_norm[key]) for key, rms in target.obs_rms.items()]
         edits += [

@@ -34,13 +34,15 @@ class SharedHistory:
         """On the CPU, where ranks are pooled."""
         if self._statistics:
             return {name: value.cpu() for name, value in self._statistics.items()}
-        blank, like = self._norm.LEARNED, self._norm.running_count
+        blank, like = self._norm._LEARNED, self._norm.running_count
         return {name: torch.full_like(like, blank[name], device="cpu") for name in blank}
 
     def mark(self) -> None:
         """Record that all ranks share what the normalizer holds now."""
         with torch.inference_mode(False):
-            self.restore({name: self._norm.get_buffer(name).clone() for name in self._norm.LEARNED})
+            self.restore(
+                {name: self._norm.get_buffer(name).clone() for name in self._norm._LEARNED}
+            )
 
     def restore(self, statistics: dict[str, Tensor] | None) -> None:
         self._statistics = statistics

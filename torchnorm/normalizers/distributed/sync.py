@@ -49,10 +49,10 @@ def sync(module: nn.Module, group: dist.ProcessGroup | None = None) -> None:
     columns = iter(everyone.split([len(buffer) for buffer in buffers], dim=1))
     for norm, history in zip(norms, histories, strict=True):
         totals = {name: next(columns).reshape(-1, *history[name].shape) for name in history}
-        norm.overwrite_learned(
-            _pool_ranks(totals, history, forgets=bool(norm.read_setting("momentum")))
+        norm._overwrite_learned(
+            _pool_ranks(totals, history, forgets=bool(norm._read_setting("momentum")))
         )
-        norm.sync_history.mark()
+        norm._sync_history.mark()
 
 
 def _shared_statistics(norm: Normalizer) -> dict[str, Tensor]:
@@ -61,9 +61,9 @@ def _shared_statistics(norm: Normalizer) -> dict[str, Tensor]:
     State that was copied into the buffers, as `distributed.checkpoint` does, counts as loaded just
     now. If the ranks have learned since, they differ, and get an error instead of a wrong count.
     """
-    if norm.sync_history.is_overwritten():
+    if norm._sync_history.is_overwritten():
         return {name: buffer.cpu().clone() for name, buffer in learned_buffers(norm).items()}
-    return norm.sync_history.statistics()
+    return norm._sync_history.statistics()
 
 
 def _exchange_device(module: nn.Module, group: dist.ProcessGroup | None) -> torch.device:
@@ -91,7 +91,8 @@ def _require_agreement(
 ) -> None:
     """Compares short checksums first: exchanging buffers of different sizes would hang or abort."""
     kinds = [
-        (list(learned_buffers(n)), n.running_count.shape, n.read_setting("momentum")) for n in norms
+        (list(learned_buffers(n)), n.running_count.shape, n._read_setting("momentum"))
+        for n in norms
     ]
     shared = b"".join(t.numpy().tobytes() for history in histories for t in history.values())
     header = [_checksum(repr(kinds).encode()), _checksum(shared), is_broadcast_by_ddp(norms)]
@@ -185,7 +186,7 @@ def is_broadcast_by_ddp(norms: list[Normalizer]) -> bool:
     A module does not know its wrapper, so this searches all live objects. That is slow, so it is
     done only after something has overwritten the whole state, as a broadcast does.
     """
-    if not any(norm.sync_history.is_overwritten() for norm in norms):
+    if not any(norm._sync_history.is_overwritten() for norm in norms):
         return False
     return any(
         set(_buffer_names(ddp.module, norms)) - set(ddp.parameters_to_ignore)

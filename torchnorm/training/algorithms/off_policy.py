@@ -87,7 +87,7 @@ class Batch(NamedTuple):
 def _is_trained(agent: OffPolicyAgent) -> bool:
     """Other first weights alone do not count, since they may be another initialization."""
     has_data = agent.obs_norm is None or not is_blank(agent.obs_norm)
-    return agent.inheritance is not None or (has_data and agent.has_learned("actor"))
+    return agent._inheritance is not None or (has_data and agent._has_learned("actor"))
 
 
 class OffPolicy(Algorithm[AgentT, ConfigT]):
@@ -120,7 +120,7 @@ class OffPolicy(Algorithm[AgentT, ConfigT]):
                 "SB3's default is 1.",
                 stacklevel=3,
             )
-        self.storage = Replay(agent.obs_spec, self._empty_actions(1)[0], config.buffer_size)
+        self.storage = Replay(agent._obs_spec, self._empty_actions(1)[0], config.buffer_size)
         self.targets = nn.ModuleDict(
             {n: copy_that_follows(getattr(agent, n), agent.obs_norm) for n in self.TARGETS}
         )
@@ -148,7 +148,7 @@ class OffPolicy(Algorithm[AgentT, ConfigT]):
         self._draws = torch.empty(0), torch.empty(0)
         self._keep_in_place(self.storage.tensors(), self._guides_share, self._acting_noise)
         if _is_trained(agent) if config.gentle_start is None else config.gentle_start:
-            self._start_gently(agent.inheritance or {})
+            self._start_gently(agent._inheritance or {})
 
     @abc.abstractmethod
     def _explore(self, obs: Any, noise: Tensor) -> Tensor: ...
@@ -181,9 +181,9 @@ class OffPolicy(Algorithm[AgentT, ConfigT]):
         self.counts["random_steps"] = 0
         # Adam starts without its averages, and on few transitions, where full steps undo a policy.
         steps, longest = self.config.refill_steps, self.config.total_timesteps // WARM_UPS_PER_RUN
-        is_imported = self.agent.inheritance is not None
+        is_imported = self.agent._inheritance is not None
         self.counts["warm_up"] = self._refill(steps if is_imported else min(steps, longest))
-        if not (is_imported or self.agent.has_learned("critic")):  # it could only mislead a clone
+        if not (is_imported or self.agent._has_learned("critic")):  # it could only mislead a clone
             self.counts["actor_waits"] = self.counts["warm_up"]
             # Statistics that move would change the clone. New features cannot wait for theirs.
             norms = [] if self.agent.obs_norm is None else normalizers_in(self.agent.obs_norm)
@@ -324,8 +324,8 @@ class OffPolicy(Algorithm[AgentT, ConfigT]):
 
     def _sample(self, draws: Tensor) -> Batch:
         agent, rows = self.agent, self.storage.sample(draws)
-        obs = Inputs(*agent.network_inputs(self.storage.observations(rows, "obs")))
-        next_obs = Inputs(*agent.network_inputs(self.storage.observations(rows, "next")))
+        obs = Inputs(*agent._network_inputs(self.storage.observations(rows, "obs")))
+        next_obs = Inputs(*agent._network_inputs(self.storage.observations(rows, "next")))
         reward = rows["reward"] if agent.reward_norm is None else agent.reward_norm(rows["reward"])
         goes_on = ~rows["terminated"]
         goes_on = torch.ones_like(goes_on) if self.config.bootstrap_terminated else goes_on

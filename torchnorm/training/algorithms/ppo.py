@@ -98,8 +98,8 @@ class PPOAlgorithm(Algorithm[PPOAgent, PPOConfig]):
         self._noise = self.optimizer.parameters[0].new_zeros(envs, head.size)
         with torch.no_grad():
             sample, _ = self._chosen.set((head.mode(self._noise), head(head.mode(self._noise))))
-        self.storage = Rollout(self.agent.obs_spec, sample[0], envs, self.compiles_steps)
-        if averages := (agent.inheritance or {}).get("adam"):
+        self.storage = Rollout(self.agent._obs_spec, sample[0], envs, self.compiles_steps)
+        if averages := (agent._inheritance or {}).get("adam"):
             names = enumerate(uncompiled_key(name) for name, _ in agent.named_parameters())
             self.optimizer.load_state({i: averages[name] for i, name in names if name in averages})
         self._samples: Held[Samples] = Held(config.compile)
@@ -112,7 +112,7 @@ class PPOAlgorithm(Algorithm[PPOAgent, PPOConfig]):
 
     def _explore(self, obs: Any, noise: Tensor) -> None:
         head = self.agent.actions
-        sample = head.sample(self.agent.quick_actor_output(obs), noise)
+        sample = head.sample(self.agent._quick_actor_output(obs), noise)
         self._chosen.set((sample, call(head, sample)))
 
     def act(self, obs: Any) -> Tensor:
@@ -170,7 +170,7 @@ class PPOAlgorithm(Algorithm[PPOAgent, PPOConfig]):
 
     def _update_statistics(self, raw_obs: Any, valid: Tensor) -> None:
         if self.agent.obs_norm is not None:
-            self.agent.obs_norm.update(self.agent.clipped(raw_obs), valid)
+            self.agent.obs_norm.update(self.agent._clipped(raw_obs), valid)
         self.ranks.sync(self.agent)
 
     def _fill_blank_statistics(self, raw_obs: Any, valid: Tensor) -> bool:
@@ -180,13 +180,13 @@ class PPOAlgorithm(Algorithm[PPOAgent, PPOConfig]):
         if is_blank(norm):
             self._update_statistics(raw_obs, valid)
             return True
-        leaves = [leaf for _, leaf in norm.leaves()]
+        leaves = [leaf for _, leaf in norm._leaves()]
         counts = (leaf.running_count for leaf in leaves)
         self._has_all_statistics = all(not is_readable(count) or count.all() for count in counts)
         if not self._has_all_statistics:
             # Features from `remap` have weights of 0, so the policy stays the one that acted.
             before = [cloned(learned_buffers(leaf)) for leaf in leaves]
-            norm.update(self.agent.clipped(raw_obs), valid)
+            norm.update(self.agent._clipped(raw_obs), valid)
             self.ranks.sync(norm)
             for leaf, old in zip(leaves, before, strict=True):
                 overwrite_features(leaf, old["running_count"] > 0, old)
@@ -195,12 +195,12 @@ class PPOAlgorithm(Algorithm[PPOAgent, PPOConfig]):
     def _prepare_samples(self, rollout: TensorDict, raw_obs: Any) -> dict[str, Tensor]:
         """Adds values, advantages and log-probabilities, by the same weights that acted."""
         agent, config, valid = self.agent, self.config, rollout["valid"]
-        actor_input, critic_input = agent.network_inputs(raw_obs)
+        actor_input, critic_input = agent._network_inputs(raw_obs)
         output = self._output("actor", raw_obs, actor_input)
         own_value = self._output("critic", raw_obs, critic_input)[:, 0]
         value = self._in_reward_units(own_value)
         next_obs = self.storage.observations(rollout, "next")
-        if (next_output := agent.output_by_kernel("critic", next_obs)) is None:
+        if (next_output := agent._output_by_kernel("critic", next_obs)) is None:
             next_value = self._in_pieces(agent.value, next_obs)
         else:
             next_value = self._in_reward_units(next_output[:, 0])
@@ -224,7 +224,7 @@ class PPOAlgorithm(Algorithm[PPOAgent, PPOConfig]):
         return metrics
 
     def _output(self, role: str, raw_obs: Any, normalized: Any) -> Tensor:
-        output = self.agent.output_by_kernel(role, raw_obs)
+        output = self.agent._output_by_kernel(role, raw_obs)
         return self._in_pieces(getattr(self.agent, role), normalized) if output is None else output
 
     def _in_reward_units(self, value: Tensor) -> Tensor:

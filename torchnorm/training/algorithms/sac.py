@@ -55,10 +55,10 @@ class SoftActorCritic(OffPolicy[AgentT, ConfigT]):
             self.log_alpha.detach().fill_(found.get("log_alpha", math.log(GENTLE_TEMPERATURE)))
 
     def _explore(self, obs: Any, noise: Tensor) -> Tensor:
-        return self.agent.squashed_sample(self.agent.quick_actor_output(obs), noise)[0]
+        return self.agent._squashed_sample(self.agent._quick_actor_output(obs), noise)[0]
 
     def _draw(self, obs: Inputs, noise: Tensor) -> tuple[Tensor, Tensor]:
-        return self.agent.squashed_sample(call(self.agent.actor, obs.actor), noise)
+        return self.agent._squashed_sample(call(self.agent.actor, obs.actor), noise)
 
     def _critic_loss(self, batch: Batch, noise: Tensor) -> Tensor:
         with torch.no_grad():

@@ -43,7 +43,7 @@ class TD3Algorithm(OffPolicy[TD3Agent, TD3Config]):
         self._keep_in_place(self._last_actor_loss)
 
     def _explore(self, obs: Any, noise: Tensor) -> Tensor:
-        action = self.agent.quick_actor_output(obs).tanh()
+        action = self.agent._quick_actor_output(obs).tanh()
         return (action + self.config.exploration_noise * noise).clamp(-1, 1)
 
     def _critic_loss(self, batch: Batch, noise: Tensor) -> Tensor:
