@@ -27,6 +27,7 @@ from .interface import (
     RewardPlan,
     State,
     Task,
+    Values,
 )
 from .memory import check_memory
 
@@ -169,7 +170,7 @@ def _backend_for(values: Tensor) -> Backend:
     return dispatch.backend_for(values.device) or dispatch.PLAIN_TORCH
 
 
-def _readable(backend: Backend, values: Tensor, *flags: Tensor | None) -> list[Any]:
+def _readable(backend: Backend, values: Tensor, *flags: Tensor | None) -> list[object]:
     """The input as the back end takes it. A compiler may choose any strides."""
     return [
         backend.adopt(values.contiguous()),
@@ -208,7 +209,7 @@ def _results_without_data(
     return y, learned[0].new_empty((len(learned), *learned[0].shape))
 
 
-def _observe_without_data(x: Tensor, mask: Any, learned: list[Tensor], *rest: Any) -> Any:
+def _observe_without_data(x: Tensor, mask: Values | None, learned: list[Tensor], *rest: Any) -> Any:
     return _results_without_data(x, learned, *rest[-2:])
 
 

@@ -14,7 +14,17 @@ from torch import Tensor, nn
 
 from . import self_check, slots, torch_backend
 from .guards import Guards
-from .interface import LEARN, Backend, Buffers, CannotCompile, Plan, PolicyLauncher, State, Watcher
+from .interface import (
+    LEARN,
+    Backend,
+    Buffers,
+    CannotCompile,
+    Plan,
+    PolicyLauncher,
+    State,
+    Values,
+    Watcher,
+)
 from .memory import ORDINARY_TENSORS, check_buffers
 from .program import Program
 from .torch_internals import MISSING, is_recording, likeness_test
@@ -53,7 +63,7 @@ def describe(argument: Any) -> Hashable:
     return kind if issubclass(kind, _NUMBERS) else UNKNOWN
 
 
-def needs_gradient(x: Any) -> bool:
+def needs_gradient(x: Values) -> bool:
     return isinstance(x, Tensor) and x.requires_grad and torch.is_grad_enabled()
 
 
@@ -80,7 +90,7 @@ class Binding:
         self.plans: dict[Hashable, Kept] = {}  # by the work and the arguments' descriptions
         self.latest: dict[int, Kept] = {}  # by work, of the calls with only a tensor
 
-    def backend_for(self, work: int, *arguments: Any) -> Backend:
+    def backend_for(self, work: int, *arguments: object) -> Backend:
         for argument in (self.state.mean, *arguments):
             if isinstance(argument, Tensor) and type(argument) not in ORDINARY_TENSORS:
                 return PLAIN_TORCH  # only torch's own ops know what a subclass means

@@ -18,17 +18,17 @@ _FILES = "graph_ops.py", "torch_backend.py", "custom_ops.py"
 _VERSION = f"v{zlib.crc32(b''.join((Path(__file__).parent / f).read_bytes() for f in _FILES)):08x}"
 
 
-def transparent(schema: str, function: Callable[..., Any]) -> Callable[..., Any]:
+def transparent(schema: str, function: Callable[..., object]) -> Callable[..., Any]:
     """Makes an op that Dynamo takes whole, with no guards on its code. Inductor fuses its parts."""
     name, signature = schema.split("(", 1)
     _library.define(f"{name}.{_VERSION}({signature}")
     _library.impl(f"{name}.{_VERSION}", function, "CompositeImplicitAutograd")
-    op: Callable[..., Any] = getattr(getattr(torch.ops.torchnorm, name), _VERSION)
+    op: Callable[..., object] = getattr(getattr(torch.ops.torchnorm, name), _VERSION)
     return op
 
 
 def opaque(
-    schema: str, function: Callable[..., Any], without_data: Callable[..., Any]
+    schema: str, function: Callable[..., object], without_data: Callable[..., object]
 ) -> Callable[..., Any]:
     """Makes an op that the compiled graph calls as it is."""
     name = _library.define(schema)
@@ -36,7 +36,7 @@ def opaque(
     _library.impl(name, without_data, "Meta")
     op = getattr(torch.ops.torchnorm, name).default
 
-    def call_once(*arguments: Any) -> Any:
+    def call_once(*arguments: object) -> Any:
         with torch_internals.never_recomputed():
             return op(*arguments)
 

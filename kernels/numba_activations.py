@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import float32, types
+from numba.core.base import BaseContext
+from numba.core.typing import Signature
 from numba.extending import intrinsic
 
-from .numba_primitives import Pointer, inlined, internal, multiply_add
+from .numba_primitives import Lowering, Operands, Pointer, inlined, internal, multiply_add
 from .program import Op
 
 
@@ -34,10 +36,10 @@ _GELU_LINEAR, _GELU_CUBIC = _coefficients(math.sqrt(8 / math.pi), 0.044715 * mat
 
 
 @intrinsic
-def _two_to_the(_: Any, rounded: Any) -> Any:
+def _two_to_the(_: object, rounded: types.Type) -> Lowering:
     """2**n, from `n + _ROUNDER`."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def emit(context: BaseContext, builder: ir.IRBuilder, _: Signature, args: Operands) -> ir.Value:
         bits = builder.bitcast(args[0], ir.IntType(32))
         exponent = builder.shl(builder.add(bits, bits.type(127)), bits.type(23))
         return builder.bitcast(exponent, ir.FloatType())

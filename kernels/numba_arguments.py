@@ -2,16 +2,20 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.dispatcher import Dispatcher
 from numba.extending import NativeValue, models, register_model, unbox
 
 from .interface import CannotCompile
+
+if TYPE_CHECKING:
+    from numba.core.pythonapi import _UnboxContext
 
 Memory = Any  # an array, a tensor or None, of which a kernel is handed only the address
 # numba's view of an array: four words, the address, and NumPy's 64 sizes and strides at most.
@@ -41,19 +45,21 @@ def pack(job: tuple[int, ...]) -> np.ndarray:
     return np.array(job, np.intp)
 
 
-def record_type(record: Any) -> Any:
+def record_type(record: type[NamedTuple]) -> types.Type:
     """numba's type for a `NamedTuple` class of integers."""
     return types.NamedUniTuple(types.intp, len(record._fields), record)
 
 
 @functools.cache
-def machine_code(kernel: Any, job: type, *arguments: str | type[int]) -> Callable[..., Any]:
+def machine_code(
+    kernel: Dispatcher, job: type[NamedTuple], *arguments: str | type[int]
+) -> Callable[..., Any]:
     """An entry for a packed `job` and memory of these dtypes. Its calls inspect no types."""
     rest = [
         types.intp if a is int else MemoryType(numba.from_dtype(np.dtype(a))) for a in arguments
     ]
     try:
-        code: Callable[..., Any] = kernel.compile((MemoryType(record_type(job)), *rest))
+        code: Callable[..., object] = kernel.compile((MemoryType(record_type(job)), *rest))
     except Exception as error:  # numba, LLVM and the cache on disk each raise their own kinds
         raise CannotCompile(f"{type(error).__name__}: {error}".splitlines()[0]) from error
     return code
@@ -62,7 +68,7 @@ def machine_code(kernel: Any, job: type, *arguments: str | type[int]) -> Callabl
 class MemoryType(types.Type):
     """Lets one compiled kernel serve arrays and tensors, and converts neither."""
 
-    def __init__(self, dtype: Any) -> None:
+    def __init__(self, dtype: types.Type) -> None:
         self.dtype = dtype
         super().__init__(f"Memory({dtype})")
 
@@ -71,11 +77,11 @@ register_model(MemoryType)(models.OpaqueModel)
 
 
 @unbox(MemoryType)
-def _address_of(_: Any, argument: Any, c: Any) -> Any:
+def _address_of(_: MemoryType, argument: ir.Value, c: "_UnboxContext") -> NativeValue:
     """In C: 0 for None, else an array's start, else the object's `data_ptr()`."""
     builder, python = c.builder, c.pyapi
 
-    def call(name: str, result: Any, *args: Any, variadic: bool = False) -> Any:
+    def call(name: str, result: ir.Type, *args: ir.Value, variadic: bool = False) -> ir.Value:
         fixed = [arg.type for arg in (args[:-1] if variadic else args)]
         kind = ir.FunctionType(result, fixed, var_arg=variadic)
         return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
@@ -101,7 +107,7 @@ def _address_of(_: Any, argument: Any, c: Any) -> Any:
     return NativeValue(builder.load(address), is_error=python.c_api_error())
 
 
-def _interned(text: str, c: Any) -> Any:
+def _interned(text: str, c: "_UnboxContext") -> ir.Value:
     """A static variable with the Python string, since making one costs more than the call."""
     builder, python = c.builder, c.pyapi
     variable = cgutils.add_global_variable(builder.module, python.pyobj, text)

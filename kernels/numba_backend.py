@@ -74,7 +74,7 @@ def plan_observe(state: State, task: Task, x: Values, mask: Values | None) -> Ob
     learns, learned, buffers = task.work & LEARN, state.picker(), state.buffers
     mask_span = 1 if mask is None else task.mask_span
 
-    def observe(x: Values, mask: Any, out: Any, slopes: Tensor | None = None) -> Any:
+    def observe(x: Values, mask: Values | None, out: Any, slopes: Tensor | None = None) -> Any:
         if out is None:
             out = allocate()
         else:
@@ -99,7 +99,13 @@ def plan_reward_step(state: State, task: Task, reward: Values) -> RewardPlan:
     )
     learned, buffers = state.picker(), state.buffers
 
-    def step(returns: Any, reward: Values, terminated: Values, truncated: Any, mask: Any) -> Any:
+    def step(
+        returns: Any,
+        reward: Values,
+        terminated: Values,
+        truncated: Values | None,
+        mask: Values | None,
+    ) -> Any:
         out = allocate()
         trouble = kernel(packed, returns, reward, terminated, truncated, mask, out)
         written = learned(buffers)

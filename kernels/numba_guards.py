@@ -4,17 +4,27 @@ Objects are asked through Python's C interface, and tensors through DLPack's.
 """
 
 import ctypes
-from typing import Any
 
 import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.typing import Signature
 from numba.extending import intrinsic
 from torch import Tensor
 
 from .guards import MISSING, Guards
-from .numba_primitives import Pointer, address_of, advance, inlined, integers_at, internal
+from .numba_primitives import (
+    Lowering,
+    Operands,
+    Pointer,
+    address_of,
+    advance,
+    inlined,
+    integers_at,
+    internal,
+)
 
 _word = types.intp
 _dict_item = types.ExternalFunction("PyDict_GetItem", _word(_word, _word))
@@ -68,11 +78,11 @@ def table_of(guards: Guards) -> np.ndarray:
 
 
 @intrinsic
-def _read_tensor(_: Any, reader: Any, tensor: Any) -> Any:
+def _read_tensor(_: object, reader: types.Type, tensor: types.Type) -> Lowering:
     """Calls the reader, and gives its status and what `_has_layout` needs of the `DLTensor`."""
     result = types.UniTuple(types.intp, 7)
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def emit(context: BaseContext, builder: ir.IRBuilder, _: Signature, args: Operands) -> ir.Value:
         word, i32, i8 = cgutils.intp_t, cgutils.int32_t, cgutils.int8_t
         fields = [word, i32, i32, i32, i8, i8, ir.IntType(16), word, word, word]
         dl_tensor = cgutils.alloca_once(builder, ir.LiteralStructType(fields), zfill=True)

@@ -5,16 +5,17 @@ is broadcast over them. The innermost loops are LLVM's vector code, because the 
 keep that many sums in registers by itself.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.base import BaseContext
 from numba.core.registry import cpu_target
+from numba.core.typing import Signature
 from numba.extending import intrinsic
 
-from .numba_primitives import Pointer, advance, internal
+from .numba_primitives import Lowering, Operands, Pointer, advance, internal
 
 _FEATURES = cpu_target.target_context.codegen().magic_tuple()[-1].split(",")
 LANES = 16 if "+avx512f" in _FEATURES else 8 if "+avx" in _FEATURES else 4  # float32 in a register
@@ -32,7 +33,7 @@ _VECTOR = ir.VectorType(_FLOAT, LANES)
 class _Block:
     """Emits what both kinds of product need. Past the last output, the last one is repeated."""
 
-    def __init__(self, builder: Any, arguments: Any, outputs: int) -> None:
+    def __init__(self, builder: ir.IRBuilder, arguments: Operands, outputs: int) -> None:
         self.builder = builder
         weight, bias, self.x, self.y, self.inputs, first, last, self.stride = arguments
         places = [builder.add(first, first.type(i)) for i in range(outputs)]
@@ -41,20 +42,20 @@ class _Block:
         self.bias_pointers = [builder.gep(bias, [i]) for i in places]
         self.remaining = builder.sub(builder.add(last, last.type(1)), first)
 
-    def vector_at(self, pointer: Any, index: Any) -> Any:
+    def vector_at(self, pointer: ir.Value, index: ir.Value | int) -> ir.Value:
         index = cgutils.intp_t(index) if isinstance(index, int) else index
         return self.builder.bitcast(self.builder.gep(pointer, [index]), _VECTOR.as_pointer())
 
-    def lanes(self, first: Any, second: Any, chosen: Any) -> Any:
+    def lanes(self, first: ir.Value, second: ir.Value, chosen: Sequence[int]) -> ir.Value:
         mask = ir.VectorType(_INDEX, len(chosen))(list(chosen))
         return self.builder.shuffle_vector(first, second, mask)
 
-    def broadcast(self, value: Any, lanes: int = LANES) -> Any:
+    def broadcast(self, value: ir.Value, lanes: int = LANES) -> ir.Value:
         empty = ir.VectorType(value.type, 1)(ir.Undefined)
         alone = self.builder.insert_element(empty, value, _INDEX(0))
         return self.lanes(alone, alone, [0] * lanes)
 
-    def load_first(self, pointer: Any, count: Any, lanes: int = LANES) -> Any:
+    def load_first(self, pointer: ir.Value, count: ir.Value, lanes: int = LANES) -> ir.Value:
         """Loads a vector that is 0 from `count` on, and touches no memory there."""
         builder, kind = self.builder, ir.VectorType(_FLOAT, lanes)
         places = ir.VectorType(_INDEX, lanes)(list(range(lanes)))
@@ -64,17 +65,17 @@ class _Block:
         arguments = builder.bitcast(pointer, kind.as_pointer()), _INDEX(4), inside, kind(None)
         return self.call(f"llvm.masked.load.v{lanes}f32.p0", *arguments)
 
-    def call(self, name: str, *arguments: Any) -> Any:
+    def call(self, name: str, *arguments: ir.Value) -> ir.Value:
         kind = ir.FunctionType(arguments[-1].type, [argument.type for argument in arguments])
         function = cgutils.get_or_insert_function(self.builder.module, kind, name)
         return self.builder.call(function, arguments)
 
-    def add_products(self, totals: list[Any], weight: Any, xs: list[Any]) -> None:
+    def add_products(self, totals: list[ir.Value], weight: ir.Value, xs: list[ir.Value]) -> None:
         for total, x in zip(totals, xs, strict=True):
             added = self.call(f"llvm.fmuladd.v{LANES}f32", weight, x, self.builder.load(total))
             self.builder.store(added, total)
 
-    def sums_of(self, vectors: list[Any]) -> Any:
+    def sums_of(self, vectors: list[ir.Value]) -> ir.Value:
         """Gives one vector with the sum of each. Adding neighbours makes one vector of two."""
         count = len(vectors)
         while len(vectors) * vectors[0].type.count > count or len(vectors) > 1:
@@ -90,19 +91,21 @@ class _Block:
         return vectors[0]
 
 
-def _product(emit: Callable[[_Block], None], outputs: int) -> Any:
+def _product(emit: Callable[[_Block], None], outputs: int) -> Callable[..., None]:
     """Makes the function that computes so many `outputs`, from the `first`, for some rows."""
 
     @intrinsic
     def product(
-        _: Any, weight: Any, bias: Any, x: Any, y: Any,
-        inputs: Any, first: Any, last: Any, stride: Any,
-    ) -> Any:  # fmt: skip
-        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        _: object, weight: types.Type, bias: types.Type, x: types.Type, y: types.Type,
+        inputs: types.Type, first: types.Type, last: types.Type, stride: types.Type,
+    ) -> Lowering:  # fmt: skip
+        def emit_product(
+            context: BaseContext, builder: ir.IRBuilder, _: Signature, args: Operands
+        ) -> ir.Value:
             emit(_Block(builder, args, outputs))
             return context.get_dummy_value()
 
-        return types.none(weight, bias, x, y, *[types.intp] * 4), generate
+        return types.none(weight, bias, x, y, *[types.intp] * 4), emit_product
 
     return product
 
@@ -135,7 +138,7 @@ def _dot_products(rows: int) -> Callable[[_Block], None]:
             for _ in block.weights
         ]
 
-        def add_products(at: Any, load: Callable[[Any], Any]) -> None:
+        def add_products(at: ir.Value, load: Callable[[ir.Value], ir.Value]) -> None:
             xs = [load(block.vector_at(block.x, builder.add(start, at))) for start in starts]
             for weights, totals in zip(block.weights, sums, strict=True):
                 block.add_products(totals, load(block.vector_at(weights, at)), xs)

@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Iterator
-from typing import Any, cast
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -73,7 +73,7 @@ def _drop_in_results(device: torch.device, is_fused: bool) -> dict[str, Tensor]:
 def _scratch_state(features: int, device: torch.device, others: dict[str, float]) -> State:
     """It has seen data, so that a wrong merge shows."""
     start = {"running_mean": 1.0, "running_var": 2.0, "running_count": 7.0, "skipped_count": 0.0}
-    values: dict[str, Any] = {name: [v] * features for name, v in {**start, **others}.items()}
+    values: dict[str, object] = {name: [v] * features for name, v in {**start, **others}.items()}
     values["settings"] = [_SETTINGS.get(slot, 0) for slot in range(slots.COUNT)]
     values["pause_depth"] = 0
     buffers = {k: torch.tensor(v, dtype=torch.float64, device=device) for k, v in values.items()}

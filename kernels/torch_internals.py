@@ -15,6 +15,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from .interface import Values
+
 MISSING: list[str] = []  # without any of these, a kernel could go unrecorded, so none is used
 
 
@@ -114,7 +116,7 @@ def likeness_test(example: Tensor) -> Callable[[Any], bool]:
         return lambda _: False
     stored = example.untyped_storage().nbytes()
 
-    def is_alike(x: Any) -> bool:
+    def is_alike(x: Values) -> bool:
         """The guards abort the process on a tensor that is nested or has no storage."""
         try:
             return (

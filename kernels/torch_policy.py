@@ -3,7 +3,6 @@
 import math
 import threading
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
@@ -55,7 +54,7 @@ def _normalized(x: Tensor, segment: Segment) -> Tensor:
 
 
 def _stepped(x: Tensor, step: Step) -> Tensor:
-    operands: list[Any] = [operand for operand in (step.a, step.b) if operand is not None]
+    operands: list[object] = [operand for operand in (step.a, step.b) if operand is not None]
     if step.op is not Op.LINEAR:
         operands = [o.flatten() if isinstance(o, Tensor) else o for o in operands]
     return _OPS[step.op](x[:, : step.inputs], *operands)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from . import triton_kernels as kernels
 from . import triton_tiling
-from .interface import EMIT, KEEP_ARRAYS, LEARN, WIDE, ObservePlan, RewardPlan, State, Task
+from .interface import EMIT, KEEP_ARRAYS, LEARN, WIDE, ObservePlan, RewardPlan, State, Task, Values
 from .torch_internals import bump_versions
 from .triton_launch import Launch
 from .triton_tiling import Tiling
@@ -34,7 +34,9 @@ def plan_observe(state: State, task: Task, x: Tensor, mask: Tensor | None) -> Ob
     elif samples:
         normalize = _normalizing(state, samples)
 
-    def observe(x: Tensor, mask: Any, out: Any, slopes: Tensor | None = None) -> Any:
+    def observe(
+        x: Tensor, mask: Values | None, out: Tensor | None, slopes: Tensor | None = None
+    ) -> Any:
         if out is not None:
             bump_versions((out,))
         elif emits:
@@ -122,7 +124,13 @@ def plan_reward_step(state: State, task: Task, reward: Tensor) -> RewardPlan:
     learned, buffers = state.picker(), state.buffers
     launches = _stepping(state, envs, task.work & ~(EMIT | KEEP_ARRAYS | WIDE), bool(emits))
 
-    def step(returns: Tensor, reward: Tensor, terminated: Any, truncated: Any, mask: Any) -> Any:
+    def step(
+        returns: Tensor,
+        reward: Tensor,
+        terminated: object,
+        truncated: Values | None,
+        mask: Values | None,
+    ) -> Any:
         out = torch.empty_like(reward, dtype=dtype) if emits else None
         launches(returns, reward, terminated, truncated, mask, out)
         bump_versions((*learned(buffers), returns))
@@ -144,7 +152,12 @@ def _stepping(state: State, envs: int, rule: int, emits: bool) -> Launches:
     new_scratch, finish = _finishing(state, envs, tiling, emits)
 
     def launches(
-        returns: Tensor, reward: Tensor, terminated: Tensor, truncated: Any, mask: Any, out: Any
+        returns: Tensor,
+        reward: Tensor,
+        terminated: Tensor,
+        truncated: Any,
+        mask: Any,
+        out: Tensor | None,
     ) -> None:
         scratch = new_scratch()
         advance(returns, reward, terminated, truncated, mask, scratch)

@@ -13,7 +13,7 @@ VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
 Grid = tuple[int, int, int]
 
 
-def ordinary_launch(kernel: Any, grid: Grid, arguments: tuple[Any, ...]) -> Any:
+def ordinary_launch(kernel: Any, grid: Grid, arguments: tuple[object, ...]) -> Any:
     """Gives the compiled kernel, or None in the interpreter."""
     return kernel[grid](*arguments)
 
@@ -22,7 +22,7 @@ class Launch:
     """A call passes the kernel's first arguments. Their dtypes never change, but addresses do."""
 
     def __init__(
-        self, kernel: Any, grid: tuple[int, int], device: torch.device, *rest: Any
+        self, kernel: Any, grid: tuple[int, int], device: torch.device, *rest: object
     ) -> None:
         self._kernel, self._grid, self._rest = kernel, (*grid, 1), rest
         self._index = device.index if device.type == "cuda" else None

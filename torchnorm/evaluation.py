@@ -6,7 +6,6 @@ import itertools
 import math
 import statistics
 import warnings
-from typing import Any
 
 from torchnorm import options
 from torchnorm.envs.making import opened
@@ -42,8 +41,8 @@ class Evaluation:
 
 
 def evaluate(
-    agent: Any,
-    env: Any,
+    agent: object,
+    env: object,
     episodes: int = 10,
     seed: int = 0,
     *,
@@ -70,8 +69,8 @@ def evaluate(
 
 
 def evaluate_watched(
-    agent: Any,
-    env: Any,
+    agent: object,
+    env: object,
     episodes: int,
     seed: int,
     deterministic: bool,

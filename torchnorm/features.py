@@ -95,7 +95,7 @@ def checked_names(names: object, obs_spec: Spec | None, action_spec: Spec | None
     }
 
 
-def _checked(given: Any, spec: Spec | None, place: str) -> Any:
+def _checked(given: object, spec: Spec | None, place: str) -> Any:
     if isinstance(given, Mapping):
         entries: dict[Any, Spec | None] = dict(spec.entries) if spec else dict.fromkeys(given)
         if given and not given.keys() & entries.keys():

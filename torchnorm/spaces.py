@@ -81,7 +81,7 @@ class Spec:
         )
         return f"{self.kind}({low}, {high}, {self.shape}, {self.dtype})"
 
-    def to_plain(self) -> dict[str, Any]:
+    def to_plain(self) -> dict[str, object]:
         entries = tuple((key, entry.to_plain()) for key, entry in self.entries)
         return {**vars(self), "entries": entries}
 
@@ -91,7 +91,7 @@ class Spec:
         return Spec(**{**stored, "entries": entries})
 
 
-def assemble(spec: Spec, leaves: Iterator[Any]) -> Any:
+def assemble(spec: Spec, leaves: Iterator[object]) -> Any:
     """The structured observation whose entries, in `spec.leaves()` order, are `leaves`."""
     if not spec.is_nested:
         return next(leaves)
@@ -99,7 +99,7 @@ def assemble(spec: Spec, leaves: Iterator[Any]) -> Any:
     return entries if spec.kind == "Dict" else tuple(entries.values())
 
 
-def map_entries(function: Callable[[Any], Any], observation: Any, spec: Spec) -> Any:
+def map_entries(function: Callable[[Any], Any], observation: object, spec: Spec) -> Any:
     """The observation with `function` applied to each of the entries that `spec` has."""
     return assemble(spec, (function(pick(observation, path)) for path, _ in spec.leaves()))
 
@@ -132,7 +132,7 @@ def to_spec(source: Any) -> Spec:
     return Spec("Box", to_shape(source))
 
 
-def to_shape(source: Any) -> tuple[int, ...]:
+def to_shape(source: object) -> tuple[int, ...]:
     sizes = source if isinstance(source, tuple | list) else (source,)
     if any(isinstance(size, bool) or not hasattr(size, "__index__") for size in sizes):
         raise TypeError(f"Expected an int, a tuple of ints or a space, got {source!r}.")
@@ -142,11 +142,11 @@ def to_shape(source: Any) -> tuple[int, ...]:
     return shape
 
 
-def _class_names(source: Any) -> list[str]:
+def _class_names(source: object) -> list[str]:
     return [cls.__name__ for cls in type(source).__mro__]
 
 
-def _is_not_a_size(part: Any) -> bool:
+def _is_not_a_size(part: object) -> bool:
     is_space = not {"Space", "Box", "Dict", "TensorSpec"}.isdisjoint(_class_names(part))
     return is_space or isinstance(part, tuple | list | Mapping | Spec)
 
@@ -194,12 +194,12 @@ def _torchrl_spec(spec: Any, batch_dims: int) -> Spec:
     return Spec(kinds[0])
 
 
-def _leaf_spec(kind: str, shape: tuple[int, ...], dtype: Any, low: Any, high: Any) -> Spec:
+def _leaf_spec(kind: str, shape: tuple[int, ...], dtype: object, low: object, high: object) -> Spec:
     dtype_name = str(dtype).removeprefix("torch.")
     return Spec(kind, shape, dtype_name, _compact(low, shape), _compact(high, shape))
 
 
-def _compact(bound: Any, shape: tuple[int, ...]) -> tuple[float, ...]:
+def _compact(bound: object, shape: tuple[int, ...]) -> tuple[float, ...]:
     """`bound` may have any shape that broadcasts to `shape`."""
     values = np.asarray(bound).astype(float)
     if (values == values.flat[0]).all():

@@ -23,7 +23,7 @@ def mapped(function: Callable[[Tensor], Any], tree: Any) -> Any:
     return type(tree)(items) if type(tree) in (list, tuple) else type(tree)(*items)
 
 
-def tensors_in(tree: Any) -> list[Tensor]:
+def tensors_in(tree: object) -> list[Tensor]:
     found: list[Tensor] = []
     mapped(found.append, tree)
     return found

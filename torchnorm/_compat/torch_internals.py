@@ -32,7 +32,7 @@ def uncompiled_key(key: str) -> str:
     return key.replace(f"{COMPILED_INNER}.", "")
 
 
-def uncompiled(module: Any) -> Any:
+def uncompiled(module: object) -> Any:
     return getattr(module, COMPILED_INNER, module)
 
 

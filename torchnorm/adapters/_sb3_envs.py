@@ -11,6 +11,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 from torchnorm.agents.encoders import Layout
 from torchnorm.envs.stack import is_a, layers, normalized_by
 from torchnorm.importers.sb3.inputs import Preprocessing, entries_of_space, spec_of
+from torchnorm.normalizers.inputs import Observation
 from torchnorm.normalizers.obs import ObsNorm
 from torchnorm.normalizers.reward import RewardNorm
 from torchnorm.spaces import entry_text, to_spec
@@ -18,7 +19,7 @@ from torchnorm.spaces import entry_text, to_spec
 _STATISTICS = {"observations": "obs_rms", "rewards": "return_rms"}
 
 
-def require_raw(env: Any, what: str, role: str = "environment") -> None:
+def require_raw(env: object, what: str, role: str = "environment") -> None:
     """Refuses an environment whose `what`, "observations" or "rewards", are normalized."""
     wrapper = normalized_by(env, what)
     workers = [layer for layer in layers(env) if is_a(layer, "SubprocVecEnv")]
@@ -31,7 +32,7 @@ def require_raw(env: Any, what: str, role: str = "environment") -> None:
         )
 
 
-def stacked_layout(obs_norm: ObsNorm, vec_normalize: Any, model: Any) -> Layout | None:
+def stacked_layout(obs_norm: ObsNorm, vec_normalize: object, model: Any) -> Layout | None:
     """How the model's frames lie, if it stacked them after `VecNormalize` had normalized them."""
     entries, actions = entries_of_space(model.observation_space), spec_of(model.action_space)
     try:
@@ -80,7 +81,7 @@ def keys_to_normalize(space: spaces.Space, chosen: list[str] | None) -> list[str
     return list(chosen)
 
 
-def evaluation_envs(callback: Any) -> list[Any]:
+def evaluation_envs(callback: object) -> list[object]:
     """Those of every `EvalCallback` in `callback`, however it is nested."""
     if callback is None:
         return []
@@ -113,7 +114,7 @@ class ScaledSamples:
     def __init__(self, reward_norm: RewardNorm) -> None:
         self.reward_norm = reward_norm
 
-    def normalize_obs(self, obs: Any) -> Any:
+    def normalize_obs(self, obs: Observation) -> Any:
         return obs  # the policy does it
 
     def normalize_reward(self, rewards: np.ndarray) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Puts normalizers into the policy of an SB3 model, and makes its networks share them."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -40,7 +41,7 @@ def add_normalizers(
     }
     if stacks:
         arguments["stacks"] = stacks
-    changes: dict[str, Any] = {
+    changes: dict[str, object] = {
         "features_extractor_class": NormalizingExtractor,
         "features_extractor_kwargs": arguments,
     }
@@ -55,7 +56,7 @@ def add_normalizers(
     policy.to(model.device)
 
 
-def without_normalizers(policy_kwargs: dict[str, Any]) -> dict[str, Any]:
+def without_normalizers(policy_kwargs: dict[str, Any]) -> dict[str, object]:
     if policy_kwargs.get("features_extractor_class") is not NormalizingExtractor:
         return policy_kwargs
     arguments = policy_kwargs["features_extractor_kwargs"]
@@ -66,7 +67,7 @@ def without_normalizers(policy_kwargs: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def require_same_kwargs(given: dict[str, Any], stored: dict[str, Any]) -> None:
+def require_same_kwargs(given: Mapping[str, object], stored: dict[str, object]) -> None:
     """SB3's check of `load(policy_kwargs=)`, which allows for what `add_normalizers` adds."""
     added = "features_extractor_class", "features_extractor_kwargs", "net_arch"
     own = {k: v for k, v in without_normalizers(stored).items() if k in given or k not in added}

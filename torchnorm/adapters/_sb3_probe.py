@@ -25,7 +25,7 @@ from torchnorm.info.step_model import (
     step_model_section,
     vector_entries,
 )
-from torchnorm.normalizers.inputs import CPU, as_tensor
+from torchnorm.normalizers.inputs import CPU, Observation, as_tensor
 from torchnorm.policy.conversion import as_policy
 from torchnorm.policy.recording import Recorder, probe_sections
 from torchnorm.spaces import assemble, map_entries, pick, to_spec
@@ -55,7 +55,7 @@ class Recording(VecEnvWrapper):
     Later episodes have no seed, and could not be replayed. Without `seed`, not even this one can.
     """
 
-    def __init__(self, venv: VecEnv, first_obs: Any, seed: int | None) -> None:
+    def __init__(self, venv: VecEnv, first_obs: object, seed: int | None) -> None:
         super().__init__(venv)
         self.has_turned_images = isinstance(venv, VecTransposeImage)
         raw = venv.venv if isinstance(venv, VecTransposeImage) else venv
@@ -112,7 +112,7 @@ class StepCollector:
         self._pending: list[tuple[np.ndarray, ...]] = []
         self._steps = 0
 
-    def _joined(self, obs: Any) -> np.ndarray:
+    def _joined(self, obs: Observation) -> np.ndarray:
         return np.concatenate([pick(obs, path) for path in self._paths], -1)
 
     def add_rollout(self, buffer: Any, to_env: ToEnv) -> None:
@@ -126,7 +126,7 @@ class StepCollector:
             self.model.update(obs[:-1], actions.reshape(*is_whole.shape, -1), obs[1:], is_whole)
 
     def add_step(
-        self, obs: Any, action: np.ndarray, to_env: ToEnv, next_obs: Any, dones: Any
+        self, obs: Any, action: np.ndarray, to_env: ToEnv, next_obs: Observation, dones: Any
     ) -> None:
         self._steps += 1
         if self.model is None or self._steps % _EVERY:

@@ -123,21 +123,21 @@ if _has_models:
         `*args` and `**kwargs` go to rsl_rl's class.
         """
 
-        def __init__(self, *args: Any, **kwargs: Any) -> None:
+        def __init__(self, *args: object, **kwargs: object) -> None:
             super().__init__(*args, **kwargs)
             _replace_in(self)
 
     class RNNModel(models.RNNModel):
         """The same for rsl_rl's `RNNModel`, which gets `*args` and `**kwargs`."""
 
-        def __init__(self, *args: Any, **kwargs: Any) -> None:
+        def __init__(self, *args: object, **kwargs: object) -> None:
             super().__init__(*args, **kwargs)
             _replace_in(self)
 
     class CNNModel(models.CNNModel):
         """The same for rsl_rl's `CNNModel`, which gets `*args` and `**kwargs`."""
 
-        def __init__(self, *args: Any, **kwargs: Any) -> None:
+        def __init__(self, *args: object, **kwargs: object) -> None:
             super().__init__(*args, **kwargs)
             _replace_in(self)
 

@@ -127,13 +127,13 @@ def _options_in_zip(path: Any) -> _Options | None:
 class _WarnsOnAnInstance(classmethod):
     """A class method, for `load`."""
 
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
+    def __get__(self, instance: object, owner: Any = None) -> Any:
         load = super().__get__(instance, owner)
         if instance is None:
             return load
 
         @functools.wraps(load)
-        def warning_load(*args: Any, **kwargs: Any) -> Any:
+        def warning_load(*args: object, **kwargs: object) -> Any:
             warnings.warn(
                 "load() returns a new model, and leaves this one as it is. Write model = "
                 "normalized(Algorithm).load(path), or fill this one with set_parameters(path).",
@@ -170,7 +170,7 @@ class _Normalized(BaseAlgorithm):
         return self._extractor.reward_norm
 
     @_WarnsOnAnInstance  # type: ignore[arg-type]
-    def load(cls, path: Any, *args: Any, vecnormalize: Any = None, **kwargs: Any) -> Any:
+    def load(cls, path: Any, *args: Any, vecnormalize: object = None, **kwargs: Any) -> Any:
         """Load as SB3 does.
 
         For a model that was trained with a `VecNormalize`, pass that or its file as `vecnormalize`.
@@ -274,7 +274,7 @@ class _Normalized(BaseAlgorithm):
             self.reward_norm._write_settings(clip=finite_or_none(options.clip_reward), **shared)
             self.reward_norm.gamma = self.gamma  # type: ignore[attr-defined]
 
-    def _import_vecnormalize(self, vecnormalize: Any) -> None:
+    def _import_vecnormalize(self, vecnormalize: object) -> None:
         source, wrapper = read_vec_normalize(vecnormalize)
         question_the_pair(used_vec_normalize(vars(self)), self.num_timesteps, source)
         keys: Any = None
@@ -337,7 +337,7 @@ class _Normalized(BaseAlgorithm):
             self._recording.recorder.interrupt()
         return setup
 
-    def _recorded(self, env: Any) -> Any:
+    def _recorded(self, env: object) -> Any:
         recording = self._recording
         is_active = (
             recording is not None and recording.venv is env and recording.recorder.phase != "done"
@@ -358,7 +358,7 @@ class _Normalized(BaseAlgorithm):
 class _OnPolicy(_Normalized, OnPolicyAlgorithm):
     _scaled_env: ScaledRewards | None = None
 
-    def collect_rollouts(self, env: Any, *args: Any, **kwargs: Any) -> bool:
+    def collect_rollouts(self, env: object, *args: Any, **kwargs: Any) -> bool:
         env = self._recorded(env)
         if self.reward_norm is None:
             return super().collect_rollouts(env, *args, **kwargs)
@@ -391,7 +391,7 @@ class _OnPolicy(_Normalized, OnPolicyAlgorithm):
 
 
 class _OffPolicy(_Normalized, OffPolicyAlgorithm):
-    def collect_rollouts(self, env: Any, *args: Any, **kwargs: Any) -> Any:
+    def collect_rollouts(self, env: object, *args: Any, **kwargs: Any) -> Any:
         return super().collect_rollouts(self._recorded(env), *args, **kwargs)
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> Any:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from torchnorm.adapters._peers import importing
 from torchnorm.agents.encoders import Padding, Reading
+from torchnorm.normalizers.inputs import Observation
 from torchnorm.normalizers.obs import ObsNorm
 from torchnorm.normalizers.reward import RewardNorm
 from torchnorm.spaces import to_spec
@@ -68,7 +69,9 @@ class NormalizingExtractor(BaseFeaturesExtractor):
         else:
             super().__setattr__(name, value)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+    def _load_from_state_dict(
+        self, state_dict: dict[str, object], prefix: str, *rest: object
+    ) -> None:
         given = [key.removeprefix(prefix) for key in state_dict if key.startswith(prefix)]
         if given and not any(key.startswith(("obs_norm.", "reward_norm.")) for key in given):
             # torch hands in a copy of the user's dict.
@@ -89,7 +92,7 @@ class NormalizingExtractor(BaseFeaturesExtractor):
                 )
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
-    def forward(self, observations: Any) -> Tensor:
+    def forward(self, observations: Observation) -> Tensor:
         if self.obs_norm is None:
             return self.extractor(observations)
         normalized = self.obs_norm(observations)

@@ -1,7 +1,5 @@
 """skrl's preprocessor, with fused kernels."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -28,7 +26,7 @@ class RunningStandardScaler(preprocessors.RunningStandardScaler):
         **options: skrl's other arguments: `epsilon`, `clip_threshold` and `device`.
     """
 
-    def __init__(self, size: Any, **options: Any) -> None:
+    def __init__(self, size: object, **options: object) -> None:
         super().__init__(size, **options)
         self._passes = FusedPasses("skrl", tuple(self.running_mean.shape))
 

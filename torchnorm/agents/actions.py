@@ -2,8 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import torch
@@ -50,7 +49,7 @@ class BoxActions(nn.Module):
         for name, values in self._as_built.items():
             self.register_buffer(name, torch.tensor(values, dtype=torch.float32))
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: Mapping[str, object]) -> None:
         super().__setstate__(state)
         if "_as_built" not in state:  # release 1
             self._as_built = {n: b.cpu().double().numpy() for n, b in self.named_buffers()}

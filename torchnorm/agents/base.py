@@ -82,7 +82,7 @@ class Agent(ActorCritic):
         if "_KIND" in vars(cls) and cls.__module__.startswith("torchnorm."):
             STOCK[cls._KIND] = cls
 
-    def __init__(self, arguments: Mapping[str, Any]) -> None:
+    def __init__(self, arguments: Mapping[str, object]) -> None:
         """A subclass passes its `locals()`. `OPTIONS` has the rules for those `arguments`."""
         super().__init__(arguments)
         self._env_record: Record | None = None  # where it was last trained
@@ -143,7 +143,7 @@ class Agent(ActorCritic):
         return self
 
     def _load_from_state_dict(
-        self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
+        self, state_dict: dict[str, object], prefix: str, metadata: dict[str, object], *rest: object
     ) -> None:
         compiled = f"{prefix}{COMPILED_INNER}."
         for key in [key for key in state_dict if key.startswith(compiled)]:
@@ -189,7 +189,7 @@ class Agent(ActorCritic):
             return super().__reduce_ex__(protocol)
         return rebuild_agent, (self._describe_design(), uncompiled_state(self, keep_vars=True))
 
-    def __deepcopy__(self: Self, memo: dict[int, Any]) -> Self:
+    def __deepcopy__(self: Self, memo: dict[int, object]) -> Self:
         clone = memo[id(self)] = type(self).__new__(type(self))
         clone.__setstate__(copy.deepcopy(self.__getstate__(), memo))
         return clone
@@ -206,7 +206,7 @@ def fix_weights(agent: Agent, names: list[str]) -> None:
         parameter.requires_grad_(uncompiled_key(name) not in names)
 
 
-def restore_agent(agent: Agent, content: Any) -> None:
+def restore_agent(agent: Agent, content: object) -> None:
     """Loads a file's content. A failure changes nothing."""
     (description, state), step_model = unpack(content), _step_model_of(content)
     if description is not None:
@@ -234,7 +234,7 @@ def _fingerprint(network: nn.Module) -> list[float]:
 
 
 def _prepare_load(
-    agent: Agent, state: dict[str, Any], prefix: str, metadata: dict[str, Any]
+    agent: Agent, state: Mapping[str, object], prefix: str, metadata: dict[str, Any]
 ) -> None:
     """Checks the state before torch copies any of it."""
     if description := metadata.get(_METADATA_KEY):
@@ -263,7 +263,9 @@ def _require_same_design(agent: Agent, description: Description) -> None:
     _warn_about_missing(description["attachments"], agent)
 
 
-def _attach_description(agent: Agent, state: Any, prefix: str, metadata: dict[str, Any]) -> None:
+def _attach_description(
+    agent: Agent, state: object, prefix: str, metadata: dict[str, object]
+) -> None:
     """In `state_dict`'s metadata, which `torch.save` keeps and which adds no entry."""
     if not torch.compiler.is_compiling():
         metadata[_METADATA_KEY] = agent._describe_design()
@@ -325,11 +327,11 @@ def _without_root(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {key.removeprefix(root): value for key, value in state.items()}
 
 
-def agent_content(agent: Agent) -> dict[str, Any]:
+def agent_content(agent: Agent) -> dict[str, object]:
     return {"description": agent._describe_design(), "state": uncompiled_state(agent)}
 
 
-def agent_in(content: Any) -> Agent:
+def agent_in(content: object) -> Agent:
     if isinstance(content, Agent):
         return content
     description, state = unpack(content)
@@ -390,7 +392,7 @@ def _watch_for_wrappers() -> None:
 
 
 def _add_prefix(
-    agent: Agent, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: object
+    agent: Agent, state: dict[str, object], prefix: str, metadata: dict[str, object], *_: object
 ) -> None:
     inside = f"{prefix}{COMPILED_INNER}."
     for key in [key for key in state if key.startswith(prefix) and not key.startswith(inside)]:

@@ -13,7 +13,7 @@ from torchnorm.agents.networks import call
 from torchnorm.fusing.chain import CannotFuse, Chain
 from torchnorm.fusing.layers import through, through_child
 from torchnorm.normalizers.concat import ConcatObs
-from torchnorm.normalizers.inputs import CPU, as_tensor
+from torchnorm.normalizers.inputs import CPU, Observation, as_tensor
 from torchnorm.spaces import Path, Spec, pick, with_entries
 
 IMAGE_FEATURES = 256
@@ -47,7 +47,7 @@ class ImageEncoder(nn.Module):
         plan = DQN_CONVOLUTIONS if min(shape[1:]) >= 36 else ((16, 3, 2), (32, 3, 1))
         self.layers = convolutions(shape, plan, IMAGE_FEATURES)
 
-    def forward(self, image: Any) -> Tensor:
+    def forward(self, image: object) -> Tensor:
         weight: Any = self.layers[0].weight
         x = as_tensor(image, weight.device).to(weight.dtype) * self.scale
         if tuple(x.shape[-3:]) != self.shape:
@@ -80,7 +80,7 @@ class Encoder(nn.Module):
         vectors = self.concat._widths() if self.concat else {}
         return vectors | dict.fromkeys(self.image_paths, IMAGE_FEATURES)
 
-    def forward(self, observation: Any) -> Tensor:
+    def forward(self, observation: Observation) -> Tensor:
         concat = self._modules.get("concat")
         parts = [] if concat is None else [call(concat, observation)]
         if not self.image_paths:
@@ -245,7 +245,7 @@ class LayoutEncoder(nn.Module):
         entries: Any = self.entries
         return {path: entry.out_features for path, entry in zip(self.paths, entries, strict=True)}
 
-    def forward(self, observation: Any) -> Tensor:
+    def forward(self, observation: Observation) -> Tensor:
         pairs = zip(self.paths, self.entries, strict=True)
         parts = [entry(pick(observation, path)) for path, entry in pairs]
         placed = [part for part in parts if not part.is_cpu] or parts
@@ -267,7 +267,7 @@ class Padding:
         self._stacks = [(reading, reading.leaf(spec).shape) for reading in layout]
         self._order = tuple(key for key, _ in spec.entries)
 
-    def restore(self, raw: Any, normalized: Any) -> Any:
+    def restore(self, raw: object, normalized: object) -> Any:
         results = {r.key: pick(normalized, r.path) for r, _ in self._stacks if r.normalized}
         device = next(iter(results.values())).device
         nonzero: Any = sum(

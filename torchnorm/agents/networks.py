@@ -13,7 +13,7 @@ from torchnorm._compat.torch_internals import call_is_only_forward
 from torchnorm.fusing.chain import Chain
 from torchnorm.fusing.layers import through_child
 from torchnorm.normalizers.base import in_eval_mode
-from torchnorm.normalizers.inputs import as_tensor, is_compiling
+from torchnorm.normalizers.inputs import Observation, as_tensor, is_compiling
 from torchnorm.spaces import Spec, assemble, pick
 
 ACTIVATIONS: dict[str, type[nn.Module]] = {
@@ -82,7 +82,7 @@ class Network(nn.Module):
         super().__init__()
         self.encoder, self.layers = encoder, layers
 
-    def forward(self, observation: Any) -> Tensor:
+    def forward(self, observation: Observation) -> Tensor:
         parts: dict[str, Any] = self._modules
         layers = parts["layers"]
         return call(layers, like_weights(call(parts["encoder"], observation), layers))
@@ -129,7 +129,7 @@ def require_output(
     return output.shape[1]
 
 
-def as_batch(observation: Any, spec: Spec, device: torch.device) -> tuple[Any, torch.Size]:
+def as_batch(observation: Observation, spec: Spec, device: torch.device) -> tuple[Any, torch.Size]:
     """What a user's network gets: one batch dimension, and Boxes as float32.
 
     The second result is the batch dimensions that the observation had.

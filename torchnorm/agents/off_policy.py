@@ -16,6 +16,7 @@ from torchnorm.agents.policy import ActorCritic
 from torchnorm.fusing.chain import Chain
 from torchnorm.fusing.layers import through_child
 from torchnorm.kernels.program import Op
+from torchnorm.normalizers.inputs import Observation
 from torchnorm.spaces import Spec
 
 SAMPLING_NOISE = 0.1  # of `act(deterministic=False)`; the trainer has its own
@@ -28,7 +29,7 @@ class TwinCritic(nn.Module):
         super().__init__()
         self.encoder, self.heads = encoder, nn.ModuleList(heads)
 
-    def forward(self, observation: Any, action: Tensor) -> Tensor:
+    def forward(self, observation: Observation, action: Tensor) -> Tensor:
         both = torch.cat([call(self.encoder, observation).to(action), action], -1)
         return torch.cat([call(head, both) for head in self.heads], -1)
 
@@ -77,7 +78,7 @@ class SquashedGaussianAgent(OffPolicyAgent):
         limit = self._options["clip_mean"]
         return mean if limit is None else mean.clamp(-limit, limit), log_std
 
-    def forward(self, obs: Any) -> Tensor:
+    def forward(self, obs: Observation) -> Tensor:
         """The deterministic action for raw `obs`, one or a batch, as a tensor. Nothing learns."""
         return call(self._modules["actions"], self._gaussian(self._actor_output(obs))[0])
 
@@ -107,7 +108,7 @@ class SquashedGaussianAgent(OffPolicyAgent):
         squash = (1 - action.square() + 1e-6).log()
         return action, (-0.5 * noise.square() - LOG_ROOT_TWO_PI - log_std - squash).sum(-1)
 
-    def _sample_action(self, obs: Any) -> Tensor:
+    def _sample_action(self, obs: Observation) -> Tensor:
         output = self._quick_actor_output(obs)
         noise = output.new_empty((*output.shape[:-1], self.actions.size)).normal_()
         return self.actions.to_bounds(self._squashed_sample(output, noise)[0])
@@ -135,8 +136,8 @@ class SACAgent(SquashedGaussianAgent):
 
     def __init__(
         self,
-        observation_space: Any,
-        action_space: Any,
+        observation_space: object,
+        action_space: object,
         *,
         hidden_sizes: Sequence[int] = (256, 256),
         critic_sizes: Sequence[int] | None = None,
@@ -178,8 +179,8 @@ class TQCAgent(SquashedGaussianAgent):
 
     def __init__(
         self,
-        observation_space: Any,
-        action_space: Any,
+        observation_space: object,
+        action_space: object,
         *,
         hidden_sizes: Sequence[int] = (256, 256),
         critic_sizes: Sequence[int] | None = None,
@@ -221,8 +222,8 @@ class TD3Agent(OffPolicyAgent):
 
     def __init__(
         self,
-        observation_space: Any,
-        action_space: Any,
+        observation_space: object,
+        action_space: object,
         *,
         hidden_sizes: Sequence[int] = (400, 300),
         critic_sizes: Sequence[int] | None = None,
@@ -241,7 +242,7 @@ class TD3Agent(OffPolicyAgent):
         super().__init__(locals())
         self._build(OwnNetworks(actor, critic, encoder), actor_outputs=1, critics=2)
 
-    def forward(self, obs: Any) -> Tensor:
+    def forward(self, obs: Observation) -> Tensor:
         """The deterministic action for raw `obs`, one or a batch, as a tensor. Nothing learns."""
         return call(self._modules["actions"], self._actor_output(obs))
 
@@ -250,6 +251,6 @@ class TD3Agent(OffPolicyAgent):
 
     forward.__wrapped__ = _scripted_forward  # type: ignore[attr-defined]
 
-    def _sample_action(self, obs: Any) -> Tensor:
+    def _sample_action(self, obs: Observation) -> Tensor:
         unit = self._quick_actor_output(obs).tanh()
         return self.actions.to_bounds(unit + SAMPLING_NOISE * torch.randn_like(unit))

@@ -125,7 +125,7 @@ class ActorCritic(nn.Module):
         self._actor_entries = self._entries(self._options.get("actor_keys"))
         self._critic_entries = self._entries(self._options.get("critic_keys"))
 
-    def _take_inputs(self, obs_spec: Spec, chosen: dict[str, Any]) -> None:
+    def _take_inputs(self, obs_spec: Spec, chosen: dict[str, object]) -> None:
         """Another observation and options. `remap` sees to statistics and weights."""
         self._obs_spec, self._options = obs_spec, chosen
         self._layout = checked_layout(chosen, obs_spec)
@@ -147,7 +147,7 @@ class ActorCritic(nn.Module):
         keys = [reading.key for reading in self._layout if reading.normalized]
         return ObsNorm(spec, keys=keys if spec.is_nested else None) if keys else None
 
-    def _used(self, observation_space: Any) -> Spec:
+    def _used(self, observation_space: object) -> Spec:
         keys = self._options.get("actor_keys"), self._options.get("critic_keys")
         return _used_entries(to_spec(observation_space), *keys)
 
@@ -279,7 +279,7 @@ class ActorCritic(nn.Module):
         """An action of this dtype is as the environment takes it."""
         return np.dtype("float32") if self._action_spec.dtype == "float32" else None
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {
             name: value for name, value in super().__getstate__().items() if name not in _CACHES
         }
@@ -318,7 +318,7 @@ class ActorCritic(nn.Module):
         output = self.actor(obs.float().reshape(-1, obs.size(-1)))
         return output.reshape(list(obs.shape[:-1]) + [output.size(-1)])  # noqa: RUF005
 
-    def _sample_action(self, obs: Any) -> Tensor:
+    def _sample_action(self, obs: Observation) -> Tensor:
         raise NotImplementedError
 
     def act(self, obs: Observation, deterministic: bool = True) -> Any:
@@ -340,7 +340,7 @@ class ActorCritic(nn.Module):
         array = action_array(action, spec := self._action_spec)
         return array if spec.shape or spec.kind == "Box" else array[()]
 
-    def _act_in_torch(self, obs: Any, deterministic: bool) -> Tensor:
+    def _act_in_torch(self, obs: Observation, deterministic: bool) -> Tensor:
         if self._has_own_networks and self.training:
             with in_eval_mode(self):
                 return self._act_in_torch(obs, deterministic)

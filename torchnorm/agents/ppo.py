@@ -10,7 +10,7 @@ from torchnorm import options
 from torchnorm.agents.actions import CategoricalActions, GaussianActions
 from torchnorm.agents.base import Agent
 from torchnorm.agents.networks import Network, OwnNetworks, call
-from torchnorm.normalizers.inputs import as_tensor
+from torchnorm.normalizers.inputs import Observation, as_tensor
 from torchnorm.normalizers.value import ValueNorm
 
 
@@ -40,8 +40,8 @@ class PPOAgent(Agent):
 
     def __init__(
         self,
-        observation_space: Any,
-        action_space: Any,
+        observation_space: object,
+        action_space: object,
         *,
         hidden_sizes: Sequence[int] = (64, 64),
         critic_sizes: Sequence[int] | None = None,
@@ -93,7 +93,7 @@ class PPOAgent(Agent):
                 nn.init.orthogonal_(layer.weight, gain)
                 nn.init.zeros_(layer.get_parameter("bias"))
 
-    def forward(self, obs: Any) -> Tensor:
+    def forward(self, obs: Observation) -> Tensor:
         """The deterministic action for raw `obs`, one or a batch, as a tensor. Nothing learns."""
         actions: Any = self._modules["actions"]
         return call(actions, actions.mode(self._actor_output(obs)))
@@ -103,12 +103,12 @@ class PPOAgent(Agent):
 
     forward.__wrapped__ = _scripted_forward  # type: ignore[attr-defined]
 
-    def value(self, obs: Any) -> Tensor:
+    def value(self, obs: Observation) -> Tensor:
         """The critic's estimate for raw `obs`, in the units of the scaled rewards."""
         output = self._run("critic", self._normalized(obs, self._critic_entries))[..., 0]
         return output if self.value_norm is None else self.value_norm.inverse(output)
 
-    def log_prob(self, obs: Any, action: Any) -> Tensor:
+    def log_prob(self, obs: Observation, action: object) -> Tensor:
         """The log-probability of `action`, as the environment takes it, for raw `obs`.
 
         For a Box it is a density in the environment's units, and ignores clipping at the bounds.
@@ -117,10 +117,10 @@ class PPOAgent(Agent):
         sample, stretch = self.actions.from_env(as_tensor(action, output.device))
         return self.actions.log_prob(output, sample) - stretch
 
-    def entropy(self, obs: Any) -> Tensor:
+    def entropy(self, obs: Observation) -> Tensor:
         """The policy's entropy for raw `obs`, in `log_prob`'s units, without clipping or tanh."""
         return self.actions.entropy(self._actor_output(obs)) + self.actions.log_scale()
 
-    def _sample_action(self, obs: Any) -> Tensor:
+    def _sample_action(self, obs: Observation) -> Tensor:
         output, actions = self._quick_actor_output(obs), self.actions
         return actions(actions.sample(output, actions.fill_noise(torch.empty_like(output))))

@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +15,7 @@ from torchnorm.importers import from_state_dict
 from torchnorm.info.policy_info import PolicyInfo
 from torchnorm.info.step_model import StepModel, vector_entries
 from torchnorm.normalizers.calls import leading_shape
-from torchnorm.normalizers.inputs import CPU, as_tensor
+from torchnorm.normalizers.inputs import CPU, Observation, as_tensor
 from torchnorm.normalizers.obs import ObsNorm
 from torchnorm.policy.base import Norms, lone_normalizer, norms_that_fit
 from torchnorm.policy.conversion import info_of, is_sb3_model
@@ -33,11 +32,11 @@ _DROP_INS = ("EmpiricalNormalization", "RunningStandardScaler")
 
 
 def diagnose(
-    agent_or_norm: Any,
-    observations: Any,
+    agent_or_norm: object,
+    observations: Observation,
     *,
-    actions: Any = None,
-    ended: Any = None,
+    actions: object = None,
+    ended: object = None,
     names: Names | None = None,
     model: StepModel | None = None,
 ) -> Diagnosis:

@@ -20,7 +20,7 @@ from torchnorm.envs.simulators import Autoreset, RawStep, Simulator
 from torchnorm.envs.source import MAX_ABS, Episode, Listener, Transition
 from torchnorm.files.plain_data import heap_tensor
 from torchnorm.normalizers.alerts import WarnedOnce
-from torchnorm.normalizers.inputs import as_tensor
+from torchnorm.normalizers.inputs import Observation, as_tensor
 from torchnorm.spaces import Spec, assemble, entry_text, pick
 
 SUSPICIOUS_EPISODES = 5
@@ -147,7 +147,7 @@ class BatchSource:
         self._state.set(_State(self._read(entries), nowhere))
         self._has_begun = True
 
-    def _entries(self, obs: Any) -> list[Tensor]:
+    def _entries(self, obs: Observation) -> list[Tensor]:
         entries = []
         for path, leaf in self._leaves:
             entries.append(entry := as_tensor(pick(obs, path), self._env_device).detach())
@@ -173,7 +173,7 @@ class BatchSource:
                 self._log.has_lost_values.logical_or_((entry != values).any())
         return _Rows(entries, good)
 
-    def _column(self, name: str, values: Any) -> Tensor:
+    def _column(self, name: str, values: object) -> Tensor:
         column = as_tensor(values, self._env_device).detach()
         if column.shape not in ((self.num_envs,), (self.num_envs, 1)):
             source.require_shape(name, column.shape, (self.num_envs,))
@@ -310,7 +310,7 @@ class BatchSource:
         )
         return step, [reward, is_real, ended, timed_out, is_real & ~sound]
 
-    def _final_entries(self, info: Any, others: list[Tensor]) -> list[Tensor] | None:
+    def _final_entries(self, info: object, others: list[Tensor]) -> list[Tensor] | None:
         """The last observations of the episodes that have just ended, if they are given."""
         final = self.simulator.final_obs(info)
         # Some simulators give them only in steps that end an episode.
@@ -356,7 +356,7 @@ class BatchSource:
             self._is_inside_simulator = False
         self._has_begun, self._seed = False, source.seed_for(self._seed, steps)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, object]:
         always = {"kind": "batch", "seed": self._seed, "lasting": self.simulator.lasting_state()}
         if not self._has_begun:
             return always

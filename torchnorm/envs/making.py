@@ -5,7 +5,7 @@ import copy
 import functools
 import os
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torchnorm.envs.record import OPAQUE, Record, difference, record_of, record_text
@@ -25,7 +25,7 @@ def make_registered(env_id: str, **kwargs: Any) -> Any:
 
 
 def env_factory(
-    env_id: str | None, env_fn: MakeEnv | None, env_kwargs: dict[str, Any] | None = None
+    env_id: str | None, env_fn: MakeEnv | None, env_kwargs: Mapping[str, object] | None = None
 ) -> MakeEnv:
     if isinstance(env_id, str) and env_fn is None:
         return functools.partial(make_registered, env_id, **(env_kwargs or {}))
@@ -71,7 +71,7 @@ def is_env_maker(env: object) -> bool:
 
 
 @contextlib.contextmanager
-def opened(env: Any, record: Record | None = None) -> Iterator[Any]:
+def opened(env: Any, record: Record | None = None) -> Iterator[object]:
     """Yields `env`. An id or a function is first made into one, which is closed afterwards.
 
     None stands for the environment of `record`, and is refused if that cannot be made as it was.
@@ -87,7 +87,7 @@ def opened(env: Any, record: Record | None = None) -> Iterator[Any]:
         yield made
 
 
-def _playable(env: Any) -> Any:
+def _playable(env: object) -> Any:
     if not is_a(env, "VecEnv") or not is_from(env, "stable_baselines3"):
         return env
     from torchnorm.envs.sb3 import FirstOfVecEnv
@@ -96,7 +96,7 @@ def _playable(env: Any) -> Any:
 
 
 @contextlib.contextmanager
-def new_or_same_env(recipe: MakeEnv | str | None, env: Any) -> Iterator[Any]:
+def new_or_same_env(recipe: MakeEnv | str | None, env: object) -> Iterator[object]:
     """Yields a new environment from `recipe`, or `env` if that fails, as with a real robot."""
     with contextlib.ExitStack() as cleanup:
         with contextlib.suppress(Exception):
@@ -133,7 +133,7 @@ def _make_in_worker(env_fn: MakeEnv, trainer_pid: int) -> Any:
     class CopyingLastObservations(gym.Wrapper):
         """The worker resets before it sends one, which would overwrite an array that is reused."""
 
-        def step(self, action: Any) -> Any:
+        def step(self, action: object) -> Any:
             obs, reward, terminated, truncated, info = self.env.step(action)
             obs = copy.deepcopy(obs) if terminated or truncated else obs
             return obs, reward, terminated, truncated, info
@@ -144,7 +144,7 @@ def _make_in_worker(env_fn: MakeEnv, trainer_pid: int) -> Any:
     return CopyingLastObservations(env_fn())
 
 
-def require_raw(env: Any) -> None:
+def require_raw(env: object) -> None:
     require_known(env)
     for what in ("observations", "rewards"):
         if wrapper := normalized_by(env, what):

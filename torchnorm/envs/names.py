@@ -11,7 +11,7 @@ from torchnorm.features import Names, checked_names
 from torchnorm.spaces import Spec
 
 
-def names_of(env: Any) -> Names | None:
+def names_of(env: object) -> Names | None:
     """The names of the features and actions of `env`, or None if it does not have any.
 
     They are read from the managers of mjlab and Isaac Lab, as in `{"observations": {"actor":
@@ -82,7 +82,7 @@ def _parts(joints: Sequence[str] | None, size: int) -> list[str]:
     return list(map(str, joints if joints is not None and len(joints) == size else range(size)))
 
 
-def names_in(env: Any, obs_spec: Spec, action_spec: Spec) -> Names | None:
+def names_in(env: object, obs_spec: Spec, action_spec: Spec) -> Names | None:
     """The environment's own, unless a wrapper has changed the spaces that they are for."""
     try:
         return checked_names(names_of(env), obs_spec, action_spec)

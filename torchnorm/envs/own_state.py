@@ -18,10 +18,10 @@ _SMALL_ARRAY = 4096
 class OwnState:
     """Calls `state_dict` and `load_state_dict`, or the like, on the outermost layer with them."""
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: object) -> None:
         self._get = self._set = None
         self.is_complete = False  # whether that state is all there is
-        outside: list[Any] = []
+        outside: list[object] = []
         for layer in layers(env):
             for getter, setter in _METHODS.items():
                 # On the class, because old wrappers forward attributes that they lack.
@@ -50,7 +50,7 @@ class OwnState:
             warnings.warn(f"The environment's own state is not saved: {error}", stacklevel=2)
             return None
 
-    def load(self, saved: Any, heap: torch.Tensor, device: Any = None) -> bool:
+    def load(self, saved: object, heap: torch.Tensor, device: object = None) -> bool:
         """Tensors that were not on the CPU go to `device`, or else to the environment's."""
         if saved is None or self._set is None:
             return False
@@ -58,7 +58,7 @@ class OwnState:
         return True
 
 
-def visible_state(env: Any) -> dict[str, str]:
+def visible_state(env: object) -> dict[str, str]:
     """Checksums of the numbers and small arrays among the attributes of all layers.
 
     They cannot restore an environment, but show when playing an episode again has not.
@@ -73,6 +73,6 @@ def visible_state(env: Any) -> dict[str, str]:
     return found
 
 
-def has_box2d_world(env: Any) -> bool:
+def has_box2d_world(env: object) -> bool:
     """The order in which it resolves contacts depends on all earlier episodes."""
     return any(is_from(value, "Box2D") for value in vars(core_of(env)).values())

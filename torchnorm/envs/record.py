@@ -29,7 +29,7 @@ MAX_TEXT, MAX_DEPTH = 1 << 20, 12  # past these, an argument is recorded by its 
 OPAQUE = "<opaque "
 
 
-def has_effect(layer: Any) -> bool:
+def has_effect(layer: object) -> bool:
     """False for the wrappers that only check or watch."""
     return not is_a(layer, *WITHOUT_EFFECT)
 
@@ -62,7 +62,7 @@ def record_of_spec(spec: Any) -> Record:
     }
 
 
-def _batch_record(core: Any) -> Record:
+def _batch_record(core: object) -> Record:
     """Without a simulator's configuration object, which holds its size, seed and folders."""
     spec: Any = getattr(core, "spec", None)
     is_registered = is_a(spec, "EnvSpec") and is_from(spec, "gymnasium")
@@ -82,7 +82,7 @@ def _batch_record(core: Any) -> Record:
     }
 
 
-def _unregistered_arguments(spec: Any) -> dict[str, Any]:
+def _unregistered_arguments(spec: Any) -> dict[str, object]:
     import gymnasium as gym
 
     registered = getattr(gym.registry.get(spec.id), "kwargs", {})
@@ -93,7 +93,7 @@ def _unregistered_arguments(spec: Any) -> dict[str, Any]:
     }
 
 
-def _call_text(layer: Any, without: tuple[str, ...] = ()) -> str:
+def _call_text(layer: object, without: tuple[str, ...] = ()) -> str:
     given = {name: value for name, value in _arguments(layer).items() if name not in without}
     arguments = ", ".join(f"{name}={_storable(value)!r}" for name, value in given.items())
     return f"{type(layer).__name__}({arguments})"
@@ -144,7 +144,7 @@ def difference(saved: Record | None, found: Record) -> str | None:
     return f"The agent was trained on {record_text(saved)}, but this is {record_text(found)}."
 
 
-def _arguments(layer: Any) -> dict[str, Any]:
+def _arguments(layer: object) -> dict[str, object]:
     """Constructor arguments, as far as they were recorded or kept in attributes of their name."""
     own = vars(layer)
     if "_saved_kwargs" in own:
@@ -182,7 +182,7 @@ def _storable(value: Any, depth: int = 0) -> Any:
     return f"{OPAQUE}{type(value).__name__}>"
 
 
-def _bounded(container: Any) -> Any:
+def _bounded(container: object) -> Any:
     """A file's metadata has a limit, which an argument such as a price history could pass."""
     if len(text := repr(container)) <= MAX_TEXT:
         return container

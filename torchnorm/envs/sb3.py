@@ -8,6 +8,7 @@ import numpy as np
 
 from torchnorm.envs.record import WITHOUT_EFFECT, Record, record_of, record_of_spec
 from torchnorm.envs.stack import is_a, layers
+from torchnorm.normalizers.inputs import Observation
 from torchnorm.spaces import map_entries, to_spec
 
 _ADDED_BY_SB3 = "VecMonitor", "VecTransposeImage", "VecCheckNan", "VecVideoRecorder"
@@ -21,7 +22,9 @@ class FirstOfVecEnv(gym.Env):
         self.record = record_of_vec_env(venv)
         self.observation_space, self.action_space = venv.observation_space, venv.action_space
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+    def reset(
+        self, *, seed: int | None = None, options: object = None
+    ) -> tuple[Any, dict[str, Any]]:
         self.venv.seed(seed)
         return self._first(self.venv.reset()), {}
 
@@ -37,7 +40,7 @@ class FirstOfVecEnv(gym.Env):
     def close(self) -> None:
         self.venv.close()
 
-    def _first(self, obs: Any) -> Any:
+    def _first(self, obs: Observation) -> Any:
         return map_entries(lambda entry: entry[0], obs, self._obs_spec)
 
 

@@ -16,6 +16,7 @@ from torchnorm.envs.own_state import OwnState, has_box2d_world, visible_state
 from torchnorm.envs.source import MAX_ABS, CutEpisode, Episode, Listener, Transition
 from torchnorm.files.plain_data import heap_tensor
 from torchnorm.normalizers.alerts import WarnedOnce
+from torchnorm.normalizers.inputs import Observation
 from torchnorm.spaces import Spec, assemble, entry_text, pick
 
 RESET_ATTEMPTS = 10
@@ -44,7 +45,7 @@ class _LoggedEnv:
         self.has_lost_values = False
         self.info: Any = {}
 
-    def _read(self, obs: Any) -> Entries | None:
+    def _read(self, obs: Observation) -> Entries | None:
         """Copies, since environments reuse their arrays. None if a value is bad."""
         entries = []
         for path, leaf in self._leaves:
@@ -125,7 +126,7 @@ def _doubt_about(logged: _LoggedEnv, saved: dict[str, str]) -> str | None:
     return None
 
 
-def step_single(env: Any, action: Any) -> tuple[Any, float, bool, bool, Any]:
+def step_single(env: Any, action: object) -> tuple[Any, float, bool, bool, Any]:
     """As `env.step` gives it, but with whether the episode has ended in place of `truncated`."""
     if len(result := env.step(action)) != 5:
         raise TypeError("env.step must return (obs, reward, terminated, truncated, info).")
@@ -148,7 +149,7 @@ class SerialSource:
 
     def __init__(
         self,
-        envs: list[Any],
+        envs: list[object],
         obs_spec: Spec,
         action_spec: Spec,
         device: torch.device,
@@ -168,7 +169,7 @@ class SerialSource:
         self._warned = WarnedOnce()
         self._doubt: str | None = None
 
-    def _tensor(self, rows: Any, dtype: Any = None) -> Tensor:
+    def _tensor(self, rows: object, dtype: Any = None) -> Tensor:
         tensor = torch.from_numpy(np.array(rows, dtype))
         return tensor if self._device is None else tensor.to(self._device, non_blocking=True)
 
@@ -201,7 +202,7 @@ class SerialSource:
             record(step)
         return step
 
-    def info(self) -> list[Any]:
+    def info(self) -> list[object]:
         return [logged.info for logged in self._envs]
 
     def figures(self) -> dict[str, float]:
@@ -237,7 +238,7 @@ class SerialSource:
             logged.obs, logged.lengths, logged.actions = [], [], bytearray()
             logged.next_episode = max(logged.next_episode, steps + 1)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, object]:
         envs, heap = self._envs, bytearray()
         if not all(logged.obs for logged in envs):
             return {"kind": "serial", "next_episodes": [logged.next_episode for logged in envs]}

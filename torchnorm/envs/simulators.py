@@ -12,6 +12,7 @@ from torch import Tensor
 
 from torchnorm import options
 from torchnorm.envs.stack import attribute, core_of, has_attribute, is_a, is_from
+from torchnorm.normalizers.inputs import Numbers
 from torchnorm.spaces import Spec, to_spec
 
 FINAL_OBS_KEYS = ("final_obs", "final_observation")
@@ -80,7 +81,7 @@ class Simulator:
         return to_spec(observations), to_spec(attribute(self.env, "single_action_space"))
 
     @contextlib.contextmanager
-    def member(self) -> Iterator[Any]:
+    def member(self) -> Iterator[object]:
         """One of its environments, to look at, or None if it is not made of single ones."""
         yield None
 
@@ -103,7 +104,7 @@ class Simulator:
         """Gives the observations."""
         return self.env.reset(seed=seed)[0]
 
-    def reset_some(self, mask: Any) -> Any:
+    def reset_some(self, mask: Numbers | None) -> Any:
         """For a batch that does not reset its environments itself."""
         return self.env.reset(options={"reset_mask": mask})[0]
 
@@ -142,7 +143,7 @@ class Simulator:
         log = step.info.get("log") if isinstance(step.info, Mapping) else None
         return log if isinstance(log, Mapping) else {}
 
-    def step(self, action: Any) -> RawStep:
+    def step(self, action: object) -> RawStep:
         if len(result := self.env.step(action)) != 5:
             raise TypeError("env.step must return (obs, reward, terminated, truncated, info).")
         return RawStep(*result)
@@ -170,7 +171,7 @@ class SyncVector(GymnasiumVector):
         return is_a(self.core, "SyncVectorEnv")
 
     @contextlib.contextmanager
-    def member(self) -> Iterator[Any]:
+    def member(self) -> Iterator[object]:
         yield self.core.envs[0]
 
 
@@ -181,7 +182,7 @@ class AsyncVector(GymnasiumVector):
         return is_a(self.core, "AsyncVectorEnv")
 
     @contextlib.contextmanager
-    def member(self) -> Iterator[Any]:
+    def member(self) -> Iterator[object]:
         with contextlib.closing(self.core.env_fns[0]()) as env:
             yield env
 
@@ -278,7 +279,7 @@ class RslRl(Simulator):
 
     takes_wrappers = False
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: object) -> None:
         super().__init__(env)
         self.can_reset = has_attribute(env, "reset")  # the simulators' wrappers add one
 
@@ -307,7 +308,7 @@ class RslRl(Simulator):
             self.env.reset()
         return self.env.get_observations()
 
-    def step(self, action: Any) -> RawStep:
+    def step(self, action: object) -> RawStep:
         if len(result := self.env.step(action)) != 4:
             raise TypeError(f"env.step must return (obs, reward, dones, info). {_OLD_VEC_ENV}")
         obs, reward, dones, info = result
@@ -318,7 +319,7 @@ class RslRl(Simulator):
         return RawStep(obs, reward, terminated, dones, info)
 
 
-def _spec_of_batch(batch: Any) -> Spec:
+def _spec_of_batch(batch: object) -> Spec:
     if isinstance(batch, Tensor):
         return Spec("Box", tuple(batch.shape[1:]), str(batch.dtype).removeprefix("torch."))
     if not hasattr(batch, "items"):
@@ -331,17 +332,17 @@ KINDS: list[type[Simulator]] = [RslRl, ManiSkill, IsaacLab, Mjlab, EnvPool]
 KINDS += [SyncVector, AsyncVector, GymnasiumVector, Simulator]
 
 
-def simulator_of(env: Any) -> Simulator | None:
+def simulator_of(env: object) -> Simulator | None:
     """None for a single environment."""
     candidates = (kind(env) for kind in KINDS)
     return next((simulator for simulator in candidates if simulator.is_of_this_kind()), None)
 
 
-def is_batched(env: Any) -> bool:
+def is_batched(env: object) -> bool:
     return simulator_of(env) is not None
 
 
-def require_known(env: Any) -> None:
+def require_known(env: object) -> None:
     """Refuse what is neither one gymnasium environment nor a batch that can be stepped."""
     name = type(env).__name__
     if has_attribute(env, "step_async") and has_attribute(env, "env_method"):
@@ -359,7 +360,7 @@ def require_known(env: Any) -> None:
         )
 
 
-def _looks_batched(env: Any) -> bool:
+def _looks_batched(env: object) -> bool:
     count = getattr(core_of(env), "num_envs", 1)
     sizes = {leaf.shape[:1] for spec in spaces_of(env) for _, leaf in spec.leaves()}
     return bool(count != 1 and sizes == {(count,)})
@@ -372,12 +373,12 @@ def spaces_of(env: Any) -> tuple[Spec, Spec]:
     return to_spec(env.observation_space), to_spec(env.action_space)
 
 
-def device_of(env: Any) -> torch.device | None:
+def device_of(env: object) -> torch.device | None:
     device = attribute(env, "device")
     return torch.device(device) if isinstance(device, str | torch.device) else None
 
 
-def reset_mask(envs: int, given: dict[str, Any] | None, env_ids: Any) -> Any:
+def reset_mask(envs: int, given: Mapping[str, object] | None, env_ids: Numbers | None) -> Any:
     """Which environments a reset touches, or None for all. Read it first: `reset` removes it."""
     given = given or {}
     indices = given.get("env_idx") if env_ids is None else env_ids

@@ -121,10 +121,10 @@ class Source(Seeded, Protocol):
     def restart(self, steps: int) -> None:
         """Abandon the running episodes, for ones that a run of `steps` has not played."""
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, object]:
         """Call `finished_episodes` first."""
 
-    def load_state_dict(self, state: dict[str, Any]) -> list[int]:
+    def load_state_dict(self, state: dict[str, object]) -> list[int]:
         """Returns the environments that did not come back to their saved state."""
 
     def doubt_after_restoring(self) -> str | None:

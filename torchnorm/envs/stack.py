@@ -9,7 +9,7 @@ _NORMALIZING = {
 }
 
 
-def layers(env: Any) -> list[Any]:
+def layers(env: object) -> list[Any]:
     """Outermost first, down into the sub-environments that live in this process."""
     own = vars(env)  # old wrappers forward unknown attributes, so getattr would skip layers
     names = ("env", "_env") if is_a(env, "VectorEnv") else ("env", "venv")  # ManiSkill's is _env
@@ -24,13 +24,13 @@ def _is_env(candidate: object) -> bool:
     return hasattr(candidate, "__dict__") and any(hasattr(candidate, name) for name in spaces)
 
 
-def core_of(env: Any) -> Any:
+def core_of(env: object) -> Any:
     """The environment inside all wrappers."""
     core = getattr(env, "unwrapped", None)  # which a wrapper lacks if its simulator does
     return layers(env)[-1] if core is None else core
 
 
-def attribute(env: Any, name: str) -> Any:
+def attribute(env: object, name: str) -> Any:
     """The attribute `name` of the outermost layer that has one, or None."""
     holders = (layer for layer in [*layers(env), core_of(env)] if has_own(layer, name))
     return next((getattr(layer, name) for layer in holders), None)
@@ -74,7 +74,7 @@ def has_own(layer: object, name: str) -> bool:
     return name in vars(layer) or hasattr(type(layer), name)
 
 
-def normalized_by(env: Any, what: str) -> str | None:
+def normalized_by(env: object, what: str) -> str | None:
     """The name of a wrapper, ours or another library's, that normalizes `what`."""
     class_names, statistics = _NORMALIZING[what]
     for layer in layers(env):

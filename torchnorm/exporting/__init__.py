@@ -47,12 +47,12 @@ def _on_the_cpu() -> Iterator[None]:
 
 @_on_the_cpu()
 def export(
-    module: Any,
+    module: object,
     path: files.FilePath,
-    observation_space: Any = None,
+    observation_space: object = None,
     *,
-    observations: Any = None,
-    metadata: Mapping[str, Any] | None = None,
+    observations: object = None,
+    metadata: Mapping[str, object] | None = None,
     input_names: InputNames = None,
     output_names: str | Sequence[str] | None = None,
     batch_size: int | None = None,
@@ -146,7 +146,7 @@ def export(
         file.write(written.content)
 
 
-def _input_spec(module: nn.Module, observation_space: Any) -> Spec:
+def _input_spec(module: nn.Module, observation_space: object) -> Spec:
     if not isinstance(module, nn.Module):
         raise TypeError(f"export takes an nn.Module, got {type(module).__name__}.")
     is_live = is_a(module, "LivePolicy")
@@ -164,7 +164,9 @@ def _input_spec(module: nn.Module, observation_space: Any) -> Spec:
 
 
 class _WithoutGraphs(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
         if func is Tensor.__deepcopy__ and not args[0].is_leaf:
             return args[0].detach().clone()
         return func(*args, **(kwargs or {}))

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torchnorm._compat.torch_internals import uncompiled
 from torchnorm.kernels import torch_backend
 from torchnorm.normalizers.base import Normalizer, is_blank
+from torchnorm.normalizers.inputs import Numbers, Observation
 from torchnorm.normalizers.obs import ObsNorm
 from torchnorm.normalizers.state import decode_setting
 from torchnorm.normalizers.stats import RunningMeanStd
@@ -42,7 +43,7 @@ class _Baked(RunningMeanStd):
     def inverse(self, y: Any) -> Any:
         return torch_backend.undo_constants(y, self.table, self._sample().inner)
 
-    def update(self, x: Any, mask: Any = None) -> None:
+    def update(self, x: object, mask: Numbers | None = None) -> None:
         pass
 
     _save_to_state_dict = nn.Module._save_to_state_dict  # there are no statistics left to check
@@ -55,20 +56,22 @@ class _BakedObsNorm(_Baked, ObsNorm):
         entries = {key: cast(_Baked, self[key]).normalize(pick(x, (key,))) for key in keys}
         return with_entries(x, entries, self._order)
 
-    def inverse(self, y: Any) -> Any:
+    def inverse(self, y: object) -> Any:
         if not (keys := self._entry_keys()):
             return super().inverse(y)
         entries = {key: self[key].inverse(pick(y, (key,))) for key in keys}
         return with_entries(y, entries, self._order)
 
-    def forward(self, x: Any, *, out: Any = None) -> Any:
+    def forward(self, x: object, *, out: Observation | None = None) -> Any:
         if out is not None:
             raise TypeError(
                 "An exported file keeps no tensor between calls. Call the ObsNorm without out=."
             )
         return self.normalize(x)
 
-    def observe(self, x: Any, mask: Any = None, *, out: Any = None) -> Any:
+    def observe(
+        self, x: object, mask: Numbers | None = None, *, out: Observation | None = None
+    ) -> Any:
         return _BakedObsNorm.forward(self, x, out=out)
 
 
@@ -76,7 +79,7 @@ class _BakedValueNorm(_Baked, ValueNorm):
     def forward(self, x: Any) -> Tensor:
         return self.normalize(x)
 
-    def observe(self, x: Any, mask: Any = None) -> Tensor:
+    def observe(self, x: Any, mask: Numbers | None = None) -> Tensor:
         return self.normalize(x)
 
 
@@ -103,7 +106,7 @@ class _TensorsInUse(TorchFunctionMode):
         self.ids: set[int] = set()
 
     def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+        self, func: Callable[..., object], types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
         self._note((args, kwargs))
         return func(*args, **(kwargs or {}))
@@ -119,7 +122,7 @@ class _TensorsInUse(TorchFunctionMode):
         return any(id(tensor) in self.ids for tensor in (*module.parameters(), *module.buffers()))
 
 
-def drop_unused(module: nn.Module, observation: Any) -> None:
+def drop_unused(module: nn.Module, observation: Observation) -> None:
     """Removes the tensors that acting never uses, such as critics'. Warns of blank statistics."""
     with _TensorsInUse() as in_use:
         module(observation)

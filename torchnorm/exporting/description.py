@@ -16,7 +16,7 @@ from torchnorm.spaces import Spec, flat_name
 VERSION = 1
 
 
-def json_metadata(metadata: Mapping[str, Any] | None) -> dict[str, Any]:
+def json_metadata(metadata: Mapping[str, object] | None) -> dict[str, object]:
     """Arrays and tensors become lists, and infinities become strings, as in `_json_numbers`."""
     if metadata is None:
         return {}
@@ -30,14 +30,14 @@ def json_metadata(metadata: Mapping[str, Any] | None) -> dict[str, Any]:
         raise ValueError(f"metadata must be plain data: {error}.") from None
 
 
-def metadata_texts(metadata: dict[str, Any], comma_separated: bool) -> dict[str, str]:
+def metadata_texts(metadata: Mapping[str, object], comma_separated: bool) -> dict[str, str]:
     """As ONNX's properties have it: text as it is, and anything else as JSON."""
     texts = {key: v if isinstance(v, str) else json.dumps(v) for key, v in metadata.items()}
     lists = {key: v for key, v in metadata.items() if comma_separated and isinstance(v, list)}
     return texts | {key: _joined(key, items, ",;") for key, items in lists.items()}
 
 
-def _joined(key: str, value: Any, separators: str) -> str:
+def _joined(key: str, value: object, separators: str) -> str:
     if isinstance(value, list) and separators:
         return separators[0].join(_joined(key, item, separators[1:]) for item in value)
     if isinstance(value, list | dict) or {",", ";"} & set(str(value)):
@@ -52,7 +52,7 @@ def _infinity(constant: str) -> str:
     return constant
 
 
-def _as_list(value: Any) -> Any:
+def _as_list(value: object) -> Any:
     if isinstance(value, Tensor | np.ndarray | np.generic):
         return value.tolist()
     raise ValueError(f"it holds a {type(value).__name__}")
@@ -72,10 +72,10 @@ def describe(
     run: Runner,
     example: list[Tensor],
     real: list[Tensor] | None,
-    facts: dict[str, Any],
+    facts: Mapping[str, object],
 ) -> str:
     """`example` is one batch that the file takes."""
-    description: dict[str, Any] = {
+    description: dict[str, object] = {
         "version": VERSION,
         "batch_size": signature.batch_size,
         "inputs": _tensor_types(signature.input_names, example),

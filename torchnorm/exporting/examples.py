@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -50,7 +49,7 @@ def _normalizers_of(entries: list[Input], module: nn.Module) -> Iterator[ObsNorm
         yield fitting[0] if fitting else None
 
 
-def read_observations(observations: Any, signature: Signature) -> list[Tensor]:
+def read_observations(observations: object, signature: Signature) -> list[Tensor]:
     """Entries that the file does not take are left out."""
     inputs: list[Tensor] = []
     for entry in signature.inputs:

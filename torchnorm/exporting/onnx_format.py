@@ -136,7 +136,7 @@ def _remove_stack_traces(message: Any) -> None:
                 _remove_stack_traces(part)
 
 
-def _require_float32(model: Any, onnx: Any) -> None:
+def _require_float32(model: object, onnx: Any) -> None:
     graph = onnx.shape_inference.infer_shapes(model).graph
     types = [value.type.tensor_type.elem_type for value in (*graph.value_info, *graph.output)]
     if onnx.TensorProto.DOUBLE in types + [tensor.data_type for tensor in graph.initializer]:

@@ -30,7 +30,7 @@ class Signature:
     def input_names(self) -> list[str]:
         return [entry.name for entry in self.inputs]
 
-    def observation(self, inputs: Sequence[Any]) -> Any:
+    def observation(self, inputs: Sequence[object]) -> Any:
         """The tensor, dict or tuple that the module takes."""
         by_path = {entry.path: x for entry, x in zip(self.inputs, inputs, strict=True)}
         return assemble(self.spec, (by_path[path] for path, _ in self.spec.leaves()))
@@ -39,7 +39,7 @@ class Signature:
         """A batch to trace with. A size of 1 would be taken for a constant."""
         return [x[torch.arange(self.batch_size or 2) % len(x)] for x in inputs]
 
-    def name_outputs(self, output: Any, names: str | Sequence[str] | None) -> None:
+    def name_outputs(self, output: object, names: str | Sequence[str] | None) -> None:
         keys = [key for key, _ in _tensors_in(output)]
         if names is None:
             names = [key or (f"output_{i}" if i else "action") for i, key in enumerate(keys)]
@@ -78,7 +78,7 @@ def _renamed(entries: list[Input], names: InputNames, is_ordered: bool) -> list[
     return first + [entry for entry in entries if entry.name not in names]
 
 
-def _tensors_in(output: Any, key: str = "") -> Iterator[tuple[str, Tensor]]:
+def _tensors_in(output: object, key: str = "") -> Iterator[tuple[str, Tensor]]:
     """With the keys that lead to them, where dicts do."""
     if isinstance(output, Tensor):
         yield key, output
@@ -95,7 +95,7 @@ def _tensors_in(output: Any, key: str = "") -> Iterator[tuple[str, Tensor]]:
         )
 
 
-def flat_outputs(output: Any) -> list[Tensor]:
+def flat_outputs(output: object) -> list[Tensor]:
     return [tensor for _, tensor in _tensors_in(output)]
 
 

@@ -88,7 +88,7 @@ def _deployed(order: Order) -> nn.Module:
     )
 
 
-def _arguments(order: Order, inputs: list[Any]) -> tuple[Any, ...]:
+def _arguments(order: Order, inputs: list[Any]) -> tuple[object, ...]:
     return tuple(inputs) if order.flat_inputs else (order.signature.observation(inputs),)
 
 

@@ -41,7 +41,7 @@ _OF_ANOTHER_KIND = {
 
 
 def write(
-    path: FilePath, sections: dict[str, Any], large: dict[str, torch.Tensor] | None = None
+    path: FilePath, sections: Mapping[str, object], large: dict[str, torch.Tensor] | None = None
 ) -> str:
     """Each section has a checksum of its own. Returns the file's `fingerprint`."""
     large = {name: tensor.contiguous() for name, tensor in (large or {}).items()}
@@ -62,7 +62,7 @@ def write(
         return _fingerprint(file)
 
 
-def _wants_safetensors(path: FilePath, sections: dict[str, Any]) -> bool:
+def _wants_safetensors(path: FilePath, sections: Mapping[str, object]) -> bool:
     is_named_so = os.fspath(path).lower().endswith(safetensors.SUFFIX)
     if is_named_so and sections.keys() & {"trainer", "loop"}:
         warnings.warn(
@@ -147,13 +147,13 @@ def read(path: FilePath) -> Any:
         return {**content, "fingerprint": _fingerprint(file)}
 
 
-def to_text(sections: dict[str, Any]) -> str:
+def to_text(sections: Mapping[str, object]) -> str:
     """For another library's file, which can hold nothing else of ours."""
     torch.save({**sections, "checksum": _checksum(sections)}, file := io.BytesIO())
     return base64.b64encode(file.getvalue()).decode()
 
 
-def from_text(text: object) -> dict[str, Any]:
+def from_text(text: object) -> dict[str, object]:
     try:
         sections = dict(_read_container(io.BytesIO(base64.b64decode(str(text)))))
         _require_checksum("its probe", sections.pop("checksum", None), sections)

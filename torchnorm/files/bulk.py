@@ -29,7 +29,7 @@ def _pieces(tensor: Tensor) -> Iterator[Tensor]:
         yield from tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).split(PIECE_BYTES)
 
 
-def describe(tensor: Tensor) -> dict[str, Any]:
+def describe(tensor: Tensor) -> dict[str, object]:
     checksum = hashlib.sha256()
     for piece in _pieces(tensor):
         checksum.update(piece.cpu().numpy().data)

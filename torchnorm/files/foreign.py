@@ -151,7 +151,7 @@ def entries_of(checkpoint: Any) -> dict[str, Any]:
     return _flatten(dict(enumerate(checkpoint)) if is_sequence else checkpoint)
 
 
-def _flatten(content: Any, limit: int = 200_000) -> dict[str, Any]:
+def _flatten(content: object, limit: int = 200_000) -> dict[str, object]:
     """The values in nested mappings, by dotted key. Bounded, since a file's may contain itself."""
     flat, pending = {}, [("", content)]
     while pending:

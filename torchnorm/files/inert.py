@@ -99,7 +99,7 @@ def operations(stream: io.BytesIO) -> Iterator[tuple[str, Any]]:
         raise ValueError(f"it is past the limit of {MAX_OPERATIONS} pickle operations.")
 
 
-def _combine(op: str, target: Any, values: list[Any]) -> Any:
+def _combine(op: str, target: object, values: list[Any]) -> Any:
     if op.startswith("TUPLE"):
         return tuple(values)
     if op == "STACK_GLOBAL":
@@ -129,24 +129,24 @@ def _combine(op: str, target: Any, values: list[Any]) -> Any:
     return values if target is None else target
 
 
-def _cheap_key(key: Any) -> Any:
+def _cheap_key(key: object) -> Any:
     """Hashing a tuple of shared tuples, or integers chosen to collide, could take for ever."""
     return key if type(key) is str or (type(key) is int and abs(key) < 1 << 31) else object()
 
 
-def class_name(source: Any) -> str:
+def class_name(source: object) -> str:
     return (
         source.name.rpartition(".")[2] if isinstance(source, Described) else type(source).__name__
     )
 
 
-def attributes(source: Any) -> dict[str, Any]:
+def attributes(source: object) -> dict[str, object]:
     """The instance attributes of a described or a live object."""
     found = source.state if isinstance(source, Described) else getattr(source, "__dict__", None)
     return found if isinstance(found, dict) else {}
 
 
-def field(source: Any, name: str, default: Any = _REQUIRED) -> Any:
+def field(source: object, name: str, default: object = _REQUIRED) -> Any:
     """An attribute of a described or a live object, with NumPy values made real."""
     if isinstance(source, Described):
         value = attributes(source).get(name, default)
@@ -157,7 +157,7 @@ def field(source: Any, name: str, default: Any = _REQUIRED) -> Any:
     return real(value)
 
 
-def real(value: Any) -> Any:
+def real(value: object) -> Any:
     """A described NumPy dtype, scalar or array as the real thing; anything else as it is."""
     if not (isinstance(value, Described) and value.name.startswith("numpy")):
         return value

@@ -33,7 +33,7 @@ def header(file: BinaryIO) -> bytes:
     return content
 
 
-def write(content: dict[str, Any], file: BinaryIO) -> None:
+def write(content: Mapping[str, object], file: BinaryIO) -> None:
     sections = (section for section in content.values() if isinstance(section, dict))
     state = next(section["state"] for section in sections if "state" in section)
     metadata = {"format": "pt", _METADATA_KEY: json.dumps(_encode(content, state))}
@@ -62,7 +62,7 @@ def _serialized(tensors: Mapping[str, Any], metadata: dict[str, str] | None = No
     return bytes(_library().save(copies, metadata))
 
 
-def _encode(value: Any, state: Mapping[str, Tensor]) -> Any:
+def _encode(value: object, state: Mapping[str, Tensor]) -> Any:
     """What JSON lacks becomes an object with one key, which starts with $."""
     if value is state:
         return {"$state": list(state)}

@@ -23,7 +23,9 @@ from torchnorm.spaces import Spec, to_spec
 class FusedPolicy:
     """What `fuse` returns. Call it with one raw observation, or a batch."""
 
-    def __init__(self, module: nn.Module, space: Spec | None, policy: Callable[..., Any]) -> None:
+    def __init__(
+        self, module: nn.Module, space: Spec | None, policy: Callable[..., object]
+    ) -> None:
         self._module, self._space, self._policy = module, space, policy
         self._trace: Trace | None = None
         self._kernel = LiveKernel(module, self._extend_chain, only_kernel=False)
@@ -48,7 +50,7 @@ class FusedPolicy:
         return self._trace.extend(dataclasses.replace(chain, space=self._space))
 
 
-def _by_name(module: nn.Module, policy: Callable[..., Any]) -> Callable[..., Any]:
+def _by_name(module: nn.Module, policy: Callable[..., object]) -> Callable[..., object]:
     """Gives a submodule, or its method, as a function that finds whatever has its name now."""
     policy = uncompiled(policy) if isinstance(policy, nn.Module) else policy
     is_method = inspect.ismethod(policy)
@@ -64,7 +66,7 @@ def _call_part(module: nn.Module, path: str, obs: object) -> object:
 
 
 def fuse(
-    module: nn.Module, observation_space: Any = None, *, policy: Callable[..., Any] | None = None
+    module: nn.Module, observation_space: object = None, *, policy: Callable[..., Any] | None = None
 ) -> FusedPolicy:
     """Return a function that gives the module's actions through one kernel.
 

@@ -85,7 +85,7 @@ def _dropout(x: Chain, p: float = 0.5, training: bool = True) -> Chain:
     return x
 
 
-def _commuting(op: Op, x: Any, other: Any) -> Chain:
+def _commuting(op: Op, x: object, other: Any) -> Chain:
     return _broadcast(op, x, other) if isinstance(x, Chain) else _broadcast(op, other, x)
 
 
@@ -93,7 +93,7 @@ def _negated(x: Chain) -> Chain:
     return x.combined(Op.MULTIPLY, -1.0)
 
 
-def _subtract(x: Any, other: Any) -> Chain:
+def _subtract(x: object, other: Any) -> Chain:
     if isinstance(x, Chain):
         return _broadcast(Op.SUBTRACT, x, other)
     return _broadcast(Op.ADD, _negated(other), x)

@@ -15,7 +15,7 @@ from torchnorm.kernels.guards import Guards
 from torchnorm.kernels.interface import PolicyLauncher, PolicyPlan, Values
 from torchnorm.kernels.program import Program, Segment
 from torchnorm.kernels.torch_internals import is_recording
-from torchnorm.normalizers.inputs import CPU, as_tensor, read_values
+from torchnorm.normalizers.inputs import CPU, Observation, as_tensor, read_values
 from torchnorm.spaces import entry_text, pick
 
 Plan = Callable[[list[Any]], Values | None]  # from the entries as they are given
@@ -51,7 +51,7 @@ class Runner:
         self._plans: dict[Hashable, Plan] = {}  # by the entries' descriptions
         self.direct_plans: dict[Hashable, PolicyPlan] = {}  # for an array that needs no conversion
 
-    def __call__(self, obs: Any) -> Values | None:
+    def __call__(self, obs: Observation) -> Values | None:
         is_bare = self._takes_bare_entry and isinstance(obs, Tensor | np.ndarray)
         given = [obs] if is_bare else [pick(obs, entry.path) for entry in self._entries]
         if UNKNOWN in (key := tuple(map(describe, given))):  # such as a list
@@ -66,7 +66,7 @@ class Runner:
                 self._plans[key] = plan
         return plan(given)
 
-    def _new_plan(self, given: list[Any], is_whole: bool) -> Plan:
+    def _new_plan(self, given: list[object], is_whole: bool) -> Plan:
         x, batch_shape = _joined(given, self._entries)
         if self._takes_one_batch_dimension and len(batch_shape) > 1:
             raise ValueError(
@@ -85,12 +85,12 @@ class Runner:
         return lambda given: run(_joined(given, entries)[0])
 
 
-def _is_ready_to_join(x: Any, entry: Entry) -> bool:
+def _is_ready_to_join(x: object, entry: Entry) -> bool:
     is_rows = type(x) is np.ndarray and x.flags.c_contiguous and len(entry.shape or ()) == 1
     return is_rows and _read(x, entry)[0] is x
 
 
-def _joined(given: list[Any], entries: list[Entry]) -> tuple[Values, tuple[int, ...]]:
+def _joined(given: list[object], entries: list[Entry]) -> tuple[Values, tuple[int, ...]]:
     """Gives the entries as one contiguous table of floats, and the shape of the batch."""
     arrays, batch_shapes = zip(*map(_read, given, entries), strict=True)
     table, batch_shape = arrays[0], batch_shapes[0]
@@ -111,7 +111,7 @@ def _joined(given: list[Any], entries: list[Entry]) -> tuple[Values, tuple[int, 
     return np.asarray(table, order="C"), batch_shape
 
 
-def _read(given: Any, entry: Entry) -> tuple[Values, tuple[int, ...]]:
+def _read(given: object, entry: Entry) -> tuple[Values, tuple[int, ...]]:
     """Gives an entry in float32 or float64, and the shape of its batch."""
     try:
         x = read_values(given, given.device if isinstance(given, Tensor) else CPU, True)

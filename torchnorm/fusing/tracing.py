@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from torchnorm.fusing.chain import CannotFuse, Chain, Reader
 from torchnorm.fusing.layers import ARITHMETIC, FUNCTIONS, through
 from torchnorm.fusing.proxies import TensorProxy, proxies_taken_for_tensors
 from torchnorm.normalizers.base import in_eval_mode
+from torchnorm.normalizers.inputs import Observation
 
 _LAYER_PACKAGES = "torch.nn.", "torch.ao.", "torchnorm."  # whose modules are not traced into
 _ONE_TRACE_AT_A_TIME = threading.RLock()  # a trace patches nn.Module for the whole process
@@ -31,7 +32,7 @@ class Trace(fx.Tracer):
         self._thread = threading.get_ident()
         self._modules = {id(part) for part in module.modules()}
 
-        def act(obs: Any) -> Any:
+        def act(obs: Observation) -> Any:
             with proxies_taken_for_tensors(_namespaces(module, policy)), self._noting_reads():
                 return policy(obs)
 
@@ -88,11 +89,15 @@ class Trace(fx.Tracer):
         self._parts[target] = part
         return self.create_proxy(op, target, args, kwargs or {})
 
-    def getattr(self, attr: str, attr_val: Any, parameter_proxy_cache: dict[str, Any]) -> Any:
+    def getattr(
+        self, attr: str, attr_val: object, parameter_proxy_cache: Mapping[str, object]
+    ) -> Any:
         is_traced = isinstance(attr_val, Tensor) and threading.get_ident() == self._thread
         return self._node("get_attr", attr_val) if is_traced else attr_val
 
-    def call_module(self, m: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def call_module(
+        self, m: nn.Module, forward: Callable[..., object], args: Any, kwargs: Any
+    ) -> Any:
         if threading.get_ident() != self._thread:
             return forward(*args, **kwargs)
         if (inner := uncompiled(m)) is not m:
@@ -103,7 +108,7 @@ class Trace(fx.Tracer):
         with self.reader.calling(m):
             return m.forward(*args, **kwargs)
 
-    def create_arg(self, a: Any) -> Any:
+    def create_arg(self, a: object) -> Any:
         if isinstance(a, Tensor):
             raise CannotFuse("it uses a tensor that no module holds. Register that as a buffer")
         return a.item() if isinstance(a, np.generic) else super().create_arg(a)
@@ -181,7 +186,7 @@ def _works_on_the_observation(name: str, args: tuple[Any, ...]) -> bool:
     return any(isinstance(x, Chain) for x in args[: 2 if name in ARITHMETIC else 1])
 
 
-def _call(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Chain:
+def _call(name: str, args: tuple[object, ...], kwargs: Mapping[str, object]) -> Chain:
     """Adds one of torch's functions, or a tensor's method."""
     if (function := FUNCTIONS.get(name.removesuffix("_"))) is None:
         raise CannotFuse("the kernel has no such function")

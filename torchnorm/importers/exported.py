@@ -5,7 +5,7 @@ import io
 import json
 import re
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -162,7 +162,7 @@ def _after(node: Any, flows: list[_Flow], constants: dict[str, Any]) -> list[_Fl
     return [flow._replace(is_scaled=True) for flow in flows] if is_scaling else None
 
 
-def _constant_of(node: Any, constants: dict[str, Any]) -> np.ndarray | None:
+def _constant_of(node: Any, constants: Mapping[str, object]) -> np.ndarray | None:
     if node.op_type == "Constant" and node.attribute[0].name == "value":
         return _small_array(node.attribute[0].t)
     inputs: list[Any] = [constants.get(name) for name in node.input]

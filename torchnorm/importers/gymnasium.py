@@ -29,7 +29,7 @@ Found = list[tuple[Any, dict[str, Any]]]  # statistics objects, with their wrapp
 
 
 def from_gymnasium(
-    env_or_path: Any, *, eps: float | None = None, clip: float | None = _UNSAID
+    env_or_path: object, *, eps: float | None = None, clip: float | None = _UNSAID
 ) -> Imported:
     """Import the statistics of gymnasium's `NormalizeObservation` and `NormalizeReward`.
 
@@ -50,7 +50,7 @@ def from_gymnasium(
         return _convert(read_pickle(env_or_path), eps, clip)
 
 
-def _convert(source: Any, eps: float | None, clip: Any) -> Imported:
+def _convert(source: object, eps: float | None, clip: object) -> Imported:
     found, may_clip = _search(source)
     if not any(found.values()):
         raise ValueError(f"This {class_name(source)} holds no obs_rms and no return_rms.")
@@ -85,14 +85,14 @@ def _convert(source: Any, eps: float | None, clip: Any) -> Imported:
     return Imported(pooled["obs_rms"], pooled["return_rms"])
 
 
-def holds_statistics(source: Any) -> bool:
+def holds_statistics(source: object) -> bool:
     try:
         return any(_search(source)[0].values())
     except ValueError:
         return False
 
 
-def _search(source: Any) -> tuple[dict[str, Found], str | None]:
+def _search(source: object) -> tuple[dict[str, Found], str | None]:
     found: dict[str, Found] = {"obs_rms": [], "return_rms": []}
     pending: list[tuple[Any, tuple[str, ...]]] = [(source, ())]
     may_clip, seen = None, set()
@@ -139,7 +139,7 @@ def _search(source: Any) -> tuple[dict[str, Found], str | None]:
 
 
 def to_gymnasium(
-    env: Any, obs_norm: ObsNorm | None = None, reward_norm: RewardNorm | None = None
+    env: object, obs_norm: ObsNorm | None = None, reward_norm: RewardNorm | None = None
 ) -> None:
     """Write statistics, with their `eps` and `gamma`, into gymnasium's own wrappers.
 

@@ -27,7 +27,7 @@ _CRITICS = {"critic", "value", "vf", "privileged", "teacher", "assymetric", "asy
 
 
 def from_state_dict(
-    state_or_path: Any,
+    state_or_path: object,
     prefix: str | None = None,
     *,
     eps: float | None = None,
@@ -107,7 +107,7 @@ class StatisticsKeys:
 class Checkpoint:
     """`found` has the normalizers in it, by prefix."""
 
-    def __init__(self, content: Any, as_tensor: Callable[[Any], Tensor]) -> None:
+    def __init__(self, content: object, as_tensor: Callable[[Any], Tensor]) -> None:
         self._entries, self._as_tensor = entries_of(content), as_tensor
         self.found = normalizers_among(self._entries)
 

@@ -31,11 +31,11 @@ class Imported(nn.Module):
         self.norm_reward = norm_reward and reward_norm is not None
 
 
-def fill(norm: Moments, rms: Any) -> None:
+def fill(norm: Moments, rms: object) -> None:
     assign_statistics(norm, **{name: field(rms, name) for name in ("mean", "var", "count")})
 
 
-def obs_norm_from(rms: Any, eps: Any, clip: Any) -> ObsNorm:
+def obs_norm_from(rms: Any, eps: Any, clip: object) -> ObsNorm:
     """`rms` is one statistics object, or a mapping of them."""
     by_key = rms if hasattr(rms, "keys") else {None: rms}
     if len(by_key) > MAX_KEYS:
@@ -49,7 +49,7 @@ def obs_norm_from(rms: Any, eps: Any, clip: Any) -> ObsNorm:
     return norm
 
 
-def numbers(value: Any) -> np.ndarray:
+def numbers(value: object) -> np.ndarray:
     if not isinstance(value, np.ndarray | np.generic | float | int):
         raise ValueError(f"expected numbers, found {type(value).__name__}.")
     return np.asarray(value)

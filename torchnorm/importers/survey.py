@@ -48,7 +48,7 @@ def robot_importer_for(path: FilePath) -> Callable[..., Agent] | None:
     return None
 
 
-def robot_agent_in(path: FilePath) -> dict[str, Any]:
+def robot_agent_in(path: FilePath) -> dict[str, object]:
     """For `inspect`: how a checkpoint becomes an agent, or why it does not."""
     if (importer := robot_importer_for(path)) is None:
         return {}
@@ -75,7 +75,7 @@ def unconverted_model(path: FilePath) -> tuple[dict[str, Any], list[Importable]]
     """What can be said of an SB3 zip that cannot become an agent, and its statistics."""
     with open_for_reading(path) as file:
         model = SavedModel(file)
-        facts: dict[str, Any] = {"policy": class_path(model.attribute("policy_class"))}
+        facts: dict[str, object] = {"policy": class_path(model.attribute("policy_class"))}
         for name in ("observation_space", "action_space"):
             with contextlib.suppress(ValueError):
                 entries = entries_of_space(model.attribute(name))
@@ -100,7 +100,7 @@ def any_statistics(path: FilePath, prefix: str | None = None) -> nn.Module:
 
 
 def statistics_in(
-    path: FilePath, content: Any, as_tensor: Callable[[Any], Tensor]
+    path: FilePath, content: object, as_tensor: Callable[[Any], Tensor]
 ) -> list[Importable]:
     """`content` is what the file at `path` holds."""
     if "ret_rms" in attributes(content):
@@ -122,6 +122,6 @@ def statistics_in(
     ]
 
 
-def _call_text(function: Callable[..., Any], path: FilePath, *arguments: str) -> str:
+def _call_text(function: Callable[..., object], path: FilePath, *arguments: str) -> str:
     listing = ", ".join([repr(os.fspath(path)), *arguments])
     return f"torchnorm.importers.{function.__name__}({listing})"

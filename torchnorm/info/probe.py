@@ -46,7 +46,7 @@ class Probe:
     recent_return: float | None
     return_is_from_training: bool  # and so from sampled actions
 
-    def to_plain(self) -> dict[str, Any]:
+    def to_plain(self) -> dict[str, object]:
         return {"version": VERSION, **vars(self), "trace": vars(self.trace)}
 
 
@@ -64,7 +64,7 @@ def read_probe(stored: Any, obs_spec: Spec, action_spec: Spec) -> Probe:
     return probe
 
 
-def probe_if_usable(stored: Any, obs_spec: Spec, action_spec: Spec) -> Probe | None:
+def probe_if_usable(stored: object, obs_spec: Spec, action_spec: Spec) -> Probe | None:
     """Reads a probe, or warns and gives None, for callers that can do without one."""
     try:
         return read_probe(stored, obs_spec, action_spec)

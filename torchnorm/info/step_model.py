@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from torchnorm import options
-from torchnorm.normalizers.inputs import as_tensor, read_flags
+from torchnorm.normalizers.inputs import Numbers, Observation, as_tensor, read_flags
 from torchnorm.spaces import Spec, pick
 
 MAX_COLUMNS = 700  # 2 * features + actions. Half their covariance, in float32, is just under 1 MB
@@ -51,7 +51,9 @@ class StepModel(nn.Module):
             self.register_buffer(name, torch.zeros(shape, dtype=torch.float64))
 
     @torch.no_grad()
-    def update(self, obs: Any, action: Any, next_obs: Any, mask: Any = None) -> None:
+    def update(
+        self, obs: Observation, action: object, next_obs: Observation, mask: Numbers | None = None
+    ) -> None:
         """Learn from steps, with any batch dimensions. Those with a NaN or infinity are left out.
 
         Args:
@@ -121,7 +123,7 @@ def vector_entries(spec: Spec) -> Spec:
     return spec if spec.kind == "Box" and len(spec.shape) == 1 else Spec("Dict")
 
 
-def joined_vectors(obs: Any, spec: Spec, device: torch.device) -> Tensor:
+def joined_vectors(obs: object, spec: Spec, device: torch.device) -> Tensor:
     paths = [path for path, _ in vector_entries(spec).leaves()]
     return torch.cat([as_tensor(pick(obs, path), device).double() for path in paths], -1)
 
@@ -141,7 +143,12 @@ def new_step_model(obs_spec: Spec, action_spec: Spec) -> StepModel | None:
 
 
 def add_steps(
-    model: StepModel, spec: Spec, obs: Any, action: Any, next_obs: Any, mask: Any
+    model: StepModel,
+    spec: Spec,
+    obs: Observation,
+    action: Any,
+    next_obs: Observation,
+    mask: Numbers | None,
 ) -> None:
     """`update` for one batch dimension of observations and actions of any structure."""
     before, after = (joined_vectors(x, spec, model.mean.device) for x in (obs, next_obs))

@@ -157,7 +157,7 @@ class Normalizer(nn.Module):
             self._fill_as_constructed()
         return self
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         """Plain data, under the attribute names of release 1.
 
         It must create no tensor: one that is sent to a spawned process has to outlive the pickling.
@@ -210,7 +210,7 @@ class Normalizer(nn.Module):
             self._alerts.check_at_save(self._buffers)
         super()._save_to_state_dict(*args, **kwargs)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: object) -> None:
         present = check_state(self, state_dict, prefix)
         if present and self._buffers:
             # torch hands in a copy of the user's dict.
@@ -222,7 +222,7 @@ class Normalizer(nn.Module):
             self._sync_history.mark()
             self._alerts.start_over(self.skipped_count)
 
-    def _resize_for_load(self, state_dict: dict[str, Any], prefix: str) -> None:
+    def _resize_for_load(self, state_dict: dict[str, object], prefix: str) -> None:
         """Before a load, resize the buffers whose size may differ from the saved one."""
 
 

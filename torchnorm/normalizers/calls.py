@@ -33,7 +33,7 @@ from torchnorm.kernels.interface import (
 )
 from torchnorm.kernels.memory import check_memory
 from torchnorm.kernels.torch_internals import is_readable
-from torchnorm.normalizers.inputs import output_dtype, read_flags, read_values, wrong_shape
+from torchnorm.normalizers.inputs import Numbers, output_dtype, read_flags, read_values, wrong_shape
 from torchnorm.spaces import Path, path_text
 
 _MOST_OVERLAP_WORK: Any = 100_000  # the exact test is exponential at worst
@@ -69,7 +69,7 @@ def leading_shape(x: Values, sample: Sample, owner: str) -> tuple[int, ...]:
     return shape[:leading]
 
 
-def planned(make_plan: Callable[..., Plan], binding: Binding, *arguments: Any) -> Plan:
+def planned(make_plan: Callable[..., Plan], binding: Binding, *arguments: object) -> Plan:
     """Makes a plan, in plain torch if the kernel for it cannot be compiled."""
     try:
         return make_plan(binding, *arguments)
@@ -79,13 +79,19 @@ def planned(make_plan: Callable[..., Plan], binding: Binding, *arguments: Any) -
 
 
 def plan_observation(
-    binding: Binding, sample: Sample, owner: str, work: int, x: Any, mask: Any, out: Any
+    binding: Binding,
+    sample: Sample,
+    owner: str,
+    work: int,
+    x: Numbers,
+    mask: Numbers | None,
+    out: Tensor | None,
 ) -> ObservePlan:
     """`plan(x, mask, out)`."""
     state, backend = binding.state, binding.backend_for(work, x, mask, out)
     is_fused = binding.is_pinned and backend is not PLAIN_TORCH
 
-    def read(x: Any, mask: Any) -> tuple[Values, Values | None]:
+    def read(x: Numbers, mask: Numbers | None) -> tuple[Values, Values | None]:
         values = read_values(x, state.device, backend.TAKES_ARRAYS)
         rows = leading_shape(values, sample, owner)
         if mask is not None:
@@ -105,7 +111,7 @@ def plan_observation(
     if is_fused and values is x and flags is mask and fills_out:
         return plan
 
-    def converting(x: Any, mask: Any, out: Tensor | None) -> Any:
+    def converting(x: Numbers, mask: Numbers | None, out: Tensor | None) -> Any:
         if fills_out:
             return _cast(plan(*read(x, mask), out), task, out_dtype)
         assert out is not None
@@ -114,13 +120,15 @@ def plan_observation(
     return converting
 
 
-def _with_gradient(backend: Backend, state: State, task: Task, x: Values, mask: Any) -> ObservePlan:
+def _with_gradient(
+    backend: Backend, state: State, task: Task, x: Values, mask: Numbers | None
+) -> ObservePlan:
     normalize = backend.plan_observe(state, task._replace(work=EMIT), x, None)
     if not task.work & LEARN:
         return lambda x, mask, out: Normalized.apply(x, normalize)
     learn = backend.plan_observe(state, task._replace(work=LEARN), x, mask)
 
-    def observe(x: Tensor, mask: Any, out: Tensor | None) -> Any:
+    def observe(x: Tensor, mask: Numbers | None, out: Tensor | None) -> Any:
         learn(x, mask, None)
         return Normalized.apply(x, normalize)
 
@@ -143,7 +151,7 @@ def read_step(
     if agents is not None and shape[1:] != (agents,):
         raise wrong_shape("RewardNorm expects rewards of shape (envs, {}), got {}.", agents, shape)
 
-    def flags(given: Any, name: str) -> Values:
+    def flags(given: object, name: str) -> Values:
         return read_flags(given, shape, device, name, keep_arrays, per_env=agents is not None)
 
     return RewardStep(
@@ -162,7 +170,7 @@ def plan_reward_step(
     if work & EMIT and needs_gradient(step.reward):
         backend = PLAIN_TORCH
 
-    def read(returns: Any, step: RewardStep) -> tuple[Any, ...]:
+    def read(returns: object, step: RewardStep) -> tuple[Any, ...]:
         step = read_step(step, agents, state.device, backend.TAKES_ARRAYS)
         if isinstance(returns, np.ndarray) and not backend.TAKES_ARRAYS:
             returns = torch.from_numpy(returns)

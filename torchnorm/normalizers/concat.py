@@ -39,7 +39,7 @@ class ConcatObs(nn.Module):
 
     _ranks: list[int] | None = None  # with `order`, each part's place among the sorted ones
 
-    def __init__(self, shape_or_space: Any, *, order: Iterable[Hashable] | None = None) -> None:
+    def __init__(self, shape_or_space: object, *, order: Iterable[Hashable] | None = None) -> None:
         super().__init__()
         self._parts: list[tuple[Path, tuple[int, ...], int, list[tuple[int, int]]]] = []
         for path, leaf in to_spec(shape_or_space).leaves():
@@ -124,10 +124,10 @@ class ConcatObs(nn.Module):
         self,
         state_dict: Any,
         prefix: str,
-        metadata: Any,
+        metadata: object,
         strict: bool,
         missing: list[str],
-        *rest: Any,
+        *rest: object,
     ) -> None:
         saved = state_dict.pop(prefix + "order", None)  # torch hands in a copy of the user's dict
         if saved is not None:

@@ -49,7 +49,7 @@ def require_float64(device: torch.device) -> None:
         )
 
 
-def read_values(x: Any, device: torch.device, keep_arrays: bool = False) -> Any:
+def read_values(x: object, device: torch.device, keep_arrays: bool = False) -> Any:
     """`x` as a tensor on `device`. With `keep_arrays`, anything but a tensor becomes an array."""
     if not isinstance(x, Tensor):
         return as_array(x) if keep_arrays else as_tensor(x, device)
@@ -59,12 +59,12 @@ def read_values(x: Any, device: torch.device, keep_arrays: bool = False) -> Any:
     return x if x.device == device else x.to(device)
 
 
-def output_dtype(x: Any) -> torch.dtype:
+def output_dtype(x: Numbers) -> torch.dtype:
     return x.dtype if isinstance(x, Tensor) and x.is_floating_point() else torch.float32
 
 
 def read_flags(
-    flags: Any,
+    flags: object,
     shape: tuple[int, ...],
     device: torch.device,
     name: str,
@@ -89,7 +89,7 @@ def read_flags(
     return values.astype(bool, order="C", copy=False)
 
 
-def as_array(x: Any) -> np.ndarray:
+def as_array(x: object) -> np.ndarray:
     if type(x) is not np.ndarray and isinstance(x, np.ma.MaskedArray):
         raise TypeError("A masked array would lose its mask. Pass x.filled(np.nan), or mask=.")
     if isinstance(x, torch.fx.Proxy):
@@ -106,7 +106,7 @@ def as_array(x: Any) -> np.ndarray:
     return array
 
 
-def as_tensor(x: Any, device: torch.device) -> Tensor:
+def as_tensor(x: object, device: torch.device) -> Tensor:
     if isinstance(x, Tensor):
         check_memory(x, "The input")
         return x.to(device)

@@ -78,7 +78,7 @@ class ObsNorm(RunningMeanStd):
 
     def __init__(
         self,
-        shape_or_space: Any,
+        shape_or_space: object,
         *,
         eps: float = 1e-8,
         std_offset: float = 0.0,
@@ -112,7 +112,7 @@ class ObsNorm(RunningMeanStd):
             self._script_shape = list(spec.shape)
 
     def _create_entries(
-        self, spec: Spec, paths: list[Path], channel_dim: Any, settings: dict[str, Any]
+        self, spec: Spec, paths: list[Path], channel_dim: object, settings: dict[str, Any]
     ) -> None:
         self._order = tuple(key for key, _ in spec.entries)
         for key, entry in spec.entries:
@@ -151,7 +151,7 @@ class ObsNorm(RunningMeanStd):
     if TYPE_CHECKING:  # torch says that a module's call takes and gives anything
         __call__ = forward
 
-    def _as_one_op(self, x: Any) -> Tensor | None:
+    def _as_one_op(self, x: Observation) -> Tensor | None:
         """Takes the usual input past `_plan`. Each call of a graph checks all that Dynamo read."""
         if self._is_nested or type(x) is not Tensor or not may_use_ops():
             return None
@@ -289,7 +289,9 @@ class ObsNorm(RunningMeanStd):
         for known, name in self._names.items():
             self.add_module(name, entries[known])
 
-    def _process(self, x: Any, mask: Any, learn: bool, convert: Callable[[Any, Any], Any]) -> Any:
+    def _process(
+        self, x: Observation, mask: Numbers | None, learn: bool, convert: Callable[[Any, Any], Any]
+    ) -> Any:
         """`observe` without its warnings, giving `convert(result, raw)` per entry.
 
         A result is an array where the back end made one.
@@ -311,13 +313,15 @@ class ObsNorm(RunningMeanStd):
             for leaf in entries[name]._leaves((*path, key))
         ]
 
-    def _note_use_while_blank(self, x: Any) -> None:
+    def _note_use_while_blank(self, x: Observation) -> None:
         is_batch = isinstance(x, Tensor) and x.numel() > math.prod(self._shape)
         self._alerts.note_use_while_blank(
             self._buffers, is_batch and self.training and torch.is_grad_enabled()
         )
 
-    def _run_entries(self, work: int, x: Any, mask: Any, out: Any) -> dict[Path, Any]:
+    def _run_entries(
+        self, work: int, x: Observation, mask: Numbers | None, out: Observation | None
+    ) -> dict[Path, object]:
         """Checks all entries before any learns, so that an error leaves every one unchanged."""
         plans, inputs = {}, {}
         outs: dict[Path, Any] = {}
@@ -335,7 +339,7 @@ class ObsNorm(RunningMeanStd):
             check_entries_apart(outs, inputs)
         return {path: plan(inputs[path], mask, outs[path]) for path, plan in plans.items()}
 
-    def _rebuild(self, x: Any, results: dict[Path, Any], path: Path = ()) -> Any:
+    def _rebuild(self, x: Any, results: Mapping[Path, object], path: Path = ()) -> Any:
         if not self._is_nested:
             return results[path]
         modules: dict[str, Any] = self._modules

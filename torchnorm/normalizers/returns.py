@@ -9,7 +9,7 @@ from torch import Tensor
 from torchnorm.kernels import interface
 from torchnorm.kernels.memory import check_memory
 from torchnorm.kernels.torch_internals import is_readable
-from torchnorm.normalizers.inputs import as_tensor, read_flags, read_values
+from torchnorm.normalizers.inputs import Numbers, as_tensor, read_flags, read_values
 
 OWN_RULE = interface.CLEAR_AFTER_DONE
 GYMNASIUM_RULE = interface.CLEAR_BEFORE_TERMINAL | interface.ADVANCE_WHEN_IDLE
@@ -26,7 +26,7 @@ class Returns:
         self.values = values
         self.rule = rule
 
-    def clear(self, mask: Any = None) -> None:
+    def clear(self, mask: Numbers | None = None) -> None:
         """For all environments, or where `mask` is true."""
         if mask is None:
             self.values[:] = 0
@@ -35,7 +35,7 @@ class Returns:
         else:
             self.values[np.asarray(mask.cpu() if isinstance(mask, Tensor) else mask, bool)] = 0
 
-    def assign(self, values: Any) -> None:
+    def assign(self, values: object) -> None:
         is_tensor = isinstance(self.values, Tensor)
         self.values[:] = as_tensor(values, self.values.device) if is_tensor else values
 
@@ -55,7 +55,7 @@ class Subset:
     range goes to a spare row, and its reward becomes NaN, which is skipped and reported.
     """
 
-    def __init__(self, whole: Returns, env_ids: Any, agents: int) -> None:
+    def __init__(self, whole: Returns, env_ids: Numbers | None, agents: int) -> None:
         check_memory(whole.values, "RewardNorm.returns")
         self._table = whole.values.view(-1, agents)
         envs = len(self._table)
@@ -79,7 +79,7 @@ class Subset:
         self._padded = torch.nn.functional.pad(self._table, (0, 0, 0, 1))
         self.returns = Returns(self._padded.index_select(0, self._rows).view(-1), whole.rule)
 
-    def nan_for_bad_ids(self, reward: Any) -> Any:
+    def nan_for_bad_ids(self, reward: Numbers) -> Any:
         if self._in_range is None:
             return reward
         values = read_values(reward, self._table.device)
@@ -101,7 +101,7 @@ def _check_ids(ids: list[int], envs: int) -> None:
         raise ValueError("env_ids names an environment twice. Each takes one step in a call.")
 
 
-def read_ends(flags: Any, rewards: Tensor, name: str) -> Tensor:
+def read_ends(flags: Numbers, rewards: Tensor, name: str) -> Tensor:
     """A trajectory's flags. All agents of an environment may share one."""
     ends = read_values(flags, rewards.device).bool()
     if ends.ndim and ends.shape == rewards.shape[:-1] and rewards.ndim > 2:

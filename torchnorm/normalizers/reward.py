@@ -274,12 +274,12 @@ class RewardNorm(Moments):
         scaled: Tensor = plan(values, reward, terminated, truncated, mask)
         return scaled
 
-    def _own_step(self, work: int, step: _Arguments, env_ids: Any) -> Tensor:
+    def _own_step(self, work: int, step: _Arguments, env_ids: Numbers | None) -> Tensor:
         if env_ids is not None:
             return self._step_some(work, RewardStep(*step), env_ids)
         return self._step(work, Returns(self._buffers["returns"]), step, is_own=True)
 
-    def _step_some(self, work: int, step: RewardStep, env_ids: Any) -> Tensor:
+    def _step_some(self, work: int, step: RewardStep, env_ids: Numbers | None) -> Tensor:
         if not self.returns.numel():
             raise ValueError("env_ids= needs the number of environments. Give num_envs=.")
         subset = Subset(Returns(self.returns), env_ids, self._agents() or 1)
@@ -333,7 +333,7 @@ class RewardNorm(Moments):
                 if not twin.get_buffer("returns").numel():
                     twin.register_buffer("returns", twin.get_buffer("settings").new_zeros(size))
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "RewardNorm":
+    def __deepcopy__(self, memo: dict[int, object]) -> "RewardNorm":
         twin = memo[id(self)] = type(self).__new__(type(self))
         twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
         if not self.returns.numel():

@@ -87,7 +87,7 @@ class Moments(Normalizer):
             pixels = norm._sample().rows * norm._sample().inner
             lower_count(norm, norm.running_count.new_tensor(count * pixels))
 
-    def _plan(self, work: int, x: Any, mask: Any, out: Any) -> ObservePlan:
+    def _plan(self, work: int, x: object, mask: Numbers | None, out: Tensor | None) -> ObservePlan:
         """The function that runs this call. All checks are here, so an error changes nothing."""
         buffers: Buffers = self._buffers
         alerts = self._alerts  # a module's attributes are slow to reach
@@ -121,11 +121,13 @@ class Moments(Normalizer):
     def _note_use_while_blank(self, x: Any) -> None:
         self._alerts.may_be_blank = False  # only observations are lost without statistics
 
-    def _new_plan(self, binding: Binding, work: int, x: Any, mask: Any, out: Any) -> ObservePlan:
+    def _new_plan(
+        self, binding: Binding, work: int, x: object, mask: Numbers | None, out: Tensor | None
+    ) -> ObservePlan:
         sample, owner = self._sample(), type(self).__name__
         return planned(plan_observation, binding, sample, owner, work, x, mask, out)
 
-    def _denormalize(self, y: Any) -> Tensor:
+    def _denormalize(self, y: Numbers) -> Tensor:
         if not is_compiling():
             self._alerts.readings.check(self.running_var)
         state = self._binder.bind(self._buffers, self._alerts).state
@@ -294,7 +296,9 @@ class RunningMeanStd(Moments):
     def _sample(self) -> Sample:
         return Sample(self._shape, self._rows_per_sample, self._inner)
 
-    def _normalize(self, x: Any, mask: Any, learn: bool, out: Any = None) -> Tensor:
+    def _normalize(
+        self, x: Numbers, mask: Numbers | None, learn: bool, out: Tensor | None = None
+    ) -> Tensor:
         work = LEARN | EMIT if learn else EMIT
         result: Tensor = self._plan(work, x, mask, out)(x, mask, out)
         return result

@@ -1,7 +1,7 @@
 """Normalizers for critics' targets."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -173,7 +173,7 @@ class PopArt(ValueNorm):
                 stacklevel=4,
             )
 
-    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
+    def _save_to_state_dict(self, *args: object, **kwargs: object) -> None:
         self._warn_about_rounding()  # compiled code cannot warn
         super()._save_to_state_dict(*args, **kwargs)
 
@@ -277,7 +277,7 @@ class PercentileScale(Normalizer):
         values, out_dtype = self._read(y)
         return (values * self._scale_and_zero_nan()[0]).to(out_dtype)
 
-    def _read(self, x: Any, learns: bool = False) -> tuple[Tensor, torch.dtype]:
+    def _read(self, x: Numbers, learns: bool = False) -> tuple[Tensor, torch.dtype]:
         if not is_compiling():
             self._alerts.readings.check(self.running_high, learns)
         check_buffers(self._buffers)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from torchnorm.info.policy_info import PolicyInfo
 from torchnorm.normalizers.base import frozen, in_eval_mode, normalizers_in
-from torchnorm.normalizers.inputs import CPU
+from torchnorm.normalizers.inputs import CPU, Observation
 from torchnorm.normalizers.obs import ObsNorm
 from torchnorm.spaces import Path, Spec
 
@@ -41,7 +41,7 @@ class Policy(abc.ABC):
         self.device = tensors[0].device if tensors else CPU
 
     @abc.abstractmethod
-    def act(self, obs: Any, state: object = None, starts: Tensor | None = None) -> Decision:
+    def act(self, obs: Observation, state: object = None, starts: Tensor | None = None) -> Decision:
         """Chooses actions.
 
         Args:
@@ -50,7 +50,7 @@ class Policy(abc.ABC):
             starts: Flags the rows in which an episode starts. None means none.
         """
 
-    def outputs_for(self, obs: Any) -> Decision:
+    def outputs_for(self, obs: Observation) -> Decision:
         """Gives the actions with all their scores, for rows that do not follow from each other."""
         return self.act(obs)
 

@@ -15,7 +15,7 @@ from torchnorm.envs.source import action_array
 from torchnorm.envs.stack import attribute
 from torchnorm.importers.sb3.live import LivePolicy
 from torchnorm.info.policy_info import PolicyInfo
-from torchnorm.normalizers.inputs import CPU, as_tensor
+from torchnorm.normalizers.inputs import CPU, Observation, as_tensor
 from torchnorm.policy.base import Decision, Norms, Policy, lone_normalizer, norms_that_fit
 from torchnorm.policy.resets import MemoryReset
 from torchnorm.spaces import Spec, assemble, is_finite, map_entries, pick
@@ -34,7 +34,7 @@ class ModulePolicy(Policy):
         self._reset = MemoryReset(function, module)
 
     @torch.no_grad()
-    def act(self, obs: Any, state: object = None, starts: Tensor | None = None) -> Decision:
+    def act(self, obs: Observation, state: object = None, starts: Tensor | None = None) -> Decision:
         self._reset(starts, self.device)
         batch, rows = self._as_the_module_takes(obs)
         spec = self.info.action_spec
@@ -61,7 +61,7 @@ class AgentPolicy(ModulePolicy):
     module: Agent
     takes_raw_values = True
 
-    def act(self, obs: Any, state: object = None, starts: Tensor | None = None) -> Decision:
+    def act(self, obs: Observation, state: object = None, starts: Tensor | None = None) -> Decision:
         self._reset(starts, self.device)
         agent, deterministic = self.module, self._deterministic
         actions: object
@@ -82,7 +82,7 @@ class AgentPolicy(ModulePolicy):
             return Decision(actions, agent._actor_output(obs))
 
     @torch.no_grad()
-    def outputs_for(self, obs: Any) -> Decision:
+    def outputs_for(self, obs: Observation) -> Decision:
         obs = map_entries(lambda entry: entry.to(self.device), obs, self.info.obs_spec)
         return Decision(self.module._quick_action(obs), self.module._actor_output(obs))
 
@@ -104,13 +104,13 @@ class SB3Policy(ModulePolicy):
         self._takes_masks = is_maskable and env is not None
 
     @torch.no_grad()
-    def act(self, obs: Any, state: object = None, starts: Tensor | None = None) -> Decision:
+    def act(self, obs: Observation, state: object = None, starts: Tensor | None = None) -> Decision:
         batch, rows = self._as_the_module_takes(obs)
         masks = {"action_masks": self._masks()} if self._takes_masks else {}
         actions, state = self.module.predict(batch, state, starts, self._deterministic, **masks)
         return Decision(_shaped(actions, rows, self.info.action_spec), None, state)
 
-    def outputs_for(self, obs: Any) -> Decision:
+    def outputs_for(self, obs: Observation) -> Decision:
         return super().act(obs)
 
     def _masks(self) -> np.ndarray:
@@ -124,7 +124,7 @@ class AbsentPolicy(Policy):
 
     can_act = False
 
-    def act(self, obs: Any, state: object = None, starts: Tensor | None = None) -> Decision:
+    def act(self, obs: Observation, state: object = None, starts: Tensor | None = None) -> Decision:
         raise TypeError("The file's policy cannot be built. Give into= or policy=.")
 
 
@@ -138,7 +138,7 @@ class FunctionPolicy(Policy):
         self._takes_tensors, self.device = device_of(env) is not None, device_of(env) or CPU
 
     @torch.no_grad()
-    def act(self, obs: Any, state: object = None, starts: Tensor | None = None) -> Decision:
+    def act(self, obs: Observation, state: object = None, starts: Tensor | None = None) -> Decision:
         self._reset(starts, self.device)
         if isinstance(obs, list):
             return Decision([self._action_for(obs[0])])

@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -39,7 +39,7 @@ def _as_the_env_takes(actions: Tensor, spec: Spec) -> Tensor:
 
 def probe_sections(
     trace: Trace, policy: Policy, recent_return: float, from_training: bool
-) -> dict[str, Any]:
+) -> dict[str, object]:
     """Gives the probe as a file stores it, or warns and gives nothing if it would not open."""
     stored = _make_probe(trace, policy, recent_return, from_training).to_plain()
     try:

@@ -18,14 +18,14 @@ Device = str | torch.device | None
 
 @overload
 def load(
-    path: Any, device: Device = None, *, into: None = None, state: dict[Any, Any] | None = None
+    path: object, device: Device = None, *, into: None = None, state: dict[Any, Any] | None = None
 ) -> Agent: ...
 @overload
 def load(
-    path: Any, device: Device = None, *, into: Module, state: dict[Any, Any] | None = None
+    path: object, device: Device = None, *, into: Module, state: dict[Any, Any] | None = None
 ) -> Module: ...
 def load(
-    path: Any,
+    path: object,
     device: Device = None,
     *,
     into: nn.Module | None = None,
@@ -57,7 +57,7 @@ def load(
     return module if device is None else module.to(device)
 
 
-def module_of(thing: Any) -> Any:
+def module_of(thing: object) -> Any:
     """Gives a file or a live SB3 model as a module. Anything else stays as it is."""
     is_file = isinstance(thing, str | os.PathLike)
     return open_file(thing).module if is_file or is_sb3_model(thing) else thing

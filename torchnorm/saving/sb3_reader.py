@@ -37,7 +37,7 @@ class _SB3Model(SavedFile):
         self._name, self._needs_probe = name, needs_probe
 
     @functools.cached_property
-    def _sections(self) -> dict[str, Any]:
+    def _sections(self) -> dict[str, object]:
         try:
             return {} if self._probe_text is None else archive.from_text(self._probe_text)
         except ValueError as error:

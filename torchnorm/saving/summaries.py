@@ -17,7 +17,7 @@ from torchnorm.normalizers.state import check_entry, decode_setting, padded
 from torchnorm.spaces import Spec
 
 
-def with_imports(summary: dict[str, Any], found: list[Importable]) -> dict[str, Any]:
+def with_imports(summary: dict[str, Any], found: list[Importable]) -> dict[str, object]:
     """Adds the statistics that importers find, and the call for each."""
     for item in found:
         prefix = item.prefix + "." * bool(item.prefix)
@@ -25,7 +25,7 @@ def with_imports(summary: dict[str, Any], found: list[Importable]) -> dict[str, 
     return {**summary, "imports": [{"what": item.what, "call": item.call} for item in found]}
 
 
-def summarize(content: Any) -> dict[str, Any]:
+def summarize(content: Any) -> dict[str, object]:
     """Describes an agent, or the content of a checkpoint."""
     try:
         description, state = unpack(content)
@@ -34,7 +34,7 @@ def summarize(content: Any) -> dict[str, Any]:
         state = {key: value for key, value in entries_of(content).items() if torch.is_tensor(value)}
         if not state:
             raise
-    summary: dict[str, Any] = {
+    summary: dict[str, object] = {
         "contents": "agent" if isinstance(content, torch.nn.Module) else "state_dict"
     }
     sections = content if archive.is_ours(content) else {}
@@ -70,7 +70,7 @@ def summarize(content: Any) -> dict[str, Any]:
     return {**summary, "names": names, "normalizers": _normalizers(state)}
 
 
-def _environment(spaces: dict[str, Any], record: Any) -> dict[str, Any]:
+def _environment(spaces: dict[str, Any], record: Any) -> dict[str, object]:
     names = "observation_space", "action_space"
     return {
         **{name: str(Spec.from_plain(spaces[name])) for name in names},

@@ -50,7 +50,7 @@ def save(
     agent_or_trainer: "nn.Module | Trainer",
     path: files.FilePath,
     *,
-    env: Any = None,
+    env: object = None,
     policy: Act | None = None,
     state: dict[Any, Any] | None = None,
     names: Names | None = None,
@@ -99,7 +99,7 @@ def save(
 
 def _module_sections(
     module: nn.Module, names: Names | None, env: object, part: Act | None, fits_step_model: bool
-) -> dict[str, Any]:
+) -> dict[str, object]:
     """Gives the module's state, and with `env` also what playing in that shows."""
     agent, info = module if isinstance(module, Agent) else None, info_of(module)
     sections: dict[str, Any] = {
@@ -136,7 +136,7 @@ def _names_in(env: object, policy: Policy, obs_spec: Spec, known: Names | None) 
     return known or found
 
 
-def _played_sections(policy: Policy, env: object) -> dict[str, Any]:
+def _played_sections(policy: Policy, env: object) -> dict[str, object]:
     """Plays the probe's steps, and on to the end of an episode for its return."""
     if wrapper := normalized_by(env, "observations"):
         raise ValueError(

@@ -19,6 +19,7 @@ from torchnorm.agents.base import Agent
 from torchnorm.envs.source import Transition
 from torchnorm.info.step_model import add_steps, new_step_model
 from torchnorm.normalizers.base import in_eval_mode, learned_buffers
+from torchnorm.normalizers.inputs import Observation
 from torchnorm.normalizers.returns import Returns
 from torchnorm.normalizers.reward import RewardNorm
 from torchnorm.training.clipping import ClippingWatch
@@ -53,7 +54,7 @@ class RewardScaler:
     def end_episodes(self, envs: list[int]) -> None:
         self.returns.values[envs] = 0
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, object]:
         """With the statistics, since each rank's differ between two syncs."""
         norm = self._norm
         return {
@@ -98,7 +99,7 @@ class Algorithm(abc.ABC, Generic[AgentT, ConfigT]):
         self._keep_in_place(self.rewards.returns.values)
 
     @abc.abstractmethod
-    def act(self, obs: Any) -> Tensor:
+    def act(self, obs: Observation) -> Tensor:
         """Exploring actions, as the environments take them."""
 
     @abc.abstractmethod
@@ -124,11 +125,11 @@ class Algorithm(abc.ABC, Generic[AgentT, ConfigT]):
         """The steps of all ranks since the last update."""
 
     @abc.abstractmethod
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, object]:
         """What all ranks share. `storage` and `rewards` are each rank's own."""
 
     @abc.abstractmethod
-    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+    def load_state_dict(self, state: dict[str, object]) -> None: ...
 
     def end_episodes(self, envs: list[int]) -> None:
         """These environments start anew, although their last step did not say so."""
@@ -185,7 +186,7 @@ class Algorithm(abc.ABC, Generic[AgentT, ConfigT]):
         self._keep_in_place(optimizer.state, rate)
         return optimizer
 
-    def _keep_in_place(self, *trees: Any) -> None:
+    def _keep_in_place(self, *trees: object) -> None:
         """For tensors outside modules that graphs use."""
         if self.config.compile:
             mark_static(tensors_in(trees))

@@ -1,13 +1,13 @@
 """Notices a feature that is mostly clipped, under statistics that can no longer follow it."""
 
 import warnings
-from typing import Any
 
 import torch
 
 from torchnorm.agents.base import Agent
 from torchnorm.features import feature_names, features_text
 from torchnorm.kernels.torch_backend import limit
+from torchnorm.normalizers.inputs import Observation
 from torchnorm.normalizers.stats import centre_and_divisor, is_learning
 from torchnorm.spaces import pick
 
@@ -26,7 +26,7 @@ class ClippingWatch:
         self._shares = {p: torch.zeros_like(norm.running_mean) for p, norm in self._norms.items()}
         self.worst = torch.zeros((), device=device)
 
-    def look(self, obs: Any, steps_per_cycle: int) -> None:
+    def look(self, obs: Observation, steps_per_cycle: int) -> None:
         """`obs` is a sample of one cycle's raw observations."""
         weight = min(steps_per_cycle / WINDOW, 1.0)
         for path, norm in self._norms.items():

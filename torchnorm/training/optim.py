@@ -195,7 +195,9 @@ class _Tanh(torch.autograd.Function):
 
 
 class LargeBatches(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
         if not kwargs and func is torch.tanh and args[0].dtype is torch.float32:
             return _Tanh.apply(args[0])
         if not kwargs and func is linear and args[0].ndim == args[1].ndim == 2:

@@ -38,7 +38,7 @@ EVALUATION_SEED = 1 << 31  # training episodes' seeds are all below it
 class Environments:
     """`members` are single environments, or one batch."""
 
-    members: list[Any]
+    members: list[object]
     simulator: Simulator | None
     num_envs: int
     obs_spec: Spec
@@ -215,7 +215,7 @@ def make_source(envs: Environments, algorithm: Algorithm, key: tuple[int, int]) 
 class Evaluator:
     """A single environment is made anew each time. A batch is costly to make, and is kept."""
 
-    def __init__(self, env_fn: MakeEnv, in_training: list[Any]) -> None:
+    def __init__(self, env_fn: MakeEnv, in_training: list[object]) -> None:
         self._env_fn, self._in_training = env_fn, in_training
         self._batch: Any = None
 

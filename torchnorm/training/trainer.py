@@ -5,7 +5,7 @@ import functools
 import sys
 import time
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -46,7 +46,7 @@ class Trainer(Generic[AgentT, ConfigT]):
         env_id: str | None = None,
         *,
         env_fn: MakeEnv | None = None,
-        env_kwargs: dict[str, Any] | None = None,
+        env_kwargs: Mapping[str, object] | None = None,
         eval_env_fn: MakeEnv | None = None,
         agent: nn.Module | None = None,
         callbacks: Iterable[Callback] = (),

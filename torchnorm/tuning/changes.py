@@ -32,7 +32,9 @@ def _path_of(key: Hashable, leaves: Leaves) -> Path:
     return found[0] if found else (key,)
 
 
-def read_changes(inputs: Inputs, sources: Any, key: Hashable, space: Any) -> dict[Path, Change]:
+def read_changes(
+    inputs: Inputs, sources: object, key: Hashable, space: object
+) -> dict[Path, Change]:
     leaves = inputs.leaves
     by_path = _by_path(sources, key, leaves)
     for path in by_path.keys() & leaves.keys():
@@ -52,7 +54,7 @@ def read_changes(inputs: Inputs, sources: Any, key: Hashable, space: Any) -> dic
     return changes
 
 
-def _by_path(sources: Any, key: Hashable, leaves: Leaves) -> dict[Path, list[Any]]:
+def _by_path(sources: object, key: Hashable, leaves: Leaves) -> dict[Path, list[Any]]:
     if key is not None:
         sources = {key: sources}
     if isinstance(sources, Mapping):
@@ -62,14 +64,14 @@ def _by_path(sources: Any, key: Hashable, leaves: Leaves) -> dict[Path, list[Any
     return {next(iter(leaves)): _as_list(sources)}
 
 
-def _as_list(given: Any) -> list[Any]:
+def _as_list(given: object) -> list[object]:
     if isinstance(given, str | set | Mapping) or not hasattr(given, "__iter__"):
         raise TypeError(f"sources must be a list of indices, names or None, got {given!r}.")
     return list(given.tolist() if hasattr(given, "tolist") else given)
 
 
 def _change(
-    given: list[Any], old: Spec | None, new: Spec | None, names: list[str] | None
+    given: list[object], old: Spec | None, new: Spec | None, names: list[str] | None
 ) -> Change:
     if old is None and not (given and all(x is None or isinstance(x, str) for x in given)):
         raise ValueError("there is no such entry. To add one, give None for each of its features.")
@@ -106,7 +108,7 @@ def _indices(given: list[Any], size: int, names: list[str]) -> list[int | None]:
     return sources
 
 
-def _refuse_unknown_names(given: list[Any], sources: list[int | None], names: list[str]) -> None:
+def _refuse_unknown_names(given: list[object], sources: list[int | None], names: list[str]) -> None:
     """In a whole list of names, an unknown one is a new feature, unless it looks like a slip."""
     pairs = zip(given, sources, strict=True)
     unknown = [item for item, source in pairs if isinstance(item, str) and source is None]

@@ -15,7 +15,7 @@ from torchnorm.tuning.changes import Change
 
 class Design(NamedTuple):
     obs_spec: Spec
-    options: dict[str, Any]
+    options: dict[str, object]
     names: Names | None
 
 

@@ -4,8 +4,8 @@ import copy
 import itertools
 import warnings
 import weakref
-from collections.abc import Hashable, Iterator
-from typing import Any, NoReturn, TypeVar
+from collections.abc import Hashable, Iterator, Mapping
+from typing import NoReturn, TypeVar
 
 from torch import Tensor, nn
 
@@ -30,7 +30,12 @@ _NO_STEP_MODEL = (
 
 
 def remap(
-    module: Module, sources: Any, *, key: Hashable = None, layers: Layers = None, space: Any = None
+    module: Module,
+    sources: object,
+    *,
+    key: Hashable = None,
+    layers: Layers = None,
+    space: object = None,
 ) -> Module:
     """Give a trained module other features, in place, and return it. It acts as it did before.
 
@@ -188,7 +193,7 @@ def _change_layer(
     weight.__class__ = _Replaced
 
 
-def _joined(old: dict[Path, range], new: dict[Path, Any], changes: Changes) -> Sources:
+def _joined(old: dict[Path, range], new: Mapping[Path, object], changes: Changes) -> Sources:
     """The sources of entries that lie side by side. `old` has each one's columns."""
     sources: Sources = []
     for path in new:

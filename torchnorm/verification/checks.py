@@ -40,8 +40,8 @@ SINGLE_STEPS, BATCH_STEPS, MOST_ENVS, MAX_VALUES, NOISE = 1000, 200, 32, 1 << 23
 
 
 def verify(
-    path: Any,
-    env: Any = None,
+    path: object,
+    env: object = None,
     *,
     into: nn.Module | None = None,
     policy: Act | None = None,

@@ -3,7 +3,6 @@
 import dataclasses
 import pickle
 import random
-from typing import Any
 
 import numpy as np
 import torch
@@ -35,11 +34,11 @@ HORIZONS = (64, 16, 4)  # where rounding has grown, only an episode's first step
 
 
 def check_environment(
-    trace: Trace, policy: Policy, env: Any, recipe: MakeEnv | str | None
+    trace: Trace, policy: Policy, env: object, recipe: MakeEnv | str | None
 ) -> Report | None:
     """None if the environment does not repeat itself. `recipe` makes another like `env`."""
 
-    def replay_in(env: Any) -> Course:
+    def replay_in(env: object) -> Course:
         with policy.without_learning():
             return replay(trace, env, policy.info.obs_spec, policy.info.action_spec)
 

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import gymnasium as gym
@@ -13,6 +14,7 @@ from torchnorm import options
 from torchnorm.envs.simulators import simulator_of
 from torchnorm.envs.stack import core_of, layers, normalized_by, workers_have
 from torchnorm.normalizers.base import normalizers_in
+from torchnorm.normalizers.inputs import Numbers
 from torchnorm.normalizers.stats import Moments
 from torchnorm.wrappers.rms import RmsSlot
 
@@ -48,7 +50,7 @@ class Normalizing(gym.utils.RecordConstructorArgs):
 
     env: Any
 
-    def _wrap(self, base: Any, env: Any) -> None:
+    def _wrap(self, base: Any, env: object) -> None:
         """gymnasium's constructors insist on its own classes, which a simulator need not be."""
         simulator = simulator_of(env)
         if simulator and not isinstance(env, gym.Env | gym.vector.VectorEnv):
@@ -62,7 +64,12 @@ class Normalizing(gym.utils.RecordConstructorArgs):
             base.__init__(self, env)
 
     def _take_module(
-        self, kind: Any, norm: Any, what: str, collect_only: bool, arguments: dict[str, Any]
+        self,
+        kind: Any,
+        norm: object,
+        what: str,
+        collect_only: bool,
+        arguments: Mapping[str, object],
     ) -> Any:
         """Check a borrowed module, or return None if the wrapper must make its own."""
         self._update_running_mean = True
@@ -106,7 +113,7 @@ class Normalizing(gym.utils.RecordConstructorArgs):
             recorded["collect_only"] = True
         gym.utils.RecordConstructorArgs.__init__(self, **recorded)
 
-    def _reset_env(self, seed: Any, reset_options: Any, env_ids: Any) -> Any:
+    def _reset_env(self, seed: object, reset_options: object, env_ids: Numbers | None) -> Any:
         chosen = {} if env_ids is None else {"env_ids": env_ids}  # as in mjlab and Isaac Lab
         return self.env.reset(seed=seed, options=reset_options, **chosen)
 
@@ -126,7 +133,7 @@ class Normalizing(gym.utils.RecordConstructorArgs):
         for norm in {self._module, *normalizers_in(self._module)}:
             norm._alerts.set_applied_by(self, applying)
 
-    def close(self, **kwargs: Any) -> Any:
+    def close(self, **kwargs: object) -> Any:
         """Close the environment, passing `kwargs` on to it."""
         self._set_applying(False)
         return self.env.close(**kwargs)
@@ -141,7 +148,7 @@ class Normalizing(gym.utils.RecordConstructorArgs):
         self._update_running_mean = options.flag("update_running_mean", setting)
 
 
-def find_normalizers(env: Any) -> nn.ModuleDict:
+def find_normalizers(env: object) -> nn.ModuleDict:
     """The normalizers of all torchnorm wrappers in `env`, as one module to save, load or freeze.
 
     Its keys are `obs_norm` and `reward_norm`. If there are several of a kind, as when each

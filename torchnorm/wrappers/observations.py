@@ -1,5 +1,6 @@
 """Observation normalization, for single and vector wrappers alike."""
 
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import gymnasium as gym
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from torchnorm.envs.simulators import FINAL_OBS_KEYS, reset_mask, simulator_of
 from torchnorm.envs.stack import attribute
-from torchnorm.normalizers.inputs import to_tensor
+from torchnorm.normalizers.inputs import Numbers, Observation, to_tensor
 from torchnorm.normalizers.obs import ObsNorm
 from torchnorm.spaces import Spec, pick, to_spec
 from torchnorm.wrappers.base import Normalizing, check_epsilon
@@ -20,7 +21,7 @@ class ObservationNormalizing(Normalizing):
     single_observation_space: Any
     _HOOK: ClassVar[str]  # the method that gymnasium lets subclasses override
 
-    def _set_up(self, epsilon: float, clip: float | None, norm: Any, collect_only: bool) -> None:
+    def _set_up(self, epsilon: float, clip: float | None, norm: object, collect_only: bool) -> None:
         check_epsilon(epsilon)
         simulator = simulator_of(self.env)
         self._envs = simulator.num_envs if simulator else None
@@ -64,7 +65,7 @@ class ObservationNormalizing(Normalizing):
         return self._statistics.get()
 
     @obs_rms.setter
-    def obs_rms(self, value: Any) -> None:
+    def obs_rms(self, value: object) -> None:
         self._statistics.set(value)
 
     @property
@@ -77,7 +78,11 @@ class ObservationNormalizing(Normalizing):
         self._obs_norm.eps = value
 
     def reset(
-        self, *, seed: Any = None, options: dict[str, Any] | None = None, env_ids: Any = None
+        self,
+        *,
+        seed: object = None,
+        options: Mapping[str, object] | None = None,
+        env_ids: Numbers | None = None,
     ) -> Any:
         """Reset the environment, learn from the first observation, and return it normalized.
 
@@ -95,7 +100,7 @@ class ObservationNormalizing(Normalizing):
             norm.to(first.device)
         return self._with_rows(obs, mask), info
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: object) -> Any:
         """Step the environment with `action`, learn from the observation, and normalize it."""
         obs, reward, terminated, truncated, info = self.env.step(action)
         obs = getattr(self, self._HOOK)(obs)
@@ -106,7 +111,7 @@ class ObservationNormalizing(Normalizing):
             }
         return obs, reward, terminated, truncated, info
 
-    def _with_rows(self, obs: Any, rows: Any) -> Any:
+    def _with_rows(self, obs: Observation, rows: object) -> Any:
         self._rows = rows
         try:
             return getattr(self, self._HOOK)(obs)
@@ -122,7 +127,7 @@ class ObservationNormalizing(Normalizing):
             result[i] = self._final(entry)
         return result
 
-    def _process(self, obs: Any) -> Any:
+    def _process(self, obs: Observation) -> Any:
         norm, statistics = self._obs_norm, self._statistics
         mask, learn = self._rows, self._update_running_mean
         if mask is False:
@@ -140,7 +145,7 @@ class ObservationNormalizing(Normalizing):
         return result
 
 
-def _like_input(result: Any, raw: Any) -> Any:
+def _like_input(result: Any, raw: object) -> Any:
     if type(raw) is type(result) is np.ndarray:
         return result
     if isinstance(raw, Tensor):

@@ -1,5 +1,6 @@
 """Reward scaling by gymnasium's return rules, for single and vector wrappers alike."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import gymnasium as gym
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchnorm.envs.simulators import FINAL_OBS_KEYS, Autoreset, reset_mask, simulator_of
-from torchnorm.normalizers.inputs import as_tensor
+from torchnorm.normalizers.inputs import Numbers, as_tensor
 from torchnorm.normalizers.returns import GYMNASIUM_RULE, OWN_RULE, Returns
 from torchnorm.normalizers.reward import RewardNorm
 from torchnorm.wrappers.base import Normalizing, check_epsilon
@@ -20,7 +21,7 @@ class RewardNormalizing(Normalizing):
     _has_filler_steps = _is_mode_assumed = False  # for the wrappers in older pickles
 
     def _set_up(
-        self, gamma: float, epsilon: float, clip: float | None, norm: Any, collect_only: bool
+        self, gamma: float, epsilon: float, clip: float | None, norm: object, collect_only: bool
     ) -> None:
         if not 0 <= gamma <= 1:
             raise gym.error.InvalidBound(
@@ -44,7 +45,7 @@ class RewardNormalizing(Normalizing):
         self._returns = Returns(np.zeros(envs), GYMNASIUM_RULE | (OWN_RULE if same_step else 0))
         self._stepping: Any = None  # rows whose next step is a real one; None for all
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: Mapping[str, object]) -> None:
         vars(self).update(state)
         if "_rule" in state:  # release 1
             self._returns = Returns(state["_returns"], vars(self).pop("_rule"))
@@ -61,7 +62,7 @@ class RewardNormalizing(Normalizing):
         return self._statistics.get()
 
     @return_rms.setter
-    def return_rms(self, value: Any) -> None:
+    def return_rms(self, value: object) -> None:
         self._statistics.set(value)
 
     @property
@@ -82,7 +83,9 @@ class RewardNormalizing(Normalizing):
     def epsilon(self, value: float) -> None:
         self._reward_norm.eps = value
 
-    def _reset_batch(self, seed: Any, options: dict[str, Any] | None, env_ids: Any) -> Any:
+    def _reset_batch(
+        self, seed: object, options: Mapping[str, object] | None, env_ids: Numbers | None
+    ) -> Any:
         mask = reset_mask(len(self._returns.values), options, env_ids)
         result = self._reset_env(seed, options, env_ids)
         self._returns.clear(mask)
@@ -94,7 +97,7 @@ class RewardNormalizing(Normalizing):
             self._stepping = self._stepping | np.asarray(mask)
         return result
 
-    def _step_batch(self, actions: Any) -> Any:
+    def _step_batch(self, actions: object) -> Any:
         obs, reward, terminated, truncated, info = self.env.step(actions)
         if self._is_mode_assumed and any(info.get(key) is not None for key in FINAL_OBS_KEYS):
             # Only a simulator that has reset already needs to give last observations.
@@ -105,7 +108,7 @@ class RewardNormalizing(Normalizing):
             self._stepping = _still_running(terminated, truncated)
         return obs, reward, terminated, truncated, info
 
-    def _scale(self, reward: Any, terminated: Any, truncated: Any) -> Any:
+    def _scale(self, reward: Any, terminated: Numbers, truncated: Any) -> Any:
         """Arrays come back in float64, as gymnasium's do; tensors stay tensors."""
         norm, statistics = self._reward_norm, self._statistics
         is_array = type(reward) is _ndarray or not isinstance(reward, Tensor)
@@ -134,7 +137,7 @@ class RewardNormalizing(Normalizing):
         self._returns.move_to(norm.settings.device)
 
 
-def _still_running(terminated: Any, truncated: Any) -> Any:
+def _still_running(terminated: Numbers, truncated: Any) -> Any:
     if type(terminated) is np.ndarray or not isinstance(terminated, Tensor):
         return ~np.logical_or(terminated, truncated)
     return ~torch.logical_or(terminated, truncated)

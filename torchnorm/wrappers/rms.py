@@ -38,10 +38,10 @@ class RmsView:
         """The assigned object that gets a copy of every change, or None."""
         return self._mirror
 
-    def attach(self, norm: Moments, mirror: Any) -> None:
+    def attach(self, norm: Moments, mirror: object) -> None:
         self._norm, self._mirror = norm, mirror
 
-    def _write(self, **fields: Any) -> None:
+    def _write(self, **fields: object) -> None:
         assign_statistics(self._norm, **fields)
         self.update_mirror()
 
@@ -59,7 +59,7 @@ class RmsView:
         return self._read("running_mean")
 
     @mean.setter
-    def mean(self, value: Any) -> None:
+    def mean(self, value: object) -> None:
         self._write(mean=value)
 
     @property
@@ -67,7 +67,7 @@ class RmsView:
         return self._read("running_var")
 
     @var.setter
-    def var(self, value: Any) -> None:
+    def var(self, value: object) -> None:
         self._write(var=value)
 
     @property
@@ -78,7 +78,7 @@ class RmsView:
     def count(self, value: float) -> None:
         self._write(count=value)
 
-    def update(self, x: Any) -> None:
+    def update(self, x: object) -> None:
         batch = np.ma.masked_invalid(np.asarray(x, np.float64))
         moments = (np.ma.filled(moment, 0.0) for moment in (batch.mean(0), batch.var(0)))
         self._add(*moments, batch.count(0))  # type: ignore[call-arg]
@@ -88,7 +88,7 @@ class RmsView:
             raise ValueError("The moments hold NaN or infinity.")
         self._add(batch_mean, batch_var, batch_count)
 
-    def _add(self, mean: Any, var: Any, count: Any) -> None:
+    def _add(self, mean: Any, var: object, count: object) -> None:
         like = self._norm.running_mean
         if np.shape(mean) != like.shape:
             raise ValueError(
@@ -103,7 +103,7 @@ class RmsView:
 class RmsByKey(Mapping[Hashable, Any]):
     """For Dict and Tuple spaces. It is read-only: assign to an entry's fields, or the whole."""
 
-    def __init__(self, entries: dict[Hashable, Any]) -> None:
+    def __init__(self, entries: Mapping[Hashable, object]) -> None:
         self._entries = entries
 
     def __getitem__(self, key: Hashable) -> Any:
@@ -158,7 +158,7 @@ class RmsSlot:
             else:
                 self._adopt(self._views[path], source, replaced[path])
 
-    def _adopt(self, view: RmsView, source: Any, replaced: RmsView) -> None:
+    def _adopt(self, view: RmsView, source: object, replaced: RmsView) -> None:
         norm = view.norm
         replaced.attach(copy.deepcopy(norm), mirror=None)
         if not self._borrowed:  # an agent's buffers must keep their addresses; ours may change
@@ -191,11 +191,11 @@ def _use_buffers(norm: Moments, buffers: dict[str, torch.Tensor]) -> None:
         norm.register_buffer(name, buffer)
 
 
-def _fields(source: Any) -> dict[str, Any]:
+def _fields(source: object) -> dict[str, object]:
     return {field: getattr(source, field) for field in _FIELDS}
 
 
-def _values(source: Any) -> list[Any]:
+def _values(source: object) -> list[Any]:
     return [np.array(value) for value in _fields(source).values()]
 
 

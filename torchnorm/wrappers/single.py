@@ -1,5 +1,6 @@
 """The wrappers for a `gym.Env`."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import gymnasium as gym
@@ -7,6 +8,7 @@ import numpy as np
 
 from torchnorm.envs.serial import one_number
 from torchnorm.envs.simulators import is_batched
+from torchnorm.normalizers.inputs import Numbers, Observation
 from torchnorm.normalizers.obs import ObsNorm
 from torchnorm.normalizers.reward import RewardNorm
 from torchnorm.wrappers.base import EPSILON, GAMMA
@@ -40,7 +42,7 @@ class NormalizeObservation(ObservationNormalizing, gym.ObservationWrapper):
         self._wrap(gym.Wrapper, env)
         self._set_up(epsilon, clip, norm, collect_only)
 
-    def observation(self, observation: Any) -> Any:
+    def observation(self, observation: Observation) -> Any:
         """Learn from `observation` unless learning is switched off, and return it normalized."""
         return self._process(observation)
 
@@ -80,11 +82,15 @@ class NormalizeReward(RewardNormalizing, gym.Wrapper):
         return self._returns.values
 
     @discounted_reward.setter
-    def discounted_reward(self, value: Any) -> None:
+    def discounted_reward(self, value: object) -> None:
         self._returns.assign(value)
 
     def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None, env_ids: Any = None
+        self,
+        *,
+        seed: int | None = None,
+        options: Mapping[str, object] | None = None,
+        env_ids: Numbers | None = None,
     ) -> Any:
         """Reset the environment. As in gymnasium, a single environment keeps its running return.
 
@@ -98,7 +104,7 @@ class NormalizeReward(RewardNormalizing, gym.Wrapper):
             return self._reset_batch(seed, options, env_ids)
         return self._reset_env(seed, options, env_ids)  # gymnasium keeps the return here
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: object) -> Any:
         """Step the environment with `action`, learn from the reward, and return it scaled."""
         if self._is_batched:
             return self._step_batch(action)

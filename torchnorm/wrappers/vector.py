@@ -1,9 +1,11 @@
 """The wrappers for a `VectorEnv`, in all three autoreset modes."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import gymnasium as gym
 
+from torchnorm.normalizers.inputs import Numbers, Observation
 from torchnorm.normalizers.obs import ObsNorm
 from torchnorm.normalizers.reward import RewardNorm
 from torchnorm.wrappers.base import EPSILON, GAMMA
@@ -48,7 +50,7 @@ class NormalizeObservation(ObservationNormalizing, gym.vector.VectorObservationW
         self._wrap(gym.vector.VectorWrapper, env)  # the direct base would refuse same-step
         self._set_up(epsilon, clip, norm, collect_only)
 
-    def observations(self, observations: Any) -> Any:
+    def observations(self, observations: Observation) -> Any:
         """Learn from `observations` unless learning is switched off, and return them normalized."""
         return self._process(observations)
 
@@ -86,11 +88,15 @@ class NormalizeReward(RewardNormalizing, gym.vector.VectorWrapper):
         return self._returns.values
 
     @accumulated_reward.setter
-    def accumulated_reward(self, value: Any) -> None:
+    def accumulated_reward(self, value: object) -> None:
         self._returns.assign(value)
 
     def reset(
-        self, *, seed: Any = None, options: dict[str, Any] | None = None, env_ids: Any = None
+        self,
+        *,
+        seed: object = None,
+        options: Mapping[str, object] | None = None,
+        env_ids: Numbers | None = None,
     ) -> Any:
         """Reset all environments or some, and clear the returns of those that are reset.
 
@@ -102,11 +108,11 @@ class NormalizeReward(RewardNormalizing, gym.vector.VectorWrapper):
         self._start_using()
         return self._reset_batch(seed, options, env_ids)
 
-    def step(self, actions: Any) -> Any:
+    def step(self, actions: object) -> Any:
         """Step the environments with `actions`, learn from the rewards, and return them scaled."""
         return self._step_batch(actions)
 
-    def normalize(self, reward: Any) -> Any:
+    def normalize(self, reward: Numbers) -> Any:
         """Scale `reward`. As in gymnasium, the present returns are learned from once more."""
         if self._update_running_mean:
             self.return_rms.update(self._returns.values)

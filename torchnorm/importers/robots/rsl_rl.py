@@ -1,7 +1,7 @@
 """The checkpoints of rsl_rl 2 to 6."""
 
 import reprlib
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -204,9 +204,9 @@ def _under_our_names(
     return renamed
 
 
-def _hyperparameters(run: Run) -> dict[str, Any]:
+def _hyperparameters(run: Run) -> dict[str, object]:
     config, algorithm = run.config, Config(run.config.get("algorithm", {}))
-    found: dict[str, Any] = {ours: config.limit(key) for ours, key in _COUNTS.items()}
+    found: dict[str, object] = {ours: config.limit(key) for ours, key in _COUNTS.items()}
     found |= {ours: algorithm.limit(key) for ours, key in _NUMBERS.items()}
     if algorithm.get("schedule") == "adaptive":
         found["adaptive_kl"] = algorithm.limit("desired_kl")

@@ -27,7 +27,7 @@ _SIGNS = {  # a key that only this library's checkpoints have
 }
 
 
-def library_of(content: Any) -> str | None:
+def library_of(content: object) -> str | None:
     """Whose checkpoint it is, if it is one of these libraries'."""
     keys = list(map(uncompiled_key, entries_of(content))) if isinstance(content, dict) else []
     return next((n for n, sign in _SIGNS.items() if any(re.match(sign, k) for k in keys)), None)
@@ -36,10 +36,10 @@ def library_of(content: Any) -> str | None:
 class Config:
     """Reaches into nested settings by dotted keys, and names the key in each error."""
 
-    def __init__(self, settings: Mapping[str, Any]) -> None:
+    def __init__(self, settings: Mapping[str, object]) -> None:
         self._settings = settings
 
-    def get(self, key: str, default: Any = None) -> Any:
+    def get(self, key: str, default: object = None) -> Any:
         found: Any = self._settings
         for part in key.split("."):
             if isinstance(found, list | tuple) and part.isdigit():
@@ -52,7 +52,7 @@ class Config:
         found = "nothing" if self.get(key) is None else reprlib.repr(self.get(key))
         return ValueError(f"its config has {found} as {key}, and torchnorm imports {wanted}.")
 
-    def choice(self, key: str, choices: Collection[Any], default: Any = None) -> Any:
+    def choice(self, key: str, choices: Collection[Any], default: object = None) -> Any:
         value = self.get(key, default)
         if not isinstance(value, str | bool) or value not in choices:
             raise self.refusal(key, f"only {', '.join(map(str, choices))}")
@@ -91,7 +91,7 @@ class Config:
 class Run:
     """`weights` has the checkpoint's tensors by dotted key, and `entries` all of its values."""
 
-    def __init__(self, checkpoint: ForeignFile, config: Mapping[str, Any]) -> None:
+    def __init__(self, checkpoint: ForeignFile, config: Mapping[str, object]) -> None:
         self.config, self.has_config = Config(config), bool(config)
         self.entries = {uncompiled_key(k): v for k, v in entries_of(checkpoint.content).items()}
         self._tensors = {uncompiled_key(k): v for k, v in checkpoint.tensors().items()}

@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -53,7 +54,7 @@ _EXTRACTORS = [
 
 def agent_from_sb3(
     model: files.FilePath,
-    stats: Any = None,
+    stats: object = None,
     *,
     channels: str | None = None,
     names: Names | None = None,
@@ -95,7 +96,7 @@ def agent_from_sb3(
 
 
 def _build(
-    model: SavedModel, imported: Imported | None, vec_normalize: Any, channels: str | None
+    model: SavedModel, imported: Imported | None, vec_normalize: object, channels: str | None
 ) -> Agent:
     kind, kwargs = _kind(model), model.attribute("policy_kwargs")
     adapter = model.adapter_arguments()
@@ -157,8 +158,8 @@ def _require_stock_extractor(extractor: object) -> None:
         )
 
 
-def _policy_options(kind: str, kwargs: dict[str, Any], uses_sde: bool) -> dict[str, Any]:
-    found: dict[str, Any] = {}
+def _policy_options(kind: str, kwargs: Mapping[str, object], uses_sde: bool) -> dict[str, object]:
+    found: dict[str, object] = {}
     if "activation_fn" in kwargs:
         module, _, name = class_path(kwargs["activation_fn"]).rpartition(".")
         known = {layer.__name__: key for key, layer in ACTIVATIONS.items()}
@@ -206,8 +207,8 @@ def _materialize(
     return agent
 
 
-def _inheritance(model: SavedModel, kind: str, converted: Converted) -> dict[str, Any]:
-    found: dict[str, Any] = {"hyperparameters": hyperparameters_of(model, kind)}
+def _inheritance(model: SavedModel, kind: str, converted: Converted) -> dict[str, object]:
+    found: dict[str, object] = {"hyperparameters": hyperparameters_of(model, kind)}
     if targets := converted.targets:
         found["targets"] = {name: weight.float().clone() for name, weight in targets.items()}
     if kind in ("sac", "tqc") and (log_alpha := log_temperature(model)) is not None:

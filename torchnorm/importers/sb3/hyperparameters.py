@@ -18,7 +18,7 @@ from torchnorm.importers.statistics import numbers
 SPENT_RATE = 1e-6  # a schedule that ended below this has run out
 
 
-def hyperparameters_of(model: SavedModel, kind: str) -> dict[str, Any]:
+def hyperparameters_of(model: SavedModel, kind: str) -> dict[str, object]:
     found = _on_policy(model) if kind == "ppo" else _off_policy(model, kind)
     found["gamma"] = _number(model.json_value("gamma"), options.fraction)
     return {name: value for name, value in found.items() if value is not None}
@@ -76,7 +76,7 @@ def _on_policy(model: SavedModel) -> dict[str, Any]:
     }
 
 
-def _off_policy(model: SavedModel, kind: str) -> dict[str, Any]:
+def _off_policy(model: SavedModel, kind: str) -> dict[str, object]:
     tau = _number(model.json_value("tau"), options.fraction)
     found = {
         "learning_rate": _learning_rate(model),

@@ -22,7 +22,7 @@ from torchnorm.spaces import Spec, to_spec
 Entries = dict[Hashable, Spec]  # in SB3's order; a space that is no Dict has the one key None
 
 
-def entries_of_space(space: Any) -> Entries:
+def entries_of_space(space: object) -> Entries:
     if class_name(space) != "Dict":
         return {None: spec_of(space)}
     spaces = field(space, "spaces")
@@ -37,7 +37,7 @@ def entries_of_space(space: Any) -> Entries:
     return entries
 
 
-def spec_of(space: Any) -> Spec:
+def spec_of(space: object) -> Spec:
     """From a described or a live space of gym or gymnasium."""
     kind = class_name(space)
     if kind == "Box":

@@ -40,7 +40,7 @@ class LivePolicy(nn.Module):
             self.register_buffer(name, torch.tensor(bound, dtype=torch.float32))
         self.to(model.device)
 
-    def forward(self, obs: Any) -> Tensor:
+    def forward(self, obs: Observation) -> Tensor:
         """A recurrent policy starts from an empty memory, and no action is masked."""
         if self.is_recurrent:
             return self.predict(obs, None, None, deterministic=True)[0]

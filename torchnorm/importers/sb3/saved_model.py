@@ -81,7 +81,7 @@ class SavedModel:
         return base64.b64decode(value[_PICKLED]) if is_pickled else None
 
 
-def used_vec_normalize(attributes: Mapping[str, Any]) -> bool | None:
+def used_vec_normalize(attributes: Mapping[str, object]) -> bool | None:
     """None if a model does not show it. An off-policy one keeps a raw observation in any case."""
     if "n_steps" not in attributes or "buffer_size" in attributes:
         return None
@@ -90,7 +90,7 @@ def used_vec_normalize(attributes: Mapping[str, Any]) -> bool | None:
     return attributes["_last_original_obs"] is not None
 
 
-def class_path(kind: Any) -> str:
+def class_path(kind: object) -> str:
     """The import path of a pickled class. One that a script defined is `__main__.<name>`."""
     if not isinstance(kind, Described):
         raise ValueError(f"expected a class, found {type(kind).__name__}.")

@@ -27,7 +27,7 @@ from torchnorm.normalizers.reward import RewardNorm
 FAR_APART, FEW_STEPS = 5, 200
 
 
-def from_sb3(path_or_vecnormalize: Any) -> Imported:
+def from_sb3(path_or_vecnormalize: object) -> Imported:
     """Import the statistics of SB3's `VecNormalize`.
 
     The result has `obs_norm` and `reward_norm`. They are frozen if `training` was False.
@@ -40,7 +40,7 @@ def from_sb3(path_or_vecnormalize: Any) -> Imported:
     return read_vec_normalize(path_or_vecnormalize)[0]
 
 
-def read_vec_normalize(given: Any) -> tuple[Imported, Any]:
+def read_vec_normalize(given: object) -> tuple[Imported, Any]:
     """The statistics, and the live or described object that they come from."""
     if not isinstance(given, str | os.PathLike):
         source = _vec_normalize_in(given)
@@ -95,7 +95,7 @@ def question_the_pair(used_vec_normalize: bool | None, steps: object, statistics
             )
 
 
-def _convert(source: Any) -> Imported:
+def _convert(source: object) -> Imported:
     eps, gamma = (float(numbers(field(source, name))) for name in ("epsilon", "gamma"))
     reward_norm = RewardNorm(gamma, eps=eps, clip=finite_or_none(field(source, "clip_reward")))
     fill(reward_norm, field(source, "ret_rms"))
@@ -108,7 +108,7 @@ def _convert(source: Any) -> Imported:
     return Imported(obs_norm, reward_norm, bool(field(source, "norm_reward")))
 
 
-def _vec_normalize_in(env: Any) -> Any:
+def _vec_normalize_in(env: object) -> Any:
     found = [x for x in layers(env) if is_a(x, "VecNormalize")] if attributes(env) else []
     if len(found) != 1:
         raise ValueError(f"Expected one VecNormalize, found {len(found)} in {type(env).__name__}.")
@@ -116,7 +116,7 @@ def _vec_normalize_in(env: Any) -> Any:
 
 
 def to_sb3(
-    vecnormalize: Any, obs_norm: ObsNorm | None = None, reward_norm: RewardNorm | None = None
+    vecnormalize: object, obs_norm: ObsNorm | None = None, reward_norm: RewardNorm | None = None
 ) -> None:
     """Write statistics, with their `eps`, `clip` and `gamma`, into SB3's `VecNormalize`.
 

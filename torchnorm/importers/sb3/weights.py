@@ -23,7 +23,7 @@ class Converted:
     """`state` and `targets` have our names, and `options` are those that their shapes decide."""
 
     state: ByName
-    options: dict[str, Any]
+    options: dict[str, object]
     targets: ByName = dataclasses.field(default_factory=dict)
 
 

@@ -16,6 +16,7 @@ from torchnorm.agents.policy import OPTIONS
 from torchnorm.envs.source import Transition
 from torchnorm.info.step_model import ROWS_PER_UPDATE
 from torchnorm.normalizers.base import is_blank, normalizers_in
+from torchnorm.normalizers.inputs import Observation
 from torchnorm.training.algorithm import Algorithm
 from torchnorm.training.config import Config, hyperparameter
 from torchnorm.training.ranks import Ranks
@@ -151,7 +152,7 @@ class OffPolicy(Algorithm[AgentT, ConfigT]):
             self._start_gently(agent._inheritance or {})
 
     @abc.abstractmethod
-    def _explore(self, obs: Any, noise: Tensor) -> Tensor: ...
+    def _explore(self, obs: Observation, noise: Tensor) -> Tensor: ...
 
     @abc.abstractmethod
     def _critic_loss(self, batch: Batch, noise: Tensor) -> Tensor: ...
@@ -240,10 +241,10 @@ class OffPolicy(Algorithm[AgentT, ConfigT]):
     def _choose(self, unit: Tensor) -> None:
         self._chosen.set((unit, self.agent.actions.to_bounds(unit)))
 
-    def _act_by_policy(self, obs: Any, noise: Tensor) -> None:
+    def _act_by_policy(self, obs: Observation, noise: Tensor) -> None:
         self._choose(self._explore(obs, noise))
 
-    def act(self, obs: Any) -> Tensor:
+    def act(self, obs: Observation) -> Tensor:
         if self.counts["random_steps"] > 0:
             self._choose(self._acting_noise.uniform_(-1, 1, generator=self.generator))
         else:
@@ -354,7 +355,7 @@ class OffPolicy(Algorithm[AgentT, ConfigT]):
     def replace_lost_transitions(self, steps: int) -> int:
         return self._refill(min(steps, self.config.refill_steps))
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, object]:
         guide = self._guide
         return {
             **self.counts,

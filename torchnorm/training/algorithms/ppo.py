@@ -20,6 +20,7 @@ from torchnorm.envs.source import Transition
 from torchnorm.info.step_model import ROWS_PER_UPDATE
 from torchnorm.kernels.torch_internals import is_readable
 from torchnorm.normalizers.base import is_blank, learned_buffers
+from torchnorm.normalizers.inputs import Observation
 from torchnorm.normalizers.stats import overwrite_features
 from torchnorm.training.algorithm import Algorithm
 from torchnorm.training.config import Config, hyperparameter
@@ -110,12 +111,12 @@ class PPOAlgorithm(Algorithm[PPOAgent, PPOConfig]):
         self._policy, self._deal = self._for_acting(self._explore), self._compiled(deal)
         self._next_gradient_step = self._compiled(self._gradient_step)
 
-    def _explore(self, obs: Any, noise: Tensor) -> None:
+    def _explore(self, obs: Observation, noise: Tensor) -> None:
         head = self.agent.actions
         sample = head.sample(self.agent._quick_actor_output(obs), noise)
         self._chosen.set((sample, call(head, sample)))
 
-    def act(self, obs: Any) -> Tensor:
+    def act(self, obs: Observation) -> Tensor:
         self.storage.reserve(self.config.num_steps)
         noise = self.agent.actions.fill_noise(self._noise, self.generator)
         with self._acting():
@@ -168,12 +169,12 @@ class PPOAlgorithm(Algorithm[PPOAgent, PPOConfig]):
         self.ranks.share_buffers(agent)
         return {**metrics, "charts/learning_rate": self.learning_rate}
 
-    def _update_statistics(self, raw_obs: Any, valid: Tensor) -> None:
+    def _update_statistics(self, raw_obs: Observation, valid: Tensor) -> None:
         if self.agent.obs_norm is not None:
             self.agent.obs_norm.update(self.agent._clipped(raw_obs), valid)
         self.ranks.sync(self.agent)
 
-    def _fill_blank_statistics(self, raw_obs: Any, valid: Tensor) -> bool:
+    def _fill_blank_statistics(self, raw_obs: Observation, valid: Tensor) -> bool:
         """Those only clip, which can leave nothing to learn from. True if all were blank."""
         if (norm := self.agent.obs_norm) is None or self._has_all_statistics:
             return False
@@ -192,7 +193,7 @@ class PPOAlgorithm(Algorithm[PPOAgent, PPOConfig]):
                 overwrite_features(leaf, old["running_count"] > 0, old)
         return False
 
-    def _prepare_samples(self, rollout: TensorDict, raw_obs: Any) -> dict[str, Tensor]:
+    def _prepare_samples(self, rollout: TensorDict, raw_obs: Observation) -> dict[str, Tensor]:
         """Adds values, advantages and log-probabilities, by the same weights that acted."""
         agent, config, valid = self.agent, self.config, rollout["valid"]
         actor_input, critic_input = agent._network_inputs(raw_obs)
@@ -223,14 +224,14 @@ class PPOAlgorithm(Algorithm[PPOAgent, PPOConfig]):
         self._samples.set(Samples(*inputs, *taken, own_value, target, advantage, valid))
         return metrics
 
-    def _output(self, role: str, raw_obs: Any, normalized: Any) -> Tensor:
+    def _output(self, role: str, raw_obs: Observation, normalized: object) -> Tensor:
         output = self.agent._output_by_kernel(role, raw_obs)
         return self._in_pieces(getattr(self.agent, role), normalized) if output is None else output
 
     def _in_reward_units(self, value: Tensor) -> Tensor:
         return value if self.agent.value_norm is None else self.agent.value_norm.inverse(value)
 
-    def _in_pieces(self, network: Callable[[Any], Tensor], inputs: Any) -> Tensor:
+    def _in_pieces(self, network: Callable[[Any], Tensor], inputs: object) -> Tensor:
         """On a CPU, the layers' outputs for a whole rollout would fit in no cache."""
         if self.device.type != "cpu":
             return network(inputs)
@@ -322,7 +323,7 @@ class PPOAlgorithm(Algorithm[PPOAgent, PPOConfig]):
         super().end_episodes(envs)
         self.storage.end_episodes(envs)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, object]:
         return {"optimizer": self.optimizer.state, "learning_rate": float(self.learning_rate)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -11,6 +11,7 @@ from torchnorm import options
 from torchnorm.agents import SACAgent
 from torchnorm.agents.networks import call
 from torchnorm.agents.off_policy import SquashedGaussianAgent
+from torchnorm.normalizers.inputs import Observation
 from torchnorm.training.algorithms.off_policy import Batch, Inputs, OffPolicy, OffPolicyConfig
 from torchnorm.training.config import hyperparameter
 from torchnorm.training.trainer import Trainer
@@ -54,7 +55,7 @@ class SoftActorCritic(OffPolicy[AgentT, ConfigT]):
         if self.log_alpha.requires_grad:
             self.log_alpha.detach().fill_(found.get("log_alpha", math.log(GENTLE_TEMPERATURE)))
 
-    def _explore(self, obs: Any, noise: Tensor) -> Tensor:
+    def _explore(self, obs: Observation, noise: Tensor) -> Tensor:
         return self.agent._squashed_sample(self.agent._quick_actor_output(obs), noise)[0]
 
     def _draw(self, obs: Inputs, noise: Tensor) -> tuple[Tensor, Tensor]:
@@ -100,7 +101,7 @@ class SoftActorCritic(OffPolicy[AgentT, ConfigT]):
             "charts/alpha": self.log_alpha.detach().exp(),
         }
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, object]:
         return {**super().state_dict(), "log_alpha": self.log_alpha.detach()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

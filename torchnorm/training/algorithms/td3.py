@@ -10,6 +10,7 @@ from torchnorm import options
 from torchnorm.agents import TD3Agent
 from torchnorm.agents.networks import call
 from torchnorm.agents.policy import OPTIONS
+from torchnorm.normalizers.inputs import Observation
 from torchnorm.training.algorithms.off_policy import Batch, Inputs, OffPolicy, OffPolicyConfig
 from torchnorm.training.config import hyperparameter
 from torchnorm.training.trainer import Trainer
@@ -42,7 +43,7 @@ class TD3Algorithm(OffPolicy[TD3Agent, TD3Config]):
         self._last_actor_loss = torch.full((), torch.nan, device=self.device)
         self._keep_in_place(self._last_actor_loss)
 
-    def _explore(self, obs: Any, noise: Tensor) -> Tensor:
+    def _explore(self, obs: Observation, noise: Tensor) -> Tensor:
         action = self.agent._quick_actor_output(obs).tanh()
         return (action + self.config.exploration_noise * noise).clamp(-1, 1)
 
