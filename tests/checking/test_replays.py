@@ -6,12 +6,12 @@ import pytest
 from torchnorm.features import Features
 from torchnorm.spaces import Spec
 from torchnorm.verification.column_changes import explain_columns
-from torchnorm.verification.replay import Course, agreements
+from torchnorm.verification.replay import Trajectory, agreements
 
 
-def course(errors, lengths):
+def replayed(errors, lengths):
     steps = np.concatenate([np.arange(length) for length in lengths])
-    return Course(1 + np.array(errors)[:, None], 0.0 * steps, steps < 0, steps, None)
+    return Trajectory(1 + np.array(errors)[:, None], 0.0 * steps, steps < 0, steps, None)
 
 
 @pytest.mark.parametrize(
@@ -33,7 +33,7 @@ def course(errors, lengths):
 )
 def test_rounding_is_told_from_a_difference(episodes, differences):
     errors, lengths = np.concatenate(episodes), [len(episode) for episode in episodes]
-    found = agreements(course(0 * errors, lengths), course(errors, lengths))
+    found = agreements(replayed(0 * errors, lengths), replayed(errors, lengths))
     assert [episode.difference for episode in found] == differences
 
 

@@ -19,7 +19,7 @@ from torchnorm.training import PPO, SAC, TD3, TQC
 from torchnorm.training.algorithms import ppo
 from torchnorm.training.algorithms.off_policy import Batch, Inputs
 from torchnorm.training.algorithms.ppo import advantages
-from torchnorm.training.minibatches import Minibatch, Samples, deal, minibatch
+from torchnorm.training.minibatches import Minibatch, Samples, minibatch, split_epoch
 from torchnorm.training.optim import Adam, learning_rate_on
 
 RAW = {"normalize_obs": False, "normalize_reward": False}
@@ -191,10 +191,10 @@ def test_advantages_match_a_plain_loop_that_bootstraps_only_on_truncation():
 def test_padded_minibatches_hold_each_valid_row_once_and_ignore_the_others(rows, count):
     index, valid = torch.arange(rows), torch.arange(rows) % 7 != 3
     samples = Samples(index, {"a": -index}, *[index] * 4, index**2 + 1e4 * ~valid, valid)
-    dealt, seen = deal(samples, torch.randperm(rows), count), []
+    epoch, seen = split_epoch(samples, torch.randperm(rows), count), []
     for turn in range(count):
-        batch = minibatch(samples, dealt, turn)
-        assert_same(list(batch), list(minibatch(samples, dealt, torch.tensor([turn]))))
+        batch = minibatch(samples, epoch, turn)
+        assert_same(list(batch), list(minibatch(samples, epoch, torch.tensor([turn]))))
         assert len(batch.weight) == -(-rows // count)
         assert_same([batch.actor_input, batch.critic_input], [batch.action, {"a": -batch.action}])
         counted = batch.weight > 0

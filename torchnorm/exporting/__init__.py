@@ -24,7 +24,7 @@ from torchnorm.exporting.description import (
     step_model_facts,
 )
 from torchnorm.exporting.onnx_format import to_onnx
-from torchnorm.exporting.signature import InputNames, Order, Signature
+from torchnorm.exporting.signature import ExportRequest, InputNames, Signature
 from torchnorm.exporting.torch_formats import require_no_checkpoint, to_pt2, to_torchscript
 from torchnorm.features import Names, checked_names
 from torchnorm.info.step_model import StepModel, vector_entries
@@ -121,7 +121,7 @@ def export(
         facts = {"metadata": metadata, "names": names, "normalizes": normalizes(baked)}
         facts |= step_model_facts(step_model or info.step_model, signature.spec)
         description = describe(signature, run_module, example, real or None, facts)
-    order = Order(
+    request = ExportRequest(
         baked,
         signature,
         example,
@@ -131,7 +131,7 @@ def export(
         opset,
     )
     with _unchecked_distributions():
-        written = _WRITERS[suffix](order)
+        written = _WRITERS[suffix](request)
     with frozen(reference), torch.no_grad():
         for inputs in filter(None, (made_up, real)):
             examples.check(written.run, run_module, inputs, signature)

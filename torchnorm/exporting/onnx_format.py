@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchnorm.exporting.signature import FlatDeployed, Order, Written
+from torchnorm.exporting.signature import ExportRequest, FlatDeployed, Written
 from torchnorm.importers.exported import DESCRIPTION_NAME
 
 _FIRST_DYNAMO_OPSET = 18  # older ones need torch's tracing exporter
@@ -19,30 +19,30 @@ _TRACING_OPSET = 17
 _LOWEST_OPSET, _LOWEST_IR = 9, 4  # before these, weights had to be listed as inputs
 
 
-def to_onnx(order: Order) -> Written:
+def to_onnx(request: ExportRequest) -> Written:
     try:
         onnx, _, runtime = map(importlib.import_module, ("onnx", "onnxscript", "onnxruntime"))
     except ImportError as error:
         raise ImportError("ONNX export needs: pip install onnx onnxscript onnxruntime") from error
-    order.signature.require_distinct_names()
-    use_dynamo = torch.__version__ >= "2.6" and (order.opset or 99) >= _FIRST_DYNAMO_OPSET
+    request.signature.require_distinct_names()
+    use_dynamo = torch.__version__ >= "2.6" and (request.opset or 99) >= _FIRST_DYNAMO_OPSET
     with _quietly():
-        model = _with_dynamo(order) if use_dynamo else _with_tracing(order, onnx)
+        model = _with_dynamo(request) if use_dynamo else _with_tracing(request, onnx)
     (opset,) = {entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")}
-    if order.opset not in (None, opset):
-        raise ValueError(f"torch cannot write this module with opset {order.opset}. Try {opset}.")
+    if request.opset not in (None, opset):
+        raise ValueError(f"torch cannot write this module with opset {request.opset}. Try {opset}.")
     _remove_stack_traces(model)
     _require_float32(model, onnx)
-    _lower_versions(model, onnx, keeps_opset=order.opset is not None)
-    onnx.helper.set_model_props(model, {**order.metadata, DESCRIPTION_NAME: order.description})
+    _lower_versions(model, onnx, keeps_opset=request.opset is not None)
+    onnx.helper.set_model_props(model, {**request.metadata, DESCRIPTION_NAME: request.description})
     content = model.SerializeToString()
     session = runtime.InferenceSession(content, providers=["CPUExecutionProvider"])
 
     def run(inputs: list[Tensor]) -> list[Tensor]:
         feed = {
-            name: x.numpy() for name, x in zip(order.signature.input_names, inputs, strict=True)
+            name: x.numpy() for name, x in zip(request.signature.input_names, inputs, strict=True)
         }
-        return [torch.tensor(y) for y in session.run(order.signature.output_names, feed)]
+        return [torch.tensor(y) for y in session.run(request.signature.output_names, feed)]
 
     return Written(content, run)
 
@@ -61,18 +61,18 @@ def _quietly() -> Iterator[None]:
         logger.setLevel(level)
 
 
-def _with_dynamo(order: Order) -> Any:
-    signature, batch = order.signature, torch.export.Dim("batch")
+def _with_dynamo(request: ExportRequest) -> Any:
+    signature, batch = request.signature, torch.export.Dim("batch")
     program: Any = torch.onnx.export(
-        FlatDeployed(order.module, signature),
-        tuple(order.example),
+        FlatDeployed(request.module, signature),
+        tuple(request.example),
         dynamo=True,
         dynamic_shapes=None
         if signature.batch_size
-        else (tuple({0: batch} for _ in order.example),),
+        else (tuple({0: batch} for _ in request.example),),
         input_names=signature.input_names,
         output_names=signature.output_names,
-        opset_version=order.opset or _FIRST_DYNAMO_OPSET,
+        opset_version=request.opset or _FIRST_DYNAMO_OPSET,
         verbose=False,
     )
     graph, taken = program.model.graph, signature.input_names + signature.output_names
@@ -83,23 +83,23 @@ def _with_dynamo(order: Order) -> Any:
     return program.model_proto
 
 
-def _with_tracing(order: Order, onnx: Any) -> Any:
-    signature, buffer = order.signature, io.BytesIO()
+def _with_tracing(request: ExportRequest, onnx: Any) -> Any:
+    signature, buffer = request.signature, io.BytesIO()
     names = signature.input_names + signature.output_names
     newer: dict[str, Any] = {"dynamo": False} if torch.__version__ >= "2.5" else {}
     torch.onnx.export(
-        FlatDeployed(order.module, signature),
-        tuple(order.example),
+        FlatDeployed(request.module, signature),
+        tuple(request.example),
         buffer,  # type: ignore[arg-type]
         dynamic_axes=None if signature.batch_size else {name: {0: "batch"} for name in names},
         input_names=signature.input_names,
         output_names=signature.output_names,
-        opset_version=order.opset or _TRACING_OPSET,
+        opset_version=request.opset or _TRACING_OPSET,
         **newer,
     )
     model = onnx.load_from_string(buffer.getvalue())
     del model.graph.input[:]  # it leaves out the ones that the module ignores
-    for name, x in zip(signature.input_names, order.example, strict=True):
+    for name, x in zip(signature.input_names, request.example, strict=True):
         kind = onnx.helper.np_dtype_to_tensor_dtype(x.numpy().dtype)
         shape = [signature.batch_size or "batch", *x.shape[1:]]
         model.graph.input.append(onnx.helper.make_tensor_value_info(name, kind, shape))

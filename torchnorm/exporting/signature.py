@@ -122,7 +122,7 @@ class FlatDeployed(Deployed):
         return super().forward(self.signature.observation(inputs))
 
 
-class Order(NamedTuple):
+class ExportRequest(NamedTuple):
     module: nn.Module
     signature: Signature
     example: list[Tensor]

@@ -12,8 +12,8 @@ from torch import nn
 
 from torchnorm.exporting.signature import (
     Deployed,
+    ExportRequest,
     FlatDeployed,
-    Order,
     Runner,
     Written,
     flat_outputs,
@@ -24,30 +24,30 @@ from torchnorm.importers.exported import DESCRIPTION_NAME
 from torchnorm.spaces import Spec
 
 
-def to_pt2(order: Order) -> Written:
+def to_pt2(request: ExportRequest) -> Written:
     batch, buffer = torch.export.Dim("batch"), io.BytesIO()
-    shapes = _arguments(order, [{0: batch} for _ in order.example])
-    if order.flat_inputs:
+    shapes = _arguments(request, [{0: batch} for _ in request.example])
+    if request.flat_inputs:
         shapes = (shapes,)  # `*inputs` counts as one argument
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*_flat_weights")  # nn.GRU's and nn.LSTM's own cache
         program = torch.export.export(
-            _deployed(order),
-            _arguments(order, order.example),
-            dynamic_shapes=None if order.signature.batch_size else shapes,
+            _deployed(request),
+            _arguments(request, request.example),
+            dynamic_shapes=None if request.signature.batch_size else shapes,
             strict=False,  # Dynamo in torch 2.4 loses track of a weight that it meets twice
         )
     for part in program.graph_module.modules():
         for node in part.graph.nodes if isinstance(part, torch.fx.GraphModule) else ():
             node.meta.pop("stack_trace", None)
-    torch.export.save(program, buffer, extra_files={DESCRIPTION_NAME: order.description})
+    torch.export.save(program, buffer, extra_files={DESCRIPTION_NAME: request.description})
     content = buffer.getvalue()
-    return Written(content, _runner(torch.export.load(io.BytesIO(content)).module(), order))
+    return Written(content, _runner(torch.export.load(io.BytesIO(content)).module(), request))
 
 
-def to_torchscript(order: Order) -> Written:
+def to_torchscript(request: ExportRequest) -> Written:
     """By tracing, which takes any Python that has no branch on a value."""
-    if not (order.flat_inputs or _is_typed(order.signature.spec)):
+    if not (request.flat_inputs or _is_typed(request.signature.spec)):
         raise ValueError(
             "TorchScript takes a dict only of tensors, with keys that are strings. "
             "Give flat_inputs=True."
@@ -58,11 +58,11 @@ def to_torchscript(order: Order) -> Written:
         for category in (torch.jit.TracerWarning, DeprecationWarning, FutureWarning):
             warnings.simplefilter("ignore", category)
         traced = torch.jit.trace(
-            _deployed(order), _arguments(order, order.example), check_trace=False
+            _deployed(request), _arguments(request, request.example), check_trace=False
         )
-        torch.jit.save(traced, buffer, _extra_files={DESCRIPTION_NAME: order.description})
+        torch.jit.save(traced, buffer, _extra_files={DESCRIPTION_NAME: request.description})
         content = _without_stack_traces(buffer)
-        return Written(content, _runner(torch.jit.load(io.BytesIO(content)), order))
+        return Written(content, _runner(torch.jit.load(io.BytesIO(content)), request))
 
 
 def require_no_checkpoint(path: FilePath) -> None:
@@ -82,18 +82,20 @@ def _is_typed(spec: Spec) -> bool:
     return all(_is_typed(entry) for _, entry in spec.entries)
 
 
-def _deployed(order: Order) -> nn.Module:
+def _deployed(request: ExportRequest) -> nn.Module:
     return (
-        FlatDeployed(order.module, order.signature) if order.flat_inputs else Deployed(order.module)
+        FlatDeployed(request.module, request.signature)
+        if request.flat_inputs
+        else Deployed(request.module)
     )
 
 
-def _arguments(order: Order, inputs: list[Any]) -> tuple[object, ...]:
-    return tuple(inputs) if order.flat_inputs else (order.signature.observation(inputs),)
+def _arguments(request: ExportRequest, inputs: list[Any]) -> tuple[object, ...]:
+    return tuple(inputs) if request.flat_inputs else (request.signature.observation(inputs),)
 
 
-def _runner(loaded: nn.Module, order: Order) -> Runner:
-    return lambda inputs: flat_outputs(loaded(*_arguments(order, inputs)))
+def _runner(loaded: nn.Module, request: ExportRequest) -> Runner:
+    return lambda inputs: flat_outputs(loaded(*_arguments(request, inputs)))
 
 
 def _without_stack_traces(saved: io.BytesIO) -> bytes:

@@ -1,5 +1,7 @@
 """`as_policy`: the one place that asks what kind of thing a policy is."""
 
+from typing import Protocol
+
 from torch import nn
 
 from torchnorm import options
@@ -19,6 +21,14 @@ from torchnorm.policy.kinds import (
     ModulePolicy,
     SB3Policy,
 )
+
+
+class SB3Model(Protocol):
+    """A live model of Stable-Baselines3, which need not be installed to name it."""
+
+    num_timesteps: int
+
+    def get_vec_normalize_env(self) -> object: ...
 
 
 def is_sb3_model(thing: object) -> bool:

@@ -8,8 +8,9 @@ import torch
 from torch import nn
 
 from torchnorm.agents.base import Agent
+from torchnorm.files import FilePath
 from torchnorm.normalizers.inputs import require_float64
-from torchnorm.policy.conversion import is_sb3_model
+from torchnorm.policy.conversion import SB3Model, is_sb3_model
 from torchnorm.saving.readers import open_file
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -18,14 +19,22 @@ Device = str | torch.device | None
 
 @overload
 def load(
-    path: object, device: Device = None, *, into: None = None, state: dict[Any, Any] | None = None
+    path: FilePath | SB3Model,
+    device: Device = None,
+    *,
+    into: None = None,
+    state: dict[Any, Any] | None = None,
 ) -> Agent: ...
 @overload
 def load(
-    path: object, device: Device = None, *, into: Module, state: dict[Any, Any] | None = None
+    path: FilePath | SB3Model,
+    device: Device = None,
+    *,
+    into: Module,
+    state: dict[Any, Any] | None = None,
 ) -> Module: ...
 def load(
-    path: object,
+    path: FilePath | SB3Model,
     device: Device = None,
     *,
     into: nn.Module | None = None,

@@ -173,8 +173,10 @@ class Algorithm(abc.ABC, Generic[AgentT, ConfigT]):
         if self._has_modes:
             self.agent.eval()
 
-    def _study(self, rows: Columns, action: Tensor, is_whole: Tensor, played: int) -> None:
-        """For a sample of a cycle's `played` steps, with actions as the environments took them."""
+    def _feed_step_model_and_clipping(
+        self, rows: Columns, action: Tensor, is_whole: Tensor, played: int
+    ) -> None:
+        """Takes some of a cycle's `played` steps, with actions as the environments took them."""
         obs, next_obs = (self.storage.observations(rows, which) for which in ("obs", "next"))
         self.clipping.look(obs, played)
         if (model := self.agent.step_model) is not None and self.ranks.rank == 0:

@@ -21,7 +21,7 @@ class Samples(NamedTuple):
     valid: Tensor
 
 
-class Deal(NamedTuple):
+class Epoch(NamedTuple):
     """One pass over the samples. Each tensor has a row for each minibatch."""
 
     rows: Tensor
@@ -44,8 +44,8 @@ class Minibatch(NamedTuple):
     weight: Tensor  # 0 for rows that are not valid or only pad, and 1 on average
 
 
-def deal(samples: Samples, order: Tensor, count: int) -> Deal:
-    """Into `count` minibatches. The last ones are padded by a row, if need be."""
+def split_epoch(samples: Samples, order: Tensor, count: int) -> Epoch:
+    """Splits the samples into `count` minibatches. The last ones may be padded by a row."""
     total, size = len(order), -(-len(order) // count)
     whole = total % count or count
     batch = torch.arange(count, device=order.device)[:, None]
@@ -54,7 +54,7 @@ def deal(samples: Samples, order: Tensor, count: int) -> Deal:
     rows = order[batch * size + place - (batch - whole).clamp(min=0) - padded.long()]
     counted = samples.valid[rows] & ~padded
     counts = counted.sum(1, keepdim=True)
-    return Deal(
+    return Epoch(
         rows,
         samples.action[rows],
         samples.log_prob[rows],
@@ -65,12 +65,12 @@ def deal(samples: Samples, order: Tensor, count: int) -> Deal:
     )
 
 
-def minibatch(samples: Samples, dealt: Deal, turn: int | Tensor) -> Minibatch:
-    """A graph needs `turn` as a tensor of one element."""
+def minibatch(samples: Samples, epoch: Epoch, turn: int | Tensor) -> Minibatch:
+    """Gives the minibatch number `turn`. A graph needs that as a tensor of one element."""
     if isinstance(turn, int):
-        rows, *columns = (table[turn] for table in dealt)
+        rows, *columns = (table[turn] for table in epoch)
     else:
-        rows, *columns = [table.index_select(0, turn)[0] for table in dealt]
+        rows, *columns = [table.index_select(0, turn)[0] for table in epoch]
     actor, critic = (
         mapped(lambda entry: entry.index_select(0, rows), inputs)
         for inputs in (samples.actor_input, samples.critic_input)
@@ -79,7 +79,7 @@ def minibatch(samples: Samples, dealt: Deal, turn: int | Tensor) -> Minibatch:
 
 
 def _standardized(values: Tensor, counted: Tensor, counts: Tensor) -> Tensor:
-    """Row by row. Values that don't count are set to the mean, where they add no spread."""
+    """Standardizes each row. Values that do not count are set to the mean, and add no spread."""
     mean = (values * counted).sum(1, keepdim=True) / counts.clamp(min=1)
     values = torch.where(counted, values, mean)
     std, mean = torch.std_mean(values, 1, keepdim=True)

@@ -11,7 +11,7 @@ from typing import Any
 
 from torchnorm.features import feature_text
 from torchnorm.spaces import Path, Spec, entry_text, paths_under, to_spec
-from torchnorm.tuning.readers import Inputs, Leaves
+from torchnorm.tuning.input_layers import Inputs, Leaves
 
 MISSPELT = 0.88  # how alike a new name and a dropped one may be
 

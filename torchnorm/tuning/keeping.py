@@ -19,7 +19,7 @@ from torchnorm.normalizers.stats import (
     resolution,
 )
 from torchnorm.spaces import Path
-from torchnorm.tuning.readers import Inputs, Layers, Reader, inputs_of
+from torchnorm.tuning.input_layers import Inputs, Layers, Reader, inputs_of
 
 _NEARLY_ZERO = 1e-300  # a variance of 0 without a count would be taken for damage
 

@@ -17,8 +17,8 @@ from torchnorm.normalizers.stats import is_learning
 from torchnorm.spaces import Path, entry_text
 from torchnorm.tuning.changes import Change, read_changes
 from torchnorm.tuning.designs import changed_design
+from torchnorm.tuning.input_layers import Inputs, Layers, Leaves, Reader, inputs_of
 from torchnorm.tuning.keeping import is_being_kept
-from torchnorm.tuning.readers import Inputs, Layers, Leaves, Reader, inputs_of
 
 Module = TypeVar("Module", bound=nn.Module)
 Changes = dict[Path, Change]

@@ -17,9 +17,10 @@ from torchnorm.envs.simulators import is_batched, spaces_of
 from torchnorm.envs.source import action_array
 from torchnorm.envs.stack import normalized_by
 from torchnorm.features import moved_names, name_pairs
+from torchnorm.files import FilePath
 from torchnorm.info.probe import Probe
 from torchnorm.policy.base import Policy, own_randomness
-from torchnorm.policy.conversion import as_policy
+from torchnorm.policy.conversion import SB3Model, as_policy
 from torchnorm.policy.kinds import Act
 from torchnorm.policy.playing import play, source_for, steps_in
 from torchnorm.report import Finding, Report, Subject, listing, passed, unchecked
@@ -40,7 +41,7 @@ SINGLE_STEPS, BATCH_STEPS, MOST_ENVS, MAX_VALUES, NOISE = 1000, 200, 32, 1 << 23
 
 
 def verify(
-    path: object,
+    path: FilePath | SB3Model,
     env: object = None,
     *,
     into: nn.Module | None = None,

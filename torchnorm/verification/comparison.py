@@ -21,7 +21,7 @@ from torchnorm.verification.column_changes import (
 from torchnorm.verification.replay import (
     TOLERANCE,
     Agreement,
-    Course,
+    Trajectory,
     agree,
     agreements,
     errors,
@@ -38,7 +38,7 @@ def check_environment(
 ) -> Report | None:
     """None if the environment does not repeat itself. `recipe` makes another like `env`."""
 
-    def replay_in(env: object) -> Course:
+    def replay_in(env: object) -> Trajectory:
         with policy.without_learning():
             return replay(trace, env, policy.info.obs_spec, policy.info.action_spec)
 
@@ -49,21 +49,21 @@ def check_environment(
     if finding := comparison.normalization(first):  # a running normalizer never repeats itself
         return Report((finding,))
     with new_or_same_env(recipe, env) as second_env:
-        courses = [first, second := replay_in(second_env)]
+        replays = [first, second := replay_in(second_env)]
         repeats = agree(first, second)
-        if _share_their_first_observation(courses) and not comparison.explain(first):
-            courses += [replay_in(second_env) for _ in range(FURTHER_PLAYS)]
-    if not _share_their_first_observation(courses):
+        if _share_their_first_observation(replays) and not comparison.explain(first):
+            replays += [replay_in(second_env) for _ in range(FURTHER_PLAYS)]
+    if not _share_their_first_observation(replays):
         return None  # not even its reset follows from the seed
     rewards_repeat = errors(first.rewards, second.rewards).max() <= TOLERANCE
-    for one in courses:
+    for one in replays:
         if report := comparison.match(one, with_rewards=rewards_repeat):
             return report
-    for one in courses:  # a few steps of a random environment could fit by chance
+    for one in replays:  # a few steps of a random environment could fit by chance
         if findings := comparison.explain(one, HORIZONS if repeats else HORIZONS[:1]):
             return Report(findings)
     # Others have drawn from such a generator during the recording, such as further environments.
-    return None if shares_randomness else comparison.dynamics(courses)
+    return None if shares_randomness else comparison.dynamics(replays)
 
 
 def _global_generators() -> tuple[object, ...]:
@@ -71,8 +71,8 @@ def _global_generators() -> tuple[object, ...]:
     return random.getstate(), numpys, torch.get_rng_state().numpy().tobytes()
 
 
-def _share_their_first_observation(courses: list[Course]) -> bool:
-    starts = (errors(courses[0].observations, course.observations)[0] for course in courses)
+def _share_their_first_observation(replays: list[Trajectory]) -> bool:
+    starts = (errors(replays[0].observations, replayed.observations)[0] for replayed in replays)
     return all(start.max() <= TOLERANCE for start in starts)
 
 
@@ -80,34 +80,34 @@ class _Comparison:
     """Compares replays with the recorded steps."""
 
     def __init__(self, trace: Trace, policy: Policy) -> None:
-        self.recorded, self._trace, self._policy = Course.of(trace), trace, policy
+        self.recorded, self._trace, self._policy = Trajectory.of(trace), trace, policy
         self._features = policy.info.features
 
-    def match(self, course: Course, with_rewards: bool = True) -> Report | None:
+    def match(self, replayed: Trajectory, with_rewards: bool = True) -> Report | None:
         """None if the observations differ."""
-        episodes = agreements(self.recorded, course)
+        episodes = agreements(self.recorded, replayed)
         if any(episode.difference is not None for episode in episodes):
             return None
         rows = np.concatenate([episode.rows for episode in episodes])
-        if len(rows) < len(course.steps) and (findings := self.explain(course, HORIZONS[:1])):
+        if len(rows) < len(replayed.steps) and (findings := self.explain(replayed, HORIZONS[:1])):
             return Report(findings)  # a feature that starts near 0 looks like rounding at first
-        if with_rewards and (row := self._first_other_reward(course, rows)) is not None:
+        if with_rewards and (row := self._first_other_reward(replayed, rows)) is not None:
             then, now, step = (
                 self.recorded.rewards[row],
-                course.rewards[row],
-                int(course.steps[row]),
+                replayed.rewards[row],
+                int(replayed.steps[row]),
             )
             message = (
                 f"The observations are as recorded, but step {step} gives the reward {now:.6g}, "
                 f"not {then:.6g}. The policy acts as before, and its returns are not comparable."
             )
             return Report((Finding("different_rewards", message, step=step),))
-        if (finding := self._other_ending(course, rows)) is not None:
+        if (finding := self._other_ending(replayed, rows)) is not None:
             return Report((finding,))
         gaps = []
-        if left_out := len(course.steps) - len(rows):
+        if left_out := len(replayed.steps) - len(rows):
             gaps.append(
-                f"{left_out} of the {len(course.steps)} recorded steps. They differ, after a start "
+                f"{left_out} of the {len(self._trace)} recorded steps. They differ after a start "
                 "that looks like rounding, which can also hide a change."
             )
         if not with_rewards:
@@ -120,11 +120,11 @@ class _Comparison:
         skipped = (unchecked(Subject.PART_OF_REPLAY, gap) for gap in gaps)
         return Report._of(passed(Subject.REPLAY, text), *skipped)
 
-    def _other_ending(self, course: Course, rows: np.ndarray) -> Finding | None:
-        then, now = self.recorded.terminated, course.terminated
+    def _other_ending(self, replayed: Trajectory, rows: np.ndarray) -> Finding | None:
+        then, now = self.recorded.terminated, replayed.terminated
         if then is None or now is None or not (differing := rows[(then != now)[rows]]).size:
             return None
-        step, ways = int(course.steps[differing[0]]), ("is truncated", "terminates")
+        step, ways = int(replayed.steps[differing[0]]), ("is truncated", "terminates")
         was_terminal = bool(then[differing[0]])
         message = (
             f"At step {step} the episode {ways[not was_terminal]}, where in the recording it "
@@ -132,16 +132,16 @@ class _Comparison:
         )
         return Finding("different_dynamics", message, step=step)
 
-    def _first_other_reward(self, course: Course, rows: np.ndarray) -> int | None:
+    def _first_other_reward(self, replayed: Trajectory, rows: np.ndarray) -> int | None:
         # A reward may be a small difference of large numbers, which magnifies their rounding.
         sizes = np.abs(recorded := self.recorded.rewards)
         usual = np.median(sizes[sizes > 0]) if sizes.any() else 0
-        differs = ~(np.abs(course.rewards - recorded) <= 30 * TOLERANCE * (sizes + usual))[rows]
+        differs = ~(np.abs(replayed.rewards - recorded) <= 30 * TOLERANCE * (sizes + usual))[rows]
         return int(rows[differs.argmax()]) if differs.any() else None
 
-    def normalization(self, course: Course) -> Finding | None:
-        rows = np.isfinite(course.observations).all(1)
-        recorded, found = self.recorded.observations[rows], course.observations[rows]
+    def normalization(self, replayed: Trajectory) -> Finding | None:
+        rows = np.isfinite(replayed.observations).all(1)
+        recorded, found = self.recorded.observations[rows], replayed.observations[rows]
         if not rows.any():
             return None
         if is_normalized_as_it_runs(recorded, found):
@@ -162,44 +162,46 @@ class _Comparison:
             entries.append(values.reshape(len(values), -1))
         return torch.cat(entries, 1).numpy() if by_path else None
 
-    def explain(self, course: Course, horizons: tuple[int, ...] = HORIZONS) -> tuple[Finding, ...]:
-        differs = errors(self.recorded.observations, course.observations).max(1) > TOLERANCE
-        differs_from_the_start = differs[course.steps <= 1].any()
+    def explain(
+        self, replayed: Trajectory, horizons: tuple[int, ...] = HORIZONS
+    ) -> tuple[Finding, ...]:
+        differs = errors(self.recorded.observations, replayed.observations).max(1) > TOLERANCE
+        differs_from_the_start = differs[replayed.steps <= 1].any()
         for horizon in horizons if differs_from_the_start else horizons[:1]:
-            rows = np.flatnonzero(course.steps <= horizon)
+            rows = np.flatnonzero(replayed.steps <= horizon)
             # Under another gravity, a falling body's height is the recorded one in other units.
-            starts_alike = not differs[course.steps == 0].any()
-            if starts_alike and self._first_other_reward(course, rows) is not None:
+            starts_alike = not differs[replayed.steps == 0].any()
+            if starts_alike and self._first_other_reward(replayed, rows) is not None:
                 continue
-            recorded, found = self.recorded.observations[rows], course.observations[rows]
+            recorded, found = self.recorded.observations[rows], replayed.observations[rows]
             if findings := explain_columns(recorded, found, self._features):
                 return findings
         return ()
 
-    def dynamics(self, courses: list[Course]) -> Report | None:
+    def dynamics(self, replays: list[Trajectory]) -> Report | None:
         """None if a difference may be the environment's own variation."""
-        tries = zip(*(agreements(self.recorded, course) for course in courses), strict=True)
+        tries = zip(*(agreements(self.recorded, replayed) for replayed in replays), strict=True)
         rows = [row for row in map(_latest_difference, tries) if row is not None]
         row = min(rows, key=lambda row: self.recorded.steps[row], default=None)
         if row is None:
             return None
         # The less the replays agree with each other, the sooner a difference must show.
-        agreeing = [agree(courses[0], course) for course in courses[1:]]
+        agreeing = [agree(replays[0], replayed) for replayed in replays[1:]]
         if not (all(agreeing) or (agreeing[0] and self.recorded.steps[row] <= 1) or row == 0):
             return None
-        step, course = int(self.recorded.steps[row]), courses[0]
-        worst = errors(self.recorded.observations, course.observations)[row]
+        step, replayed = int(self.recorded.steps[row]), replays[0]
+        worst = errors(self.recorded.observations, replayed.observations)[row]
         columns = np.flatnonzero(worst > TOLERANCE).tolist()
         if columns:
             column = int(worst.argmax())
-            then, now = self.recorded.observations[row, column], course.observations[row, column]
+            then, now = self.recorded.observations[row, column], replayed.observations[row, column]
             what = (
                 f"the environment differs in {self._features.listed(columns)}: "
                 f"{self._features.text(column)} is {now:.6g}, not {then:.6g}"
             )
         else:
             what = (
-                f"the episode {'ends, where it went on' if course.ended[row] else 'does not end'}"
+                f"the episode {'ends, where it went on' if replayed.ended[row] else 'does not end'}"
             )
         when = f"At step {step}" if step else "Right after the reset"
         message = (

@@ -19,7 +19,7 @@ JUMP = 100
 
 
 @dataclasses.dataclass(frozen=True)
-class Course:
+class Trajectory:
     """A trace's rows as plain numbers. They are NaN once an episode has ended too early."""
 
     observations: np.ndarray  # (rows, features of all entries)
@@ -29,21 +29,21 @@ class Course:
     terminated: np.ndarray | None
 
     @staticmethod
-    def of(trace: Trace) -> "Course":
+    def of(trace: Trace) -> "Trajectory":
         flat = [entry.double().reshape(len(trace), -1) for entry in trace.observations]
         rows = np.arange(len(trace))
         last_reset = np.maximum.accumulate(np.where(trace.seeds.numpy() == NO_RESET, 0, rows))
         rewards, ended = trace.rewards.double().numpy(), trace.ended.bool().numpy()
         terminated = None if trace.terminated is None else trace.terminated.bool().numpy()
-        return Course(torch.cat(flat, 1).numpy(), rewards, ended, rows - last_reset, terminated)
+        return Trajectory(torch.cat(flat, 1).numpy(), rewards, ended, rows - last_reset, terminated)
 
     def episodes(self) -> list[np.ndarray]:
         return np.split(np.arange(len(self.steps)), np.flatnonzero(self.steps == 0)[1:])
 
 
-def replay(trace: Trace, env: object, obs_spec: Spec, action_spec: Spec) -> Course:
+def replay(trace: Trace, env: object, obs_spec: Spec, action_spec: Spec) -> Trajectory:
     """Gives the environment the trace's seeds and actions."""
-    recorded = Course.of(trace)
+    recorded = Trajectory.of(trace)
     observations = np.full_like(recorded.observations, np.nan)
     rewards, ended = np.full(len(trace), np.nan), np.ones(len(trace), bool)
     terminated = np.zeros(len(trace), bool)
@@ -65,7 +65,7 @@ def replay(trace: Trace, env: object, obs_spec: Spec, action_spec: Spec) -> Cour
                 f"The environment failed at step {row - first} of the probe's replay, where it had "
                 f"worked when the probe was made. {type(error).__name__}: {error}"
             ) from error
-    return Course(observations, rewards, ended, recorded.steps, terminated)
+    return Trajectory(observations, rewards, ended, recorded.steps, terminated)
 
 
 def _flat(batch: object, spec: Spec) -> np.ndarray:
@@ -98,7 +98,7 @@ class Agreement:
     difference: int | None  # that row, unless there is none or rounding explains it
 
 
-def agreements(expected: Course, found: Course) -> list[Agreement]:
+def agreements(expected: Trajectory, found: Trajectory) -> list[Agreement]:
     worst = errors(expected.observations, found.observations).max(1)
     worst[expected.ended != found.ended] = np.inf
     is_rounded = (worst > LEAST_ROUNDING) & (worst <= MOST_ROUNDING)
@@ -123,5 +123,5 @@ def agreements(expected: Course, found: Course) -> list[Agreement]:
     return episodes
 
 
-def agree(expected: Course, found: Course) -> bool:
+def agree(expected: Trajectory, found: Trajectory) -> bool:
     return all(episode.difference is None for episode in agreements(expected, found))

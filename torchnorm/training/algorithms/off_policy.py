@@ -303,7 +303,7 @@ class OffPolicy(Algorithm[AgentT, ConfigT]):
         played = math.ceil(max(UPDATES_PER_CYCLE, updates) * steps_per_update)
         rows, exists = self.storage.newest(min(played, ROWS_PER_UPDATE))
         action = self.agent.actions.to_bounds(rows["action"])
-        self._study(rows, action, exists & ~rows["terminated"], played)
+        self._feed_step_model_and_clipping(rows, action, exists & ~rows["terminated"], played)
         return {**metrics, "charts/learning_rate": self.learning_rate}
 
     def _draw_anew(self) -> tuple[Tensor, Tensor]:

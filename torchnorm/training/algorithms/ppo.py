@@ -24,7 +24,7 @@ from torchnorm.normalizers.inputs import Observation
 from torchnorm.normalizers.stats import overwrite_features
 from torchnorm.training.algorithm import Algorithm
 from torchnorm.training.config import Config, hyperparameter
-from torchnorm.training.minibatches import Deal, Minibatch, Samples, deal, minibatch
+from torchnorm.training.minibatches import Epoch, Minibatch, Samples, minibatch, split_epoch
 from torchnorm.training.optim import LEAST_ROWS, LargeBatches
 from torchnorm.training.ranks import Ranks
 from torchnorm.training.storage import Rollout
@@ -104,11 +104,14 @@ class PPOAlgorithm(Algorithm[PPOAgent, PPOConfig]):
             names = enumerate(uncompiled_key(name) for name, _ in agent.named_parameters())
             self.optimizer.load_state({i: averages[name] for i, name in names if name in averages})
         self._samples: Held[Samples] = Held(config.compile)
-        self._dealt: Held[Deal] = Held(config.compile)
+        self._epoch: Held[Epoch] = Held(config.compile)
         self._turn = torch.zeros(1, dtype=torch.int64, device=self.device)
         self._stopped = torch.zeros((), device=self.device)  # 1 once `target_kl` is passed
         self._keep_in_place(self._noise, self._turn, self._stopped)
-        self._policy, self._deal = self._for_acting(self._explore), self._compiled(deal)
+        self._policy, self._split_epoch = (
+            self._for_acting(self._explore),
+            self._compiled(split_epoch),
+        )
         self._next_gradient_step = self._compiled(self._gradient_step)
 
     def _explore(self, obs: Observation, noise: Tensor) -> None:
@@ -165,7 +168,9 @@ class PPOAlgorithm(Algorithm[PPOAgent, PPOConfig]):
             self._update_statistics(raw_obs, rollout["valid"])
         every = -(-len(rollout) // ROWS_PER_UPDATE) | 1  # odd, to reach all of 2**n environments
         some = {name: column[::every] for name, column in rollout.items()}
-        self._study(some, agent.actions(some["action"]), ~some["ended"], len(rollout))
+        self._feed_step_model_and_clipping(
+            some, agent.actions(some["action"]), ~some["ended"], len(rollout)
+        )
         self.ranks.share_buffers(agent)
         return {**metrics, "charts/learning_rate": self.learning_rate}
 
@@ -263,7 +268,7 @@ class PPOAlgorithm(Algorithm[PPOAgent, PPOConfig]):
 
     def _gradient_step(self, turn: int | Tensor) -> tuple[Tensor, ...]:
         """Gives the two losses and the log ratios. A graph joins them, so that one copy does."""
-        batch = minibatch(self._samples.value, self._dealt.value, turn)
+        batch = minibatch(self._samples.value, self._epoch.value, turn)
         gradient, policy_loss, value_loss, log_ratio = self._compute_gradient(batch)
         if self.config.target_kl or self.config.adaptive_kl:
             self._react_to_kl(_approximate_kl(log_ratio, batch.weight))
@@ -281,7 +286,7 @@ class PPOAlgorithm(Algorithm[PPOAgent, PPOConfig]):
         """Once over the rollout, in a new order."""
         samples, count = self._samples.value, self.config.num_minibatches
         order = torch.randperm(len(samples.valid), generator=self.generator, device=self.device)
-        self._dealt.set(self._deal(samples, order, count))
+        self._epoch.set(self._split_epoch(samples, order, count))
         if not self.config.compile:
             return [self._gradient_step(turn) for turn in range(count)]
         rows = [self._next_gradient_step(self._turn)[0].clone() for _ in range(count)]
@@ -298,7 +303,7 @@ class PPOAlgorithm(Algorithm[PPOAgent, PPOConfig]):
             if stopped.is_cpu and stopped:  # a GPU idles through the rest
                 break
         policy_loss, value_loss, log_ratio = map(torch.stack, zip(*history, strict=True))
-        weight = self._dealt.value.weight
+        weight = self._epoch.value.weight
         is_clipped = (log_ratio.exp() - 1).abs() > config.clip_coef
         return {
             "losses/policy_loss": policy_loss.mean(),
