@@ -212,7 +212,7 @@ def restore_agent(agent: Agent, content: object) -> None:
     if description is not None:
         _require_same_design(agent, description)
     names = {uncompiled_key(key): key for key in agent.state_dict()}
-    state = {names.get(key, key): value for key, value in _without_root(state).items()}
+    state = {names.get(key, key): value for key, value in _without_parallel_prefix(state).items()}
     copy.deepcopy(agent).load_state_dict(state)  # a trial: torch could fail half way
     agent.load_state_dict(state)
     agent._restore_records(description or {})
@@ -311,19 +311,19 @@ def unpack(content: Any) -> tuple[Description | None, Mapping[str, Tensor]]:
             "it is neither a torchnorm agent nor a bare state_dict. If one is inside, take it out."
         )
     state = {uncompiled_key(key): value for key, value in content.items()}
-    root, description = _root_of(state), None
+    root, description = _parallel_prefix(state), None
     for path, notes in getattr(content, "_metadata", {}).items():
         if uncompiled_key(f"{path}.").lstrip(".") == root:
             description = notes.get(_METADATA_KEY, description)
-    return description, state if description is None else _without_root(state)
+    return description, state if description is None else _without_parallel_prefix(state)
 
 
-def _root_of(state: Mapping[str, Tensor]) -> str:
+def _parallel_prefix(state: Mapping[str, Tensor]) -> str:
     return _PARALLEL if all(key.startswith(_PARALLEL) for key in state) else ""
 
 
-def _without_root(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    root = _root_of(state)
+def _without_parallel_prefix(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    root = _parallel_prefix(state)
     return {key.removeprefix(root): value for key, value in state.items()}
 
 

@@ -88,11 +88,11 @@ class Misfit:
         self._covariances = np.stack([log.covariance, slow])
         self._links = model.with_noise(SENSOR_NOISE)._links(inputs)
         self._log_links = log._links(inputs)
-        self._look_at(inputs)
+        self._select_inputs(inputs)
 
     def only(self, inputs: np.ndarray) -> "Misfit":
         narrower = copy.copy(self)
-        narrower._look_at(inputs)
+        narrower._select_inputs(inputs)
         return narrower
 
     def around(self, base: Repair) -> "Misfit":
@@ -100,8 +100,8 @@ class Misfit:
         moved._set_base(base)
         return moved
 
-    def _look_at(self, inputs: np.ndarray) -> None:
-        """Finds the rows of weights that give each change less, and then plus, its prediction."""
+    def _select_inputs(self, inputs: np.ndarray) -> None:
+        """Takes the features and actions with these indices, and drops the repair so far."""
         model, given = self._model, len(inputs)
         self.inputs, self._columns = inputs, model.columns(inputs)
         self.features = inputs[inputs < model.features]

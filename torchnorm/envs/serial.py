@@ -5,6 +5,7 @@ Pickling would silently lose a MuJoCo environment's state, so restoring plays th
 
 import math
 import warnings
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -173,7 +174,8 @@ class SerialSource:
         tensor = torch.from_numpy(np.array(rows, dtype))
         return tensor if self._device is None else tensor.to(self._device, non_blocking=True)
 
-    def _batch(self, observations: Any) -> Any:
+    def _stacked(self, observations: Sequence[Entries]) -> Any:
+        """Gives one observation of each environment as a batch of tensors."""
         entries = zip(*observations, strict=True)
         return assemble(self._obs_spec, map(self._tensor, entries, self._dtypes))
 
@@ -182,7 +184,7 @@ class SerialSource:
             for logged in self._envs:
                 if not logged.obs:
                     logged.start_episode()
-            self._obs = self._batch([logged.obs for logged in self._envs])
+            self._obs = self._stacked([logged.obs for logged in self._envs])
         return self._obs
 
     def step(self, action: Tensor, record: Listener | None = None) -> Transition:
@@ -193,7 +195,7 @@ class SerialSource:
         steps = list(map(_LoggedEnv.step, self._envs, actions.copy()))
         self._steps += 1
         next_obs, reward, terminated, ended, valid = zip(*steps, strict=True)
-        self._obs = next_obs = self._batch(next_obs)
+        self._obs = next_obs = self._stacked(next_obs)
         if any(ended):
             self._end_episodes(steps)
         flags = map(self._tensor, (terminated, ended, valid))

@@ -212,8 +212,8 @@ class OffPolicy(Algorithm[AgentT, ConfigT]):
         by_guide = self._value_for_actor(self._guide(obs.critic, action))
         return value + self._guides_share * (by_guide - value)
 
-    def _ease_in(self, progress: float) -> None:
-        """The schedules, with those of a gentle start."""
+    def _advance_schedules(self, progress: float) -> None:
+        """Sets the learning rates. In a gentle start, it fades the guide out, and then drops it."""
         updates, warm_up = self.counts["updates"], self.counts["warm_up"]
         waits, steps = self.counts["actor_waits"], max(warm_up, 1)
         critic_share = 1.0 if waits else min((updates + 1) / steps, 1.0)
@@ -287,7 +287,7 @@ class OffPolicy(Algorithm[AgentT, ConfigT]):
         return self.counts["unlearned_steps"]
 
     def update(self, progress: float) -> dict[str, Tensor]:
-        self._ease_in(progress)
+        self._advance_schedules(progress)
         updates = self.config.gradient_steps or self.unlearned_steps()
         metrics: dict[str, Tensor] = {}
         for optimizer in self.optimizers.values():
