@@ -13,7 +13,8 @@ from torchnorm.envs.names import names_in
 from torchnorm.envs.record import difference, record_of
 from torchnorm.envs.source import CutEpisode, Episode, Listener, Playable
 from torchnorm.features import other_order
-from torchnorm.policy.base import Policy, own_randomness
+from torchnorm.generators import own_randomness
+from torchnorm.policy.base import Policy
 from torchnorm.policy.conversion import as_policy
 from torchnorm.policy.kinds import Act
 from torchnorm.policy.playing import play, require_playable, source_for
@@ -51,8 +52,9 @@ def evaluate(
 ) -> Evaluation:
     """Play some episodes, and return their `returns`, `lengths` and `mean_return`.
 
-    The policy is in eval mode meanwhile, and its normalizers do not learn. If it has a `reset()`,
-    that is called when an episode starts.
+    The policy is in eval mode meanwhile, and if it has a `reset()`, that is called when an episode
+    starts. No normalizer learns, also not in a wrapper, and all random generators stay as they
+    were. Reset `env` before you step it again.
 
     Args:
         agent: A torchnorm agent, an SB3 model, or the file of either. Or a module, which gets a
@@ -91,7 +93,7 @@ def evaluate_watched(
         _warn_about_mismatches(policy, env)
         cleanup.enter_context(policy.without_learning())
         if not deterministic:
-            cleanup.enter_context(own_randomness(policy.device, seed))
+            cleanup.enter_context(own_randomness(seed))
         source = source_for(env, policy, itertools.count(seed), keeps_values=watch is not None)
         played = _first_episodes(source, policy, episodes, watch)
     if cut := [i for i, episode in enumerate(played) if isinstance(episode, CutEpisode)]:

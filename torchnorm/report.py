@@ -128,7 +128,8 @@ class Report:
         """The report as lines of text."""
         findings = [f"{finding.cause}: {finding.message}" for finding in self.findings]
         passed = [f"ok: {text}" for text in self.passed]
-        return [*findings, *passed, *(f"not checked: {text}" for text in self.unchecked)]
+        skipped = [f"not checked: {text}" for text in self.unchecked]
+        return [*map(printable, findings + passed + skipped)]
 
     def __str__(self) -> str:
         return "\n".join(self.lines())
@@ -165,7 +166,12 @@ class Diagnosis(Report):
             limits = "Statistics often miss a swap of two similar features, and smaller units."
             how = self.passed[0] if self.fits else limits
             lines = [f"No fault found in {self.samples} observations. {how}"]
-        return [*lines, *self.unchecked]
+        return [*map(printable, (*lines, *self.unchecked))]
+
+
+def printable(text: str) -> str:
+    """Escapes control codes, which a name in a file could send to a terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def listing(items: Sequence[str], separator: str = ", ") -> str:

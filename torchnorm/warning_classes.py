@@ -7,3 +7,7 @@ class BlankStatisticsWarning(UserWarning):
 
 class MissingStatisticsWarning(UserWarning):
     """An SB3 model is imported without the statistics that it may have been trained with."""
+
+
+class UnsavedRunWarning(UserWarning):
+    """A resumed run trains on, and has no file to save to."""

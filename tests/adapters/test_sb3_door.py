@@ -153,8 +153,10 @@ def test_a_live_stock_model_brings_its_vecnormalize_and_its_zip_asks_for_it(tmp_
     model.save(tmp_path / "model.zip")
     with pytest.raises(CheckpointError, match=r"trained with VecNormalize.*--stats"):
         torchnorm.load(tmp_path / "model.zip")
-    with pytest.warns(UserWarning, match="has none now"):
+    with pytest.raises(ValueError, match="has none now"):
         torchnorm.evaluate(sb3.PPO.load(tmp_path / "model.zip"), Drift, 1)
+    behind_it = torchnorm.evaluate(sb3.PPO.load(tmp_path / "model.zip"), env, 1)
+    assert_close(behind_it.returns, torchnorm.evaluate(model, Drift, 1).returns, 1e-3)
 
 
 def test_a_zip_that_cannot_be_imported_still_shows_its_statistics_and_environment(tmp_path, capsys):

@@ -33,6 +33,7 @@ def test_the_cleanrl_agent_is_saved_verified_evaluated_and_exported(tmp_path):
     loaded, part = cleanrl.policy()
     report = torchnorm.verify(path, cleanrl.make_env, into=loaded, policy=part)
     assert (report.ok, len(report.passed), report.unchecked) == (True, 2, ())
+    torchnorm.load(path, into=loaded)
     assert_same(loaded.state_dict(), agent.state_dict())
 
     expected = return_by_hand(cleanrl.make_env(), lambda obs: agent.actor_mean(obs).numpy(), 4)
@@ -65,7 +66,8 @@ def test_a_function_gets_observations_as_the_environment_gives_them():
 @torch.no_grad()
 def test_a_modules_logits_choose_the_action():
     net = Net(Ball())
-    net.norm.update(Ball().reset(seed=0)[0])
+    for seed in range(5):
+        net.norm.update(Ball().reset(seed=seed)[0])
     actions = []
     env = gym.Wrapper(Ball())
     env.step = lambda action: actions.append(action) or env.env.step(action)
@@ -107,6 +109,7 @@ def test_a_policy_that_cannot_act_is_refused_by_name(make, options, cause):
 
 def test_a_normalizing_wrapper_is_refused_where_it_would_be_doubled_or_lost(tmp_path):
     env = gym.wrappers.NormalizeObservation(gym.make("Pendulum-v1", max_episode_steps=3))
+    env.reset()
     assert torchnorm.evaluate(nn.Linear(3, 1), env, 1).lengths == [3]
     with pytest.raises(ValueError, match="already normalizes"):
         torchnorm.evaluate(cleanrl.used_agent().actor_mean, env)

@@ -210,10 +210,10 @@ def test_a_misshapen_log_is_refused(change, message):
 
 @pytest.mark.parametrize("is_batch", [True, False])
 def test_verify_names_a_slip_where_it_cannot_replay_and_plays_only_briefly(is_batch, tmp_path):
+    seeds = iter(range(99))
+
     def make(**fault):
-        makers = [
-            functools.partial(Linkage, seed=int(s), **fault) for s in torch.randint(9999, (4,))
-        ]
+        makers = [functools.partial(Linkage, seed=next(seeds), **fault) for _ in range(4)]
         return gym.vector.SyncVectorEnv(makers) if is_batch else makers[0]()
 
     agent, actions = PPOAgent(Linkage.observation_space, Linkage.action_space), []

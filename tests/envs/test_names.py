@@ -136,3 +136,19 @@ def test_a_name_stays_text_in_a_terminal(tmp_path, capsys):
     torchnorm.save(new_agent(), tmp_path / "a.pt", names={"actions": ["\x1b[2J", "b"]})
     main(["inspect", str(tmp_path / "a.pt")])
     assert r"0 \x1b[2J, 1 b" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("length,ages", [(2, "-1 -1 0 0"), (None, "-1 0 -1 0")])
+def test_a_groups_history_may_lie_frame_by_frame(length, ages):
+    manager = (env := Managed()).observation_manager
+    terms = {"a": term(len, 2), "b": term(len, 2)}
+    manager.cfg.policy = SimpleNamespace(**terms, history_order="time", history_length=length)
+    manager.active_terms["policy"], manager.group_obs_term_dim["policy"] = ["a", "b"], [(2,)] * 2
+    names = torchnorm.names_of(env)["observations"]["policy"]
+    assert ["-1" if "[" in name else "0" for name in names] == ages.split()
+    assert names[0] == "a[-1]/0" and names[-1] == "b/0"
+
+
+def test_a_pose_is_not_named_after_the_joints_that_reach_it():
+    (env := Managed()).action_manager.get_term("motors").cfg.body_name = "hand"
+    assert torchnorm.names_of(env)["actions"] == ["motors/0", "motors/1"]

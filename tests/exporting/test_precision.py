@@ -28,7 +28,7 @@ def test_a_feature_that_float32_cannot_resolve_is_named(feature, tmp_path):
     with pytest.raises(RuntimeError, match="too coarse for feature 1 of 'obs'"):
         torchnorm.export(agent, tmp_path / "a.pt", observations=obs)
     assert not (tmp_path / "a.pt").exists()
-    with pytest.warns(UserWarning, match="too coarse for feature 1"):
+    with pytest.raises(RuntimeError, match="too coarse for feature 1"):
         torchnorm.export(agent, tmp_path / "a.pt")
 
 
@@ -61,3 +61,21 @@ def test_normalized_actions_and_unbounded_ranges_go_into_onnx(tmp_path):
     assert_close(session.run(None, {"obs": x.numpy()})[0], policy(x))
     stored = json.loads(session.get_modelmeta().custom_metadata_map["clip"])
     assert np.float32(stored).tolist() == [-np.inf, np.inf]
+
+
+@pytest.mark.parametrize("suffix", [".pt", ".onnx"])
+def test_the_rounding_of_a_constant_feature_is_not_magnified(suffix, tmp_path):
+    obs = np.stack([np.random.default_rng(0).normal(size=99), np.full(99, 8.90746237)], 1)
+    (norm := ObsNorm(2)).update(obs)
+    torchnorm.export(norm, path := tmp_path / f"a{suffix}", observations=obs)
+    in_16_bits, moved = obs.astype("f"), obs.astype("f") + np.float32([0, 0.1])
+    in_16_bits[:, 1] = obs[:, 1].astype(np.float16)
+
+    def run(x):
+        if suffix == ".pt":
+            return torch.jit.load(path)(torch.tensor(x))
+        return pytest.importorskip("onnxruntime").InferenceSession(path).run(None, {"obs": x})[0]
+
+    assert_close(run(obs.astype("f")), norm(obs))
+    assert_close(run(in_16_bits), norm(obs))
+    assert_close(run(moved), norm(moved))

@@ -93,7 +93,7 @@ class Unsaveable:
     "entry",
     [
         print,
-        {1, 2},
+        range(3),
         np.array([None]),
         torch.eye(2).to_sparse(),
         Unsaveable(),
@@ -113,14 +113,10 @@ class Refusing(nn.Module):
             raise RuntimeError("not mine")
 
 
-def read_only(state):
-    state["replay"]["arrays"][0].flags.writeable = False
-
-
 @pytest.mark.parametrize(
     "change,complaint",
     [
-        (lambda state: state.pop("step"), r"also has state\['step'\]"),
+        (lambda state: state.pop("schedule"), r"also has state\['schedule'\]"),
         (lambda state: state.update(extra=1), r"has no state\['extra'\]"),
         (
             lambda state: state["replay"]["tensors"].__setitem__(2, torch.ones(6)),
@@ -131,7 +127,6 @@ def read_only(state):
             r"\['optimizer'\] is Adam",
         ),
         (lambda state: state.update(last=Refusing()), r"state\['last'\]: not mine"),
-        (read_only, r"\['arrays'\]\[0\] cannot be written"),
         (lambda state: None, "size mismatch"),
     ],
 )

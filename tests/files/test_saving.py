@@ -52,7 +52,7 @@ def bomb(path):
         (lambda path: torch.save(Touch(path.parent / "ran"), path), "could run code"),
         (lambda path: torch.save([1, 2], path), "neither a torchnorm agent"),
         (lambda path: torch.save(torch.nn.Linear(1, 1).state_dict(), path), "does not describe"),
-        (lambda path: edited(path, torchnorm_format=3), "format version 3.*upgrade"),
+        (lambda path: edited(path, torchnorm_format=4), "format version 4.*upgrade"),
         (lambda path: edited(path, system={}), "checksum"),
         (flip_a_weight, "damaged"),
         (bomb, "limits"),

@@ -221,3 +221,30 @@ def test_the_real_folder_of_mjlabs_cartpole():
     agent = torchnorm.load(path)
     assert agent._actor_spec.entries[0][0] == "actor"
     assert agent._inheritance["simulator"] == {"common_step_counter": 96}
+
+
+def test_rsl_rls_range_for_the_standard_deviation_holds(tmp_path):
+    config = runs.rsl_rl_config()
+    config["actor"]["distribution_cfg"]["std_range"] = (0.05, 0.2)
+    path, runner = runs.rsl_rl_run(tmp_path, config)
+    runner.alg.actor(runs.Robots().get_observations(), stochastic_output=True)
+    assert_close(torchnorm.load(path).actions.log_std.exp(), runner.alg.actor.output_std[0])
+
+
+@pytest.mark.parametrize(
+    "key,value",
+    [("min_sigma", 0.2), ("sigma_parametrization", "softplus"), ("logstd_bounds", [-2, 0])],
+)
+def test_rl_games_other_standard_deviations_are_refused(key, value):
+    config = config_of(RL_GAMES, {f"params.network.space.continuous.{key}": value})
+    with pytest.raises(CheckpointError, match=key):
+        agent_from_rl_games(checkpoint_in(RL_GAMES), config)
+
+
+def test_a_skrl_policy_of_states_takes_the_critics_group_and_may_keep_its_spread(tmp_path):
+    config = runs.skrl_config(separate=True, value_input="STATES")
+    config["models"]["policy"]["network"][0]["input"] = "STATES"
+    config["models"]["policy"]["fixed_log_std"] = True
+    agent = torchnorm.load(runs.skrl_run(tmp_path, config))
+    assert_gives_the_librarys_results(agent, tmp_path)
+    assert not agent.actions.log_std.requires_grad

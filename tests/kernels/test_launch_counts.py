@@ -106,7 +106,7 @@ COMPILED = {
     "reward step": [2, 0, 1],
     "ppo _explore": [5, 3, 0],
     "ppo _record_step": [5, 0, 1],
-    "ppo deal": [1, 0, 0],
+    "ppo split_epoch": [1, 0, 0],
     "ppo _gradient_step": [42, 16, 0],
     "sac _act_by_policy": [5, 3, 0],
     "sac _record_step": [7, 0, 2],

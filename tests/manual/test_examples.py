@@ -139,7 +139,5 @@ def test_the_ppo_example_goes_on_from_its_checkpoint(tmp_path):
         agent = ppo_continuous_action.Agent(ppo_continuous_action.make_env(args.env_id), args)
         ppo_continuous_action.train(agent, args)
     assert agent.obs_norm.running_count[0] == 192
-    assert torch.load(args.checkpoint)["loop"]["entries"]["state['iteration']"]["content"] == (
-        "value",
-        3,
-    )
+    _, entries = torch.load(args.checkpoint)["loop"]["state"]
+    assert dict(entries)["value", "iteration"] == ("value", 3)

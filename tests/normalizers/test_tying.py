@@ -106,3 +106,23 @@ def test_a_torchrl_loss_with_soft_updates_sees_the_live_statistics():
         tie(network, loaded)
     loaded.load_state_dict(loss.state_dict())
     assert_same(snapshot(networks[1].module.norm), snapshot(critic.module.norm))
+
+
+def test_to_module_after_tie_is_refused_and_before_it_works():
+    from tensordict import from_module
+
+    def net():
+        return nn.Sequential(ObsNorm(3), nn.Linear(3, 1))
+
+    tie(online := net(), target := net())
+    online.double().float().load_state_dict(net().state_dict(), assign=True)
+    online[0].update(torch.randn(8, 3))
+    from_module(online).data.clone().to_module(target)
+    with pytest.raises(RuntimeError, match="tie after to_module"):
+        online[0].update(torch.randn(8, 3))
+
+    from_module(online := net()).data.to_module(acting := net())
+    from_module(online).data.clone().to_module(target := net())
+    tie(online, target)
+    online[0].update(torch.randn(8, 3))
+    assert [network[0].running_count[0] for network in (acting, target)] == [8, 8]

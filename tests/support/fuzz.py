@@ -102,6 +102,7 @@ def subjects(path):
         "safetensors": (lambda: path.write_bytes(portable.read_bytes()), torchnorm.load, True),
     }
     for name, (write, read, promised) in kinds.items():
+        Path(path).unlink(missing_ok=True)
         write()
         yield name, path.read_bytes(), read, read(path).state_dict() if promised else None
     yield from robots()

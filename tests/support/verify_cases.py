@@ -105,7 +105,7 @@ def module_file(make, path, seed, activation=nn.Tanh):
     torch.manual_seed(seed)
     net = Net(env := make(), activation)
     net.norm.update(random_steps(env, 100, seed))
-    torchnorm.save(net, path, env=make)
+    torchnorm.save(net, path, env=make, overwrite=True)
     return net
 
 

@@ -72,7 +72,7 @@ def test_a_stale_resume_leaves_a_later_file_alone(tmp_path):
 
 def test_a_file_replaced_during_a_run_stays_and_the_run_is_saved_beside_it(tmp_path):
     other = lively_agent()
-    replace = At(5, lambda: torchnorm.save(other, tmp_path / "run.pt"))
+    replace = At(5, lambda: torchnorm.save(other, tmp_path / "run.pt", overwrite=True))
     with pytest.raises(FileExistsError, match=r"saved as .*run\.step_10"):
         run(tmp_path / "run.pt", callbacks=[replace]).learn(10)
     assert_same(torchnorm.load(tmp_path / "run.pt").state_dict(), other.state_dict())
@@ -103,7 +103,7 @@ def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
 def test_a_read_only_file_is_not_replaced(tmp_path):
     trainer = run(tmp_path / "run").learn(5)
     (tmp_path / "run").chmod(0o444)
-    for write in (trainer.learn, lambda: torchnorm.save(trainer.agent, tmp_path / "run")):
+    for write in (trainer.learn, lambda: torchnorm.save(trainer, tmp_path / "run")):
         with pytest.raises(PermissionError, match="read-only"):
             write()
     assert steps_in(tmp_path / "run") == 5

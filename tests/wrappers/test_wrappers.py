@@ -9,6 +9,7 @@ import torch
 from gymnasium.utils.env_checker import check_env
 from gymnasium.wrappers.utils import RunningMeanStd as GymStatistics
 
+import torchnorm
 from tests.support.envs import Camera, Glitch, TensorSimulator
 from tests.support.fake_cuda import OneDeviceOnly, fake_device
 from tests.support.truth import assert_close, assert_same, assert_statistics, normalized
@@ -318,7 +319,7 @@ def test_an_assigned_gymnasium_rms_gets_edits_and_is_saved_as_it_stands():
     ours.obs_rms.count = 100
     play(theirs)
     assert find_normalizers(ours).state_dict()["obs_norm.running_count"][0] == 106
-    with pytest.warns(UserWarning, match="not torchnorm's"):
+    with pytest.raises(ValueError, match="not torchnorm's"):
         find_normalizers(theirs)
 
 
@@ -329,3 +330,28 @@ def test_calling_an_entry_or_a_reward_module_that_a_wrapper_applies_warns():
         env.env.obs_norm["velocity"](obs["velocity"])
     with pytest.warns(UserWarning, match="normalized twice"):
         env.reward_norm.observe(1.0, False)
+
+
+@pytest.mark.parametrize("is_batch", [False, True])
+@pytest.mark.parametrize("steps", [3, 4])
+def test_what_find_normalizers_saves_lets_the_wrappers_go_on_exactly(is_batch, steps, tmp_path):
+    def short():
+        return gym.make("Pendulum-v1", max_episode_steps=4)
+
+    def wrapped(env):
+        module = torchnorm.wrappers.vector if is_batch else torchnorm.wrappers
+        return module.NormalizeReward(module.NormalizeObservation(env))
+
+    env = wrapped(gym.vector.SyncVectorEnv([short] * 2) if is_batch else short())
+    env.reset(seed=0)
+    action = np.ones(env.action_space.shape, "f")
+    for _ in range(steps):
+        env.step(action)
+    torchnorm.save(find_normalizers(env), tmp_path / "a.safetensors")
+    again = wrapped(copy.deepcopy(env.env.env))
+    torchnorm.load(tmp_path / "a.safetensors", into=find_normalizers(again))
+    for _ in range(3):
+        np.testing.assert_equal(again.step(action)[:2], env.step(action)[:2])
+    for_evaluation = find_normalizers(NormalizeReward(NormalizeObservation(short())))
+    torchnorm.load(tmp_path / "a.safetensors", into=for_evaluation)
+    assert for_evaluation["obs_norm"].running_count[0] > steps

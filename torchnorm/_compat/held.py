@@ -1,10 +1,12 @@
 """Tensors that stay at one address, so that a CUDA graph can be replayed on them."""
 
+import copy
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 from torch import Tensor
 from torch.compiler import is_compiling
+from torch.overrides import TorchFunctionMode
 
 from torchnorm._compat.torch_internals import copy_each, mark_static
 
@@ -60,3 +62,18 @@ class Held(Generic[T]):
 
 def _shapes(tensors: list[Tensor]) -> list[object]:
     return [tensor.shape for tensor in tensors]
+
+
+class _WithoutGraphs(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return func(*args, **(kwargs or {}))
+
+
+def copy_without_graphs(value: T) -> T:
+    """Makes a deep copy, also of a module that still holds results of training."""
+    with _WithoutGraphs():
+        return copy.deepcopy(value)

@@ -174,3 +174,8 @@ def allowing_more_graphs() -> contextlib.AbstractContextManager[object]:
     limits = {limit: getattr(config, limit) + so_far for limit in (name, f"accumulated_{name}")}
     patch: contextlib.AbstractContextManager[object] = config.patch(limits)
     return patch
+
+
+def assert_in_graph(condition: Tensor, message: str) -> None:
+    """Lets a compiled graph fail when it runs, without a branch on the value."""
+    torch._assert_async(condition, message)

@@ -9,23 +9,17 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 
 from torchnorm.agents.encoders import Layout
-from torchnorm.envs.stack import is_a, layers, normalized_by
+from torchnorm.envs.stack import normalized_by
 from torchnorm.importers.sb3.inputs import Preprocessing, entries_of_space, spec_of
 from torchnorm.normalizers.inputs import Observation
 from torchnorm.normalizers.obs import ObsNorm
 from torchnorm.normalizers.reward import RewardNorm
 from torchnorm.spaces import entry_text, to_spec
 
-_STATISTICS = {"observations": "obs_rms", "rewards": "return_rms"}
-
 
 def require_raw(env: object, what: str, role: str = "environment") -> None:
     """Refuses an environment whose `what`, "observations" or "rewards", are normalized."""
-    wrapper = normalized_by(env, what)
-    workers = [layer for layer in layers(env) if is_a(layer, "SubprocVecEnv")]
-    if wrapper is None and any(layer.has_attr(_STATISTICS[what]) for layer in workers):
-        wrapper = "a wrapper inside the SubprocVecEnv workers"
-    if wrapper is not None:
+    if wrapper := normalized_by(env, what):
         raise ValueError(
             f"The {role} has {wrapper}, so its {what} would be normalized twice. Remove that: "
             "a normalized model takes raw values."

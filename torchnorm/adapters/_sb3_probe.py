@@ -11,10 +11,17 @@ from typing import Any
 import numpy as np
 import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecTransposeImage
+from stable_baselines3.common.vec_env import (
+    DummyVecEnv,
+    SubprocVecEnv,
+    VecEnv,
+    VecEnvWrapper,
+    VecTransposeImage,
+)
 
 from torchnorm.envs.sb3 import record_of_vec_env
 from torchnorm.envs.source import Transition
+from torchnorm.envs.stack import core_of
 from torchnorm.files import archive
 from torchnorm.importers.sb3.saved_model import PROBE
 from torchnorm.info.policy_info import PolicyInfo
@@ -37,7 +44,8 @@ _DRAWN_SEEDS_START = 1 << 64  # gymnasium seeds an environment that has no seed 
 
 def seed_of_next_reset(env: VecEnv) -> int | None:
     """The first environment's. It gets one here, unless that would change a run that repeats."""
-    core = env.unwrapped
+    if not isinstance(core := core_of(env), DummyVecEnv | SubprocVecEnv):
+        return None
     if (pending := getattr(core, "_seeds", [None])[0]) is not None:
         return int(pending)
     if (
@@ -80,7 +88,7 @@ class Recording(VecEnvWrapper):
         obs, rewards, dones, infos = self.venv.step_wait()
         if self.recorder.phase != "done":
             before, self._obs = self._obs, self._first_raw(obs)
-            action, ended = as_tensor(self._actions[:1], CPU), as_tensor(dones[:1], CPU)
+            action, ended = as_tensor(self._actions[:1], CPU), as_tensor(dones[:1], CPU).bool()
             reward, never = as_tensor(rewards[:1], CPU).double(), torch.zeros_like(ended)
             before = self._obs if before is None else before
             step = Transition(before, action, reward, self._obs, never, ended, ~never)
@@ -135,7 +143,7 @@ class StepCollector:
             self._joined(obs),
             np.array(to_env(action)).reshape(len(dones), -1),
             self._joined(next_obs),
-            ~dones,
+            np.logical_not(dones),
         )
         self._pending.append(step)
         if len(self._pending) == _STEPS_PER_UPDATE:

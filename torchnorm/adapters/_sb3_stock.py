@@ -14,7 +14,7 @@ from torchnorm.adapters._sb3_policy import without_normalizers
 from torchnorm.adapters.sb3_extractor import NormalizingExtractor
 from torchnorm.importers import to_sb3
 from torchnorm.importers.sb3.inputs import entries_of_space, is_image
-from torchnorm.importers.sb3.saved_model import CHANNELS, PROBE
+from torchnorm.importers.sb3.saved_model import CHANNELS, NEEDS_STATISTICS, PROBE
 from torchnorm.importers.sb3.vec_normalize import own_statistics
 from torchnorm.importers.sb3.weights import split_off_normalizers
 from torchnorm.spaces import to_spec
@@ -64,6 +64,7 @@ def to_stock(
     if given:
         to_sb3(wrapper, norms.obs_norm, norms.reward_norm)
     data = {name: value for name, value in data.items() if name not in (PROBE, CHANNELS)}
+    data[NEEDS_STATISTICS] = arguments["norm_obs"]
     data["policy_kwargs"] = without_normalizers(data["policy_kwargs"])
     data["_last_original_obs"], data["_last_obs"] = data["_last_obs"], None  # which was raw
     with files.replacing(zip_path) as model_file, files.replacing(vecnormalize_path) as stats_file:

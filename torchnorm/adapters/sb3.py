@@ -5,15 +5,23 @@ import copyreg
 import dataclasses
 import functools
 import inspect
+import os
 import warnings
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Box
 
+from torchnorm import files
 from torchnorm.adapters._peers import importing
 from torchnorm.importers.sb3.inputs import copy_statistics
-from torchnorm.importers.sb3.saved_model import CHANNELS, SavedModel, used_vec_normalize
+from torchnorm.importers.sb3.saved_model import (
+    CHANNELS,
+    NEEDS_STATISTICS,
+    SavedModel,
+    used_vec_normalize,
+)
 from torchnorm.importers.sb3.vec_normalize import question_the_pair, read_vec_normalize
 from torchnorm.importers.statistics import finite_or_none
 from torchnorm.normalizers.base import is_blank
@@ -43,6 +51,7 @@ with importing("stable_baselines3"):
         share_normalizers,
         without_normalizers,
     )
+    from torchnorm.adapters._sb3_precision import keep_float64
     from torchnorm.adapters._sb3_probe import (
         Recording,
         StepCollector,
@@ -122,6 +131,13 @@ def _options_in_zip(path: Any) -> _Options | None:
         return None
     names = "norm_obs", "norm_reward", "norm_obs_keys"
     return _Options(**{name: arguments[name] for name in names}, stacks=arguments.get("stacks"))
+
+
+def _replacing(path: Any, suffix: str) -> contextlib.AbstractContextManager[Any]:
+    """Opens a path as SB3 would, with `suffix` if it has none, but to replace it atomically."""
+    if not isinstance(path, str | os.PathLike):
+        return contextlib.nullcontext(path)
+    return files.replacing(path if Path(path).suffix else f"{Path(path)}{suffix}")
 
 
 class _WarnsOnAnInstance(classmethod):
@@ -206,9 +222,11 @@ class _Normalized(BaseAlgorithm):
             model.reward_norm.gamma = model.gamma
         return model
 
-    def save(self, *args: Any, **kwargs: Any) -> None:
+    def save(self, path: Any, *args: Any, **kwargs: Any) -> None:
+        """Save as SB3 does. A failed save leaves an earlier file intact."""
         refresh_probe(self, self._recording, self._step_collector)
-        super().save(*args, **kwargs)
+        with _replacing(path, ".zip") as file:
+            super().save(file, *args, **kwargs)
 
     def learn(self, *args: Any, **kwargs: Any) -> Any:
         super().learn(*args, **kwargs)  # type: ignore[safe-super]
@@ -295,11 +313,14 @@ class _Normalized(BaseAlgorithm):
                 copy_statistics(source.obs_norm, self.obs_norm, layout)
                 self.obs_norm.freeze()  # or it would learn from the zeros that pad a stack
         self._last_original_obs = None  # which would say that it still needs a VecNormalize
+        vars(self).pop(NEEDS_STATISTICS, None)
         self._last_obs = None  # the saved one is normalized
 
     def _share_statistics(self) -> None:
         share_normalizers(self)
         self._extractor = normalizing_extractors(self.policy)[0]
+        if self._extractor._float64_entries:
+            keep_float64(self.policy)
         if self.env is not None:
             self._require_raw(self.env)
 
@@ -393,6 +414,10 @@ class _OnPolicy(_Normalized, OnPolicyAlgorithm):
 class _OffPolicy(_Normalized, OffPolicyAlgorithm):
     def collect_rollouts(self, env: object, *args: Any, **kwargs: Any) -> Any:
         return super().collect_rollouts(self._recorded(env), *args, **kwargs)
+
+    def save_replay_buffer(self, path: Any) -> None:
+        with _replacing(path, ".pkl") as file:
+            super().save_replay_buffer(file)
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> Any:
         if self.num_timesteps and self.replay_buffer is not None and not self.replay_buffer.size():

@@ -8,17 +8,22 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from torchnorm.adapters._peers import importing
 from torchnorm.agents.encoders import Padding, Reading
+from torchnorm.kernels.torch_internals import is_readable
 from torchnorm.normalizers.inputs import Observation
 from torchnorm.normalizers.obs import ObsNorm
 from torchnorm.normalizers.reward import RewardNorm
-from torchnorm.spaces import to_spec
+from torchnorm.normalizers.stats import magnifies_rounding
+from torchnorm.spaces import Path, entry_text, pick, to_spec
 
 with importing("stable_baselines3"):
     from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+
+_MOST_ROUNDING = 0.1  # of a standard deviation
 
 
 class NormalizingExtractor(BaseFeaturesExtractor):
@@ -32,6 +37,7 @@ class NormalizingExtractor(BaseFeaturesExtractor):
     """
 
     _padding: Padding | None = None
+    _float64_entries: tuple[Path, ...] = ()
 
     def __init__(
         self,
@@ -49,6 +55,11 @@ class NormalizingExtractor(BaseFeaturesExtractor):
         self.obs_norm = ObsNorm(observation_space, keys=norm_obs_keys) if norm_obs else None
         self.reward_norm = RewardNorm() if norm_reward else None
         self.is_fed = False  # whether an algorithm updates the statistics
+        normalized = dict(self.obs_norm._leaves()) if self.obs_norm is not None else {}
+        leaves = to_spec(observation_space).leaves()
+        self._float64_entries = tuple(
+            path for path, leaf in leaves if path in normalized and leaf.dtype == "float64"
+        )
         if stacks:
             layout = tuple(Reading(**stack) for stack in stacks)
             self._padding = Padding(to_spec(observation_space), layout)
@@ -96,11 +107,28 @@ class NormalizingExtractor(BaseFeaturesExtractor):
         if self.obs_norm is None:
             return self.extractor(observations)
         normalized = self.obs_norm(observations)
+        if self._float64_entries:
+            normalized = self._in_float32(observations, normalized)
         if self._padding is not None:
             normalized = self._padding.restore(observations, normalized)
         if isinstance(observations, dict):  # an extractor may rely on the order of the keys
             normalized = {key: normalized[key] for key in observations}
         return self.extractor(normalized)
+
+    def _in_float32(self, raw: Observation, normalized: Any) -> Any:
+        """Rounds the results, and refuses inputs that were rounded by too much already."""
+        assert self.obs_norm is not None
+        for path in self._float64_entries:
+            norm, entry = self.obs_norm[path] if path else self.obs_norm, pick(raw, path)
+            was_rounded = entry.dtype != torch.float64 and is_readable(entry)
+            if was_rounded and magnifies_rounding(norm, torch.float32, _MOST_ROUNDING):
+                raise ValueError(
+                    f"The {entry_text(path)} has been rounded to float32, which is too coarse for "
+                    "it. Give float64 to a model from normalized(Algorithm), with SB3 2.7 or newer."
+                )
+        if isinstance(normalized, Tensor):
+            return normalized.float()
+        return {key: entry.float() for key, entry in normalized.items()}
 
     def _apply(
         self, fn: Callable[[Tensor], Tensor], recurse: bool = True

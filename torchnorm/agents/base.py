@@ -24,7 +24,7 @@ from torchnorm._compat.torch_internals import (
 )
 from torchnorm.agents.networks import OwnNetworks
 from torchnorm.agents.policy import ActorCritic
-from torchnorm.envs.record import Record
+from torchnorm.envs.record import Record, without_texts
 from torchnorm.features import Names, checked_names
 from torchnorm.files import archive
 from torchnorm.info.step_model import StepModel, step_model_in
@@ -166,7 +166,7 @@ class Agent(ActorCritic):
             "observation_space": self._obs_spec.to_plain(),
             "action_space": self._action_spec.to_plain(),
             "options": self._options,
-            "environment": self._env_record,
+            "environment": self._env_record and without_texts(self._env_record),
             "inheritance": self._inheritance,
             "names": self._names,
             "first_weights": self._first_weights,
@@ -188,6 +188,10 @@ class Agent(ActorCritic):
         if not self._is_stock() or get_spawning_popen() is not None:
             return super().__reduce_ex__(protocol)
         return rebuild_agent, (self._describe_design(), uncompiled_state(self, keep_vars=True))
+
+    def __getstate__(self) -> dict[str, object]:
+        record = self._env_record and without_texts(self._env_record)
+        return {**super().__getstate__(), "_env_record": record}
 
     def __deepcopy__(self: Self, memo: dict[int, object]) -> Self:
         clone = memo[id(self)] = type(self).__new__(type(self))

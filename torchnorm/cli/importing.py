@@ -16,6 +16,7 @@ def import_file(
     *,
     out: Path,
     stats: Path | None = None,
+    without_stats: bool = False,
     config: Path | None = None,
     activation: str | None = None,
     group_sizes: dict[str, int] | None = None,
@@ -29,6 +30,7 @@ def import_file(
         file: An SB3 zip, a checkpoint of rsl_rl, skrl or rl_games, or any file with statistics.
         out: The file to write.
         stats: For an SB3 zip: the file from VecNormalize.save.
+        without_stats: For an SB3 zip that records a VecNormalize which left observations alone.
         config: For a checkpoint: the run's YAML, if that is not its params/agent.yaml.
         activation: For a checkpoint of rsl_rl without a config: its activation, such as elu.
         group_sizes: For a network that takes several groups: each one's name and size.
@@ -36,9 +38,11 @@ def import_file(
         channels: For an SB3 zip: where the environment's images have them.
         overwrite: Replace an existing file at --out.
     """
+    if stats is not None and without_stats:
+        raise ValueError("Give either --stats or --without-stats.")
     importer = open_file(file).importer(only_statistics=prefix is not None)
     flags: dict[str, Any] = {
-        "stats": stats,
+        "stats": False if without_stats else stats,
         "channels": channels,
         "config": config,
         "prefix": prefix,
@@ -48,7 +52,7 @@ def import_file(
     if surplus := given.keys() - inspect.signature(importer).parameters.keys():
         raise ValueError(f"--{min(surplus).replace('_', '-')} is not for a file of this kind.")
     require_free(out, overwrite)
-    torchnorm.save(imported := importer(file, **given), out)
+    torchnorm.save(imported := importer(file, **given), out, overwrite=overwrite)
     if importer is not any_statistics:
         return say(f"Wrote {out}. Try it with: torchnorm eval {out} --env-id ID")
     say(f"Wrote {out}. It holds only statistics. Load it with into= this module: {imported}")

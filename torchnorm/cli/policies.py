@@ -19,7 +19,6 @@ from torchnorm.envs.simulators import is_batched
 from torchnorm.envs.source import Transition
 from torchnorm.evaluation import evaluate_watched
 from torchnorm.policy.base import Policy
-from torchnorm.policy.kinds import Act
 from torchnorm.report import Subject
 from torchnorm.saving.readers import open_file
 from torchnorm.saving.saved_file import SavedFile
@@ -188,14 +187,20 @@ def export(
     module, info = saved.module, saved.info
     obs_spec = info.obs_spec if info.has_spaces else _normalized_shape(module)
     observations = None
+    if info.is_behind_wrapper:
+        raise ValueError(
+            "The policy was saved behind a wrapper that applied its ObsNorm. In Python, give "
+            "torchnorm.export a policy= that calls both."
+        )
     if info.probe is not None:
         if findings := verify_policy(saved, policy_of(saved, None, part)).findings:
             raise ValueError(f"{findings[0].message} Nothing was exported.")
         observations = info.probe.trace.batch(obs_spec)
     torchnorm.export(
-        _acting_module(module, part),
+        module,
         out,
         obs_spec,
+        policy=part,
         observations=observations,
         batch_size=batch_size,
         flat_inputs=flat_inputs,
@@ -214,21 +219,3 @@ def _normalized_shape(module: nn.Module) -> Spec:
             "torchnorm.save(module, path, env=env)."
         )
     return to_spec(norms[0]._sample().shape)
-
-
-class _Method(nn.Module):
-    def __init__(self, module: nn.Module, name: str) -> None:
-        super().__init__()
-        self.module, self.name = module, name
-
-    def forward(self, obs: Any) -> Any:
-        return getattr(self.module, self.name)(obs)
-
-
-def _acting_module(module: nn.Module, part: Act | None) -> nn.Module:
-    """The acting part as a module. A closure would miss the copy that `export` works on."""
-    if part is None or isinstance(part, nn.Module):
-        return module if part is None else part
-    if getattr(part, "__self__", None) is module:
-        return _Method(module, part.__name__)
-    raise TypeError("To export, the part that acts must be a submodule or a method of the module.")

@@ -50,7 +50,7 @@ def remap(
             )
         sources = {path: new for path, (_, new) in entries.items()}
         torchnorm.remap(agent, sources.get((), sources))
-        torchnorm.save(agent, out, env=env)
+        torchnorm.save(agent, out, env=env, overwrite=overwrite)
     for path, (old, new) in entries.items():
         kept = len(set(old) & set(new))
         counts = f"{kept} kept, {len(new) - kept} new, {len(old) - kept} dropped"

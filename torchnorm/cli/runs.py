@@ -90,7 +90,8 @@ def _requeued(
             f"The run in {out} has {name}={stored[name]!r}, which cannot change to "
             f"{changes[name]!r}. For a new run, choose another --out."
         )
-    where = {**where, "log_dir": where["log_dir"] or saved["log_dir"]}
+    if where["log_dir"] is None and isinstance(saved["log_dir"], str):
+        where = {**where, "log_dir": files.resolved(out).parent / saved["log_dir"]}
     return training.resume(out, out=out, **where, **changes)
 
 

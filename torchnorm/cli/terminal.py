@@ -10,14 +10,10 @@ from typing import Annotated
 import tyro
 
 from torchnorm import files
-from torchnorm.report import Report
+from torchnorm.report import Report, printable
 
 FOUND_A_FAULT, LEFT_UNCHECKED = 3, 4  # exit statuses; 1 is an error, and 2 a wrong command line
 File = Annotated[Path, tyro.conf.arg(metavar="FILE")]
-
-
-def printable(text: str) -> str:
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def say(message: str) -> None:
@@ -32,7 +28,7 @@ def print_report(report: Report, as_json: bool) -> None:
         sentences = {"passed": report.passed, "unchecked": report.unchecked}
         print(json.dumps({"ok": report.ok, **fields, **sentences}, default=repr))
     else:
-        print(*map(printable, report.lines()), sep="\n")
+        print(report)
 
 
 def exit_for(report: Report, strict: bool) -> None:

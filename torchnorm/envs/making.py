@@ -8,9 +8,11 @@ import signal
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from torchnorm.envs.borrowing import borrowed
 from torchnorm.envs.record import OPAQUE, Record, difference, record_of, record_text
 from torchnorm.envs.simulators import require_known
 from torchnorm.envs.stack import is_a, is_from, normalized_by
+from torchnorm.generators import own_randomness
 
 MakeEnv = Callable[[], Any]
 
@@ -44,7 +46,7 @@ def factory_for(record: Record | None, argument: str = "env_fn") -> MakeEnv:
     """
     import gymnasium as gym
 
-    advice = f"Name it with {argument}= or --env-fn."
+    advice = f"Name it with {argument}= or --env-fn, or with --env-id and --env-kwargs."
     if record is None:
         raise ValueError(
             "The file does not say which environment it is for. Name it by its id (--env-id), "
@@ -62,7 +64,13 @@ def factory_for(record: Record | None, argument: str = "env_fn") -> MakeEnv:
     kwargs.pop("render_mode", None)
     if "env_cfg_entry_point" in gym.registry[env_id].kwargs:  # as Isaac Lab registers its tasks
         raise ValueError(f"The file's task {env_id!r} cannot be built without its config. {advice}")
-    return lambda: make_registered(env_id, **kwargs)
+    return functools.partial(make_registered, env_id, **kwargs)
+
+
+def given_arguments(env_fn: MakeEnv) -> dict[str, object]:
+    """Gives the arguments that came with an id, if `env_fn` is made of one."""
+    is_of_an_id = isinstance(env_fn, functools.partial) and env_fn.func is make_registered
+    return getattr(env_fn, "keywords", {}) if is_of_an_id else {}
 
 
 def is_env_maker(env: object) -> bool:
@@ -75,15 +83,19 @@ def opened(env: Any, record: Record | None = None) -> Iterator[object]:
     """Yields `env`. An id or a function is first made into one, which is closed afterwards.
 
     None stands for the environment of `record`, and is refused if that cannot be made as it was.
+    Playing in it changes no wrapper's statistics and no random generator.
     """
-    if env is not None and not is_env_maker(env):
-        yield _playable(env)
-        return
-    made = make_registered(env) if isinstance(env, str) else (env or factory_for(record, "env"))()
-    with contextlib.closing(made) if hasattr(made, "close") else contextlib.nullcontext():
-        made = _playable(made)
+    with own_randomness(), contextlib.ExitStack() as cleanup:
+        made = env
+        if env is None or is_env_maker(env):
+            make = env_factory(env, None) if isinstance(env, str) else env
+            made = (make or factory_for(record, "env"))()
+            if hasattr(made, "close"):
+                cleanup.callback(made.close)
+        require_known(made := _playable(made))
         if env is None and (complaint := difference(record, record_of(made))):
             raise ValueError(f"{complaint} Give the original with env= or --env-fn.")
+        cleanup.enter_context(borrowed(made))
         yield made
 
 

@@ -38,7 +38,12 @@ def _action_names(core: Any) -> list[str]:
     for name in core.action_manager.active_terms:
         term = core.action_manager.get_term(name)
         joints = getattr(term, "target_names", None)  # mjlab's
-        if joints is None and hasattr(term.cfg, "joint_names"):
+        # A term that moves a body by its pose also names the joints that it uses for that.
+        if (
+            joints is None
+            and hasattr(term.cfg, "joint_names")
+            and not hasattr(term.cfg, "body_name")
+        ):
             in_order = getattr(term.cfg, "preserve_order", False)
             robot = core.scene[term.cfg.asset_name]
             joints = robot.find_joints(term.cfg.joint_names, preserve_order=in_order)[1]
@@ -48,19 +53,31 @@ def _action_names(core: Any) -> list[str]:
 
 
 def _group_names(core: Any, group: str, actions: list[str]) -> list[str]:
-    manager, names = core.observation_manager, []
+    manager, named = core.observation_manager, []
+    groups = getattr(manager, "cfg", {})
+    settings = (groups if isinstance(groups, Mapping) else vars(groups)).get(group)
     terms = zip(manager.active_terms[group], manager.group_obs_term_dim[group], strict=True)
     for term, shape in terms:
-        if hasattr(manager, "get_term_cfg"):
-            config = manager.get_term_cfg(group, term)
-        else:
-            groups = manager.cfg if isinstance(manager.cfg, Mapping) else vars(manager.cfg)
-            config = getattr(groups[group], term)
+        is_mjlab = hasattr(manager, "get_term_cfg")
+        config = manager.get_term_cfg(group, term) if is_mjlab else getattr(settings, term)
         steps = config.history_length or 1
         parts = _parts(_joints_of(core, config, actions), int(math.prod(shape)) // steps)
         for age in reversed(range(steps)):
-            names += [f"{term}[-{age}]/{part}" if age else f"{term}/{part}" for part in parts]
-    return names
+            named += [
+                (age, f"{term}[-{age}]/{part}" if age else f"{term}/{part}") for part in parts
+            ]
+    if _is_frame_by_frame(settings):
+        named.sort(key=lambda item: -item[0])
+    return [name for _, name in named]
+
+
+def _is_frame_by_frame(group: object) -> bool:
+    """Isaac Lab heeds `history_order` only for a history that the group itself asks for."""
+    has_history = getattr(group, "history_length", None) and getattr(
+        group, "flatten_history_dim", 1
+    )
+    is_last_dimension = getattr(group, "concatenate_dim", -1) == -1
+    return bool(getattr(group, "history_order", "") == "time" and has_history and is_last_dimension)
 
 
 def _joints_of(core: Any, config: Any, actions: list[str]) -> Sequence[str] | None:

@@ -9,7 +9,7 @@ import torch
 
 from torchnorm.envs.record import has_effect
 from torchnorm.envs.stack import core_of, is_from, layers
-from torchnorm.files.plain_data import decode_data, encode_data
+from torchnorm.files.plain_data import Node, decode_data, encode_data
 
 _METHODS = {"state_dict": "load_state_dict", "get_state_dict": "set_state_dict"}
 _SMALL_ARRAY = 4096
@@ -50,7 +50,7 @@ class OwnState:
             warnings.warn(f"The environment's own state is not saved: {error}", stacklevel=2)
             return None
 
-    def load(self, saved: object, heap: torch.Tensor, device: object = None) -> bool:
+    def load(self, saved: Node | None, heap: torch.Tensor, device: object = None) -> bool:
         """Tensors that were not on the CPU go to `device`, or else to the environment's."""
         if saved is None or self._set is None:
             return False

@@ -1,11 +1,17 @@
-"""Records, as plain data, which environment an agent was trained on."""
+"""Records, as plain data, which environment an agent was trained on.
 
+An argument's text may be a key or a private path, so a record has only a short checksum of it.
+"""
+
+import ast
 import dataclasses
 import enum
 import hashlib
 import inspect
 import os
 import pprint
+import re
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -27,6 +33,8 @@ WITHOUT_EFFECT = (
 _OF_A_BATCH = ("num_envs", "device", "seed", "render_mode", "vectorization_mode", "record_metrics")
 MAX_TEXT, MAX_DEPTH = 1 << 20, 12  # past these, an argument is recorded by its hash or its type
 OPAQUE = "<opaque "
+_QUOTED = r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")(:?)"""  # as `repr` writes text, or a key
+_SECRET = re.compile("key|token|password|secret", re.IGNORECASE)
 
 
 def has_effect(layer: object) -> bool:
@@ -34,8 +42,57 @@ def has_effect(layer: object) -> bool:
     return not is_a(layer, *WITHOUT_EFFECT)
 
 
-def record_of(env: Any) -> Record:
-    """A batch has the record of one of its environments, as far as that can be told."""
+def record_of(env: object) -> Record:
+    """Gives an environment's record. A batch has that of its first, as far as that is known."""
+    return without_texts(_record_with_texts(env))
+
+
+def without_texts(record: Record) -> Record:
+    """Replaces each text among the arguments. Older files have them, and so has a run's own."""
+    wrappers = [_quoted_as_checksums(call) for call in record["wrappers"]]
+    return {**record, "kwargs": _as_checksums(record["kwargs"]), "wrappers": wrappers}
+
+
+def _as_checksums(value: Any) -> Any:
+    if type(value) is dict:
+        return {key: _as_checksums(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_as_checksums, value))
+    if type(value) is not str:
+        return value
+    if value.startswith(OPAQUE) and not value.startswith(f"{OPAQUE}path "):
+        return _quoted_as_checksums(value)  # a dataclass has its fields there
+    return f"{OPAQUE}text {hashlib.sha256(ascii(value).encode()).hexdigest()[:4]}>"
+
+
+def _quoted_as_checksums(text: str) -> str:
+    def replaced(match: re.Match[str]) -> str:
+        return match[0] if match[2] else repr(_as_checksums(ast.literal_eval(match[1])))
+
+    return re.sub(_QUOTED, replaced, text)
+
+
+def texts_to_keep(arguments: Mapping[str, object], record: Record) -> dict[str, object]:
+    """Gives the arguments whose text `record` lacks, for a run's own file, but no secrets."""
+
+    def kept(name: str, value: Any) -> object:
+        if _SECRET.search(name) or (type(value) is str and value.startswith(OPAQUE)):
+            return _as_checksums(value)
+        if type(value) is dict:
+            return {key: kept(key, item) for key, item in value.items()}
+        return type(value)(kept("", x) for x in value) if type(value) in (list, tuple) else value
+
+    found = {name: kept(name, _storable(value)) for name, value in arguments.items()}
+    recorded = record["kwargs"]
+    return {k: v for k, v in found.items() if k in recorded and repr(v) != repr(recorded[k])}
+
+
+def with_arguments(record: Record, arguments: Mapping[str, object]) -> Record:
+    """Puts the texts back that a run's own file has kept."""
+    return {**record, "kwargs": {k: arguments.get(k, v) for k, v in record["kwargs"].items()}}
+
+
+def _record_with_texts(env: Any) -> Record:
     if is_a(env, "FirstOfVecEnv") and env.record is not None:
         return dict(env.record)
     if (simulator := simulator_of(env)) is None:
@@ -51,7 +108,7 @@ def record_of(env: Any) -> Record:
 def record_of_spec(spec: Any) -> Record:
     """For a registered environment without further wrappers."""
     given = _unregistered_arguments(spec)
-    return {
+    record = {
         "id": spec.id,
         "class": spec.name,
         "kwargs": {
@@ -60,6 +117,7 @@ def record_of_spec(spec: Any) -> Record:
         "max_episode_steps": spec.max_episode_steps,
         "wrappers": [],
     }
+    return without_texts(record)
 
 
 def _batch_record(core: object) -> Record:
@@ -122,6 +180,7 @@ def _single_record(env: Any) -> Record:
 
 
 def record_text(record: Record) -> str:
+    record = without_texts(record)
     details = [f"{name}={value!r}" for name, value in record["kwargs"].items()]
     if record["max_episode_steps"]:
         details.append(f"max_episode_steps={record['max_episode_steps']}")
@@ -133,7 +192,7 @@ def is_same(one: Record, other: Record) -> bool:
     """Compares text, so that NaN equals NaN. With an id the class may differ, as a batch's does."""
 
     def text(record: Record) -> str:
-        return pprint.pformat({**record, "class": record["id"] or record["class"]})
+        return pprint.pformat({**without_texts(record), "class": record["id"] or record["class"]})
 
     return one == other or text(one) == text(other)
 

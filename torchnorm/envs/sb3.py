@@ -7,7 +7,7 @@ import gymnasium as gym
 import numpy as np
 
 from torchnorm.envs.record import WITHOUT_EFFECT, Record, record_of, record_of_spec
-from torchnorm.envs.stack import is_a, layers
+from torchnorm.envs.stack import core_of, is_a, layers
 from torchnorm.normalizers.inputs import Observation
 from torchnorm.spaces import map_entries, to_spec
 
@@ -25,13 +25,15 @@ class FirstOfVecEnv(gym.Env):
     def reset(
         self, *, seed: int | None = None, options: object = None
     ) -> tuple[Any, dict[str, Any]]:
-        self.venv.seed(seed)
+        if hasattr(type(core_of(self.venv)), "seed"):
+            self.venv.seed(seed)
         return self._first(self.venv.reset()), {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         obs, rewards, dones, infos = self.venv.step(np.stack([action] * self.venv.num_envs))
         is_truncated = bool(infos[0].get("TimeLimit.truncated"))
-        last = infos[0]["terminal_observation"] if dones[0] else self._first(obs)
+        last = infos[0].get("terminal_observation") if dones[0] else None
+        last = self._first(obs) if last is None else last
         return last, float(rewards[0]), bool(dones[0]) and not is_truncated, is_truncated, infos[0]
 
     def action_masks(self) -> Any:
@@ -45,10 +47,12 @@ class FirstOfVecEnv(gym.Env):
 
 
 def record_of_vec_env(venv: Any) -> Record | None:
-    """None where workers hide arguments that matter."""
-    core = venv.unwrapped
+    """Gives None where workers hide arguments that matter, and for a batch of another kind."""
+    core = core_of(venv)
     if is_a(core, "DummyVecEnv"):
         record = record_of(core.envs[0])
+    elif not is_a(core, "SubprocVecEnv"):
+        return None
     else:
         spec = core.get_attr("spec", 0)[0] if core.has_attr("spec") else None
         if spec is None:

@@ -26,8 +26,10 @@ def _is_env(candidate: object) -> bool:
 
 def core_of(env: object) -> Any:
     """The environment inside all wrappers."""
+    while is_a(env, "VecEnvWrapper"):  # SuperSuit's recurses without end on a missing attribute
+        env = vars(env)["venv"]
     core = getattr(env, "unwrapped", None)  # which a wrapper lacks if its simulator does
-    return layers(env)[-1] if core is None else core
+    return core if core is not None else layers(env)[-1] if hasattr(env, "__dict__") else env
 
 
 def attribute(env: object, name: str) -> Any:
@@ -56,10 +58,16 @@ def is_from(layer: object, package: str) -> bool:
     return any(cls.__module__.partition(".")[0] == package for cls in type(layer).__mro__)
 
 
+def has_workers(layer: object) -> bool:
+    return is_a(layer, "AsyncVectorEnv", "SubprocVecEnv")
+
+
 def workers_have(layer: Any, name: str) -> bool:
-    """Whether `layer` is an `AsyncVectorEnv` whose environments have the attribute `name`."""
-    if not is_a(layer, "AsyncVectorEnv"):
+    """Tells whether `layer` has environments in other processes, with the attribute `name`."""
+    if not has_workers(layer):
         return False
+    if is_a(layer, "SubprocVecEnv"):
+        return hasattr(type(layer), "has_attr") and bool(layer.has_attr(name))
     import gymnasium as gym
 
     if hasattr(gym.Env, "has_wrapper_attr"):
@@ -74,12 +82,20 @@ def has_own(layer: object, name: str) -> bool:
     return name in vars(layer) or hasattr(type(layer), name)
 
 
-def normalized_by(env: object, what: str) -> str | None:
-    """The name of a wrapper, ours or another library's, that normalizes `what`."""
+def normalizing_layers(env: object, what: str) -> list[Any]:
+    """Gives the wrappers, ours or another library's, that normalize `what`."""
     class_names, statistics = _NORMALIZING[what]
-    for layer in layers(env):
-        if is_a(layer, *class_names) and not vars(layer).get("_collect_only"):
-            return type(layer).__name__
-        if workers_have(layer, statistics):
-            return "a wrapper inside the AsyncVectorEnv workers"
+    return [
+        layer
+        for layer in layers(env)
+        if (is_a(layer, *class_names) and not vars(layer).get("_collect_only"))
+        or workers_have(layer, statistics)
+    ]
+
+
+def normalized_by(env: object, what: str) -> str | None:
+    """Names the outermost of those."""
+    for layer in normalizing_layers(env, what):
+        name = type(layer).__name__
+        return f"a wrapper inside the {name} workers" if has_workers(layer) else name
     return None

@@ -1,22 +1,20 @@
 """Writes files that take raw observations and need no torchnorm to run."""
 
 import contextlib
-import copy
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
-from torch.overrides import TorchFunctionMode
 
 from torchnorm import files, options
+from torchnorm._compat.held import copy_without_graphs
 from torchnorm._compat.torch_internals import uncompiled, validates_distributions
 from torchnorm.envs.stack import is_a
 from torchnorm.exporting import examples
-from torchnorm.exporting.baking import bake, drop_unused, normalizes
+from torchnorm.exporting.baking import bake, drop_unused, normalizes, round_constant_features
 from torchnorm.exporting.description import (
     describe,
     json_metadata,
@@ -24,13 +22,16 @@ from torchnorm.exporting.description import (
     step_model_facts,
 )
 from torchnorm.exporting.onnx_format import to_onnx
-from torchnorm.exporting.signature import ExportRequest, InputNames, Signature
+from torchnorm.exporting.signature import ActingPart, ExportRequest, InputNames, Signature
 from torchnorm.exporting.torch_formats import require_no_checkpoint, to_pt2, to_torchscript
 from torchnorm.features import Names, checked_names
+from torchnorm.generators import own_randomness
 from torchnorm.info.step_model import StepModel, vector_entries
 from torchnorm.normalizers.base import frozen
 from torchnorm.normalizers.obs import ObsNorm
+from torchnorm.normalizers.roles import actor_norms, affect, calls_so_far, never_called, trained_for
 from torchnorm.policy.conversion import info_of
+from torchnorm.policy.kinds import Act
 from torchnorm.saving.loading import module_of
 from torchnorm.spaces import Spec, to_spec
 
@@ -46,11 +47,13 @@ def _on_the_cpu() -> Iterator[None]:
 
 
 @_on_the_cpu()
+@own_randomness()
 def export(
     module: object,
     path: files.FilePath,
     observation_space: object = None,
     *,
+    policy: Act | None = None,
     observations: object = None,
     metadata: Mapping[str, object] | None = None,
     input_names: InputNames = None,
@@ -75,6 +78,7 @@ def export(
         observation_space: The space or shape of the input. It is needed for a module of your own,
             and for an `ObsNorm` of a dict. The file takes Box inputs as float32, and discrete ones
             as int64.
+        policy: The method or submodule that acts, if that is not the module's `forward`.
         observations: A batch of real, raw observations. The file is checked on them too, and stores
             them with the module's outputs, so that you can check a runtime later.
         metadata: Data that JSON can hold, to store in the file, such as joint names and gains.
@@ -109,15 +113,18 @@ def export(
         raise ValueError(f"{step_model} does not fit the observation, {signature.spec}.")
     exact_real = [] if observations is None else examples.read_observations(observations, signature)
 
+    module = module if policy is None else ActingPart(module, policy)
     reference = _in_float32(module)
     exact_made_up = examples.around_the_statistics(reference, signature)
+    round_constant_features(reference)
     made_up, real = map(examples.as_the_file_takes, (exact_made_up, exact_real))
     example = signature.example(made_up)
-    baked = bake(_copy_of(reference))
+    baked = bake(copy_without_graphs(reference))
     with frozen(reference), torch.no_grad():
         signature.name_outputs(reference(signature.observation(example)), output_names)
-        drop_unused(baked, signature.observation(example))
         run_module = examples.module_runner(reference, signature)
+        _require_statistics_in_use(reference, signature, lambda: run_module(example))
+        drop_unused(baked, signature.observation(example))
         facts = {"metadata": metadata, "names": names, "normalizes": normalizes(baked)}
         facts |= step_model_facts(step_model or info.step_model, signature.spec)
         description = describe(signature, run_module, example, real or None, facts)
@@ -135,15 +142,26 @@ def export(
     with frozen(reference), torch.no_grad():
         for inputs in filter(None, (made_up, real)):
             examples.check(written.run, run_module, inputs, signature)
-    original = _copy_of(module).cpu().eval()
+    original = copy_without_graphs(module).cpu().eval()
     with frozen(original), torch.no_grad():
         run_original, exact = (
             examples.module_runner(original, signature),
             exact_real or exact_made_up,
         )
-        examples.check_rounding(written.run, run_original, exact, signature, bool(exact_real))
+        examples.check_rounding(written.run, run_original, exact, signature)
     with files.replacing(path) as file:
         file.write(written.content)
+
+
+def _require_statistics_in_use(
+    module: nn.Module, signature: Signature, outputs: Callable[[], list[Tensor]]
+) -> None:
+    whole = module.module if isinstance(module, ActingPart) else module
+    norms = trained_for(actor_norms(whole), signature.spec)
+    calls = calls_so_far(norms)
+    outputs()
+    if norms and calls_so_far(norms) == calls and not affect(norms, outputs):
+        raise never_called(norms)
 
 
 def _input_spec(module: nn.Module, observation_space: object) -> Spec:
@@ -152,6 +170,8 @@ def _input_spec(module: nn.Module, observation_space: object) -> Spec:
     is_live = is_a(module, "LivePolicy")
     if is_live and module.is_recurrent:
         raise TypeError("A recurrent SB3 model cannot be exported: its memory would be lost.")
+    if is_live and module.missing_statistics:
+        raise ValueError(module.missing_statistics)
     if observation_space is not None:
         return to_spec(observation_space)
     if is_live:
@@ -161,21 +181,6 @@ def _input_spec(module: nn.Module, observation_space: object) -> Spec:
     if isinstance(module, ObsNorm) and not module._entry_keys():
         return to_spec(module._sample().shape)
     raise TypeError(f"To export a {type(module).__name__}, give its observation_space.")
-
-
-class _WithoutGraphs(TorchFunctionMode):
-    def __torch_function__(
-        self, func: Any, types: object, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if func is Tensor.__deepcopy__ and not args[0].is_leaf:
-            return args[0].detach().clone()
-        return func(*args, **(kwargs or {}))
-
-
-def _copy_of(module: nn.Module) -> nn.Module:
-    """Also of one that still holds results of training, as SB3's policies do."""
-    with _WithoutGraphs():
-        return copy.deepcopy(module)
 
 
 @contextlib.contextmanager
@@ -196,4 +201,4 @@ def _in_float32(module: nn.Module) -> nn.Module:
             "float32 inputs, and its outputs differ from the module's by the rounding it avoids.",
             stacklevel=3,
         )
-    return _copy_of(module).cpu().float().eval().requires_grad_(False)
+    return copy_without_graphs(module).cpu().float().eval().requires_grad_(False)

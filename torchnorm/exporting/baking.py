@@ -10,20 +10,44 @@ from torch.overrides import TorchFunctionMode
 
 from torchnorm._compat.torch_internals import uncompiled
 from torchnorm.kernels import torch_backend
-from torchnorm.normalizers.base import Normalizer, is_blank
+from torchnorm.normalizers.base import Normalizer, is_blank, normalizers_in
 from torchnorm.normalizers.inputs import Numbers, Observation
 from torchnorm.normalizers.obs import ObsNorm
 from torchnorm.normalizers.state import decode_setting
-from torchnorm.normalizers.stats import RunningMeanStd
+from torchnorm.normalizers.stats import RunningMeanStd, constant_features, resolution
 from torchnorm.normalizers.value import ValueNorm
 from torchnorm.spaces import pick, with_entries
+
+_ROUNDING_IN_16_BITS = 2**-10
+
+
+def held_constant(norm: RunningMeanStd) -> Tensor:
+    """Flags the features that have only ever had one value, other than 0.
+
+    They are divided by almost nothing, which would magnify any rounding of theirs.
+    """
+    mean, var, count = norm.running_mean, norm.running_var, norm.running_count
+    if mean.shape != norm._sample().shape:  # an image, with statistics per channel
+        return torch.zeros((), dtype=torch.bool)
+    # With a large count, the variance of a library's prior is too small to matter.
+    has_only_prior = constant_features(norm) & (var.sqrt() > resolution(mean)) & (count > 1e4)
+    return ((var.sqrt() <= 1e-12 * mean.abs()) | has_only_prior) & (count > 1) & (mean != 0)
+
+
+def round_constant_features(module: nn.Module) -> None:
+    """Gives them the mean that their float32 input will have, so that they come out as 0."""
+    for norm in normalizers_in(module):
+        if isinstance(norm, ObsNorm) and (is_held := held_constant(norm)).any():
+            mean = norm.running_mean
+            norm._overwrite_learned({"running_mean": mean.float().double().where(is_held, mean)})
 
 
 class _Baked(RunningMeanStd):
     """A normalizer as float32 constants. The mean is the sum of two, to keep its precision."""
 
     table: Tensor
-    is_blank = False
+    dead_zone: Tensor  # around a constant feature's value, which a converter may round further
+    is_blank = has_dead_zone = False
 
     def take_constants(self) -> None:
         spread = torch_backend.divisor(self.running_var, self.settings)
@@ -31,12 +55,18 @@ class _Baked(RunningMeanStd):
         self.register_buffer("table", table)
         self._settings = self.settings.tolist()
         self.is_blank = is_blank(self)
+        if isinstance(self, ObsNorm) and (is_held := held_constant(self)).any():
+            self.register_buffer("dead_zone", table[0].abs() * is_held * _ROUNDING_IN_16_BITS)
+            self.has_dead_zone = True
 
     def _read_setting(self, name: str) -> Any:
         leaf: Any = next(norm for norm in self.modules() if hasattr(norm, "_settings"))
         return decode_setting(leaf._settings, name)
 
     def normalize(self, x: Tensor) -> Tensor:
+        if self.has_dead_zone:
+            x, mean = x.float(), self.table[0]
+            x = torch.where((x - mean).abs() < self.dead_zone, mean, x)
         limits = self.clip, self._read_setting("zero_nan")
         return torch_backend.apply_constants(x, self.table, self._sample().inner, *limits)
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
+from torchnorm.exporting.baking import held_constant
 from torchnorm.exporting.signature import Input, Runner, Signature, flat_outputs
 from torchnorm.normalizers.inputs import as_tensor
 from torchnorm.normalizers.obs import ObsNorm
@@ -28,7 +29,9 @@ def around_the_statistics(module: nn.Module, signature: Signature) -> list[Tenso
             draws = torch.randn(shape, generator=generator, dtype=torch.float32)
             draws[-4:] *= 8
             draws = draws.double() if entry.spec.dtype in _FINER_THAN_FLOAT32 else draws
-            inputs.append(draws if norm is None else ObsNorm.inverse(norm, draws))
+            if norm is not None:
+                draws = ObsNorm.inverse(norm, draws.masked_fill(held_constant(norm), 0))
+            inputs.append(draws)
         else:
             low, high = (torch.tensor(bound) for bound in entry.spec.bounds())
             draws = torch.rand(shape, generator=generator)
@@ -77,7 +80,7 @@ def as_the_file_takes(inputs: list[Tensor]) -> list[Tensor]:
 
 
 def check_rounding(
-    file: Runner, original: Runner, inputs: list[Tensor], signature: Signature, are_real: bool
+    file: Runner, original: Runner, inputs: list[Tensor], signature: Signature
 ) -> None:
     """Compares the file, whose input is rounded to float32, with the module on the exact input."""
     if all(x.dtype != torch.float64 for x in inputs):
@@ -94,7 +97,7 @@ def check_rounding(
             f"outputs are off by up to {error:.2g}. Subtract a fixed origin from that feature in "
             "the environment, and from its running_mean."
         )
-        if are_real and error > _WRONG:
+        if error > _WRONG:
             raise RuntimeError(f"{message} No file was written.")
         warnings.warn(message, stacklevel=3)
 

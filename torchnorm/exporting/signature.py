@@ -1,11 +1,13 @@
 """What an exported file takes and gives, and what the writers of all formats share."""
 
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from torchnorm._compat.torch_internals import uncompiled
 from torchnorm.spaces import Path, Spec, assemble
 
 InputNames = str | Sequence[str] | Mapping[str, str] | None
@@ -97,6 +99,26 @@ def _tensors_in(output: object, key: str = "") -> Iterator[tuple[str, Tensor]]:
 
 def flat_outputs(output: object) -> list[Tensor]:
     return [tensor for _, tensor in _tensors_in(output)]
+
+
+class ActingPart(nn.Module):
+    """Calls a submodule or a method by its name, so that it follows the module into a copy."""
+
+    def __init__(self, module: nn.Module, part: object) -> None:
+        super().__init__()
+        part = uncompiled(part)
+        owner = getattr(part, "__self__", part)
+        paths = [name for name, other in module.named_modules() if other is owner]
+        if not paths:
+            raise TypeError(
+                "To export, policy= must be a submodule or a method of the module. A function "
+                "would miss the copy that is exported."
+            )
+        method = getattr(part, "__name__", "") if owner is not part else ""
+        self.module, self._path = module, ".".join(filter(None, ("module", paths[0], method)))
+
+    def forward(self, obs: object) -> object:
+        return operator.attrgetter(self._path)(self)(obs)
 
 
 class Deployed(nn.Module):

@@ -6,6 +6,7 @@ import hashlib
 import io
 import os
 import platform
+import shutil
 import sys
 import warnings
 import zipfile
@@ -25,7 +26,7 @@ from torchnorm.files.opening import (
     read_member,
 )
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MARKER = "torchnorm_format"
 MAX_MEMBERS = 100_000
 _NOT_SAVED_BY_TORCH = "it was not written by torch.save or torchnorm.save."
@@ -43,23 +44,62 @@ _OF_ANOTHER_KIND = {
 def write(
     path: FilePath, sections: Mapping[str, object], large: dict[str, torch.Tensor] | None = None
 ) -> str:
-    """Each section has a checksum of its own. Returns the file's `fingerprint`."""
-    large = {name: tensor.contiguous() for name, tensor in (large or {}).items()}
-    described = {name: bulk.describe(tensor) for name, tensor in large.items()}
-    sections = {"system": system_info(), **sections, "bulk": described}
+    """Writes the sections, each with a checksum, and gives the file's `fingerprint`.
+
+    Another thread may change the tensors meanwhile, so a checksum is always of a copy.
+    """
+    sections = _snapshot({"system": system_info(), **sections}, {})
     with replacing(path) as file:
         try:
-            checksums = {name: _checksum(section) for name, section in sections.items()}
-            content = {MARKER: FORMAT_VERSION, **sections, "checksums": checksums}
-            (safetensors.write if _wants_safetensors(path, sections) else torch.save)(content, file)
-            if large:
-                bulk.append(file, large)
+            if _wants_safetensors(path, sections):
+                safetensors.write(_with_checksums(sections, {}), file)
+            elif large:
+                _write_with_bulk(file, sections, large)
+            else:
+                torch.save(_with_checksums(sections, {}), file)
             _read_container(file)  # whatever is written must open
         except ValueError as error:
             raise ValueError(
                 f"Cannot write {os.fspath(path)}, since it would not open again: {error}"
             ) from error
         return _fingerprint(file)
+
+
+def _snapshot(value: Any, copies: dict[object, torch.Tensor]) -> Any:
+    """Copies plain data to the CPU. A tensor that is there under several names stays one."""
+    if isinstance(value, torch.Tensor):
+        place = value.device, value.data_ptr(), value.dtype, value.shape, value.stride()
+        if place not in copies:
+            copies[place] = bulk.dense(value.detach().to("cpu", copy=True))
+        return copies[place]
+    if isinstance(value, Mapping):
+        return {key: _snapshot(item, copies) for key, item in list(value.items())}
+    if type(value) in (list, tuple):
+        return type(value)([_snapshot(item, copies) for item in value])
+    return value
+
+
+def _with_checksums(sections: Mapping[str, object], described: object) -> dict[str, object]:
+    sections = {**sections, "bulk": described}
+    checksums = {name: _checksum(section) for name, section in sections.items()}
+    return {MARKER: FORMAT_VERSION, **sections, "checksums": checksums}
+
+
+def _write_with_bulk(
+    file: BinaryIO, sections: Mapping[str, object], large: Mapping[str, torch.Tensor]
+) -> None:
+    """Writes the large tensors first, since torch's members hold their checksums."""
+    with zipfile.ZipFile(file, "w") as archive:
+        described = {name: bulk.write(archive, name, tensor) for name, tensor in large.items()}
+        torch.save(_with_checksums(sections, described), rest := io.BytesIO())
+        with zipfile.ZipFile(rest) as members:
+            for name in members.namelist():
+                member = zipfile.ZipInfo(f"archive/{name.partition('/')[2]}")
+                with (
+                    members.open(name) as source,
+                    archive.open(member, "w", force_zip64=True) as target,
+                ):
+                    shutil.copyfileobj(source, target, bulk.PIECE_BYTES)
 
 
 def _wants_safetensors(path: FilePath, sections: Mapping[str, object]) -> bool:
@@ -130,7 +170,7 @@ def read(path: FilePath) -> Any:
         content = _read_container(file)
         if not is_ours(content):
             return content
-        if content[MARKER] not in (1, FORMAT_VERSION):
+        if content[MARKER] not in range(1, FORMAT_VERSION + 1):
             raise ValueError(
                 f"it has format version {content[MARKER]!r}, and this torchnorm reads up to "
                 f"{FORMAT_VERSION}. If a newer torchnorm saved it, upgrade."
@@ -144,6 +184,8 @@ def read(path: FilePath) -> Any:
                 _require_checksum(f"its {name!r}", checksums.get(name), content.get(name))
             large, place = content["bulk"].items(), resolved(path)
             content["bulk"] = {name: bulk.Stored(place, name, entry) for name, entry in large}
+        if content[MARKER] == 2:
+            content = migrations.from_format_2(content)
         return {**content, "fingerprint": _fingerprint(file)}
 
 

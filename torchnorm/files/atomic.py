@@ -8,11 +8,14 @@ import secrets
 import shutil
 import stat
 import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 from torchnorm.files.opening import FilePath
+
+_PAUSES = 0.01, 0.03, 0.1, 0.3, 0.6, 1, 1, 2  # seconds before each new try to replace a file
 
 
 def resolved(path: FilePath) -> Path:
@@ -46,7 +49,7 @@ def replacing(path: FilePath) -> Iterator[BinaryIO]:
                 shutil.copymode(target, partial)
             if sys.platform == "win32":
                 file.close()  # it cannot rename an open file
-            os.replace(partial, target)
+            _replace_when_free(partial, target)
     except (OSError, RuntimeError) as error:
         cause = error if isinstance(error, OSError) else error.__context__  # torch.save rewraps it
         if not isinstance(cause, OSError):
@@ -56,6 +59,17 @@ def replacing(path: FilePath) -> Iterator[BinaryIO]:
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
+
+
+def _replace_when_free(partial: Path, target: Path) -> None:
+    """Windows refuses while another program, such as a virus scanner, has either file open."""
+    for pause in _PAUSES:
+        with contextlib.suppress(PermissionError):
+            return os.replace(partial, target)
+        time.sleep(pause)
+    beside = target.with_name(f"{target.stem}.new_{secrets.token_hex(2)}{target.suffix}")
+    shutil.copyfile(partial, beside)
+    raise OSError(f"another program keeps it open, so the new file is {beside.name}")
 
 
 def _require_replaceable(target: Path, name: str) -> None:

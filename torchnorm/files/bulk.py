@@ -7,7 +7,7 @@ import contextlib
 import hashlib
 import zipfile
 from collections.abc import Iterator, Mapping
-from typing import Any, BinaryIO
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,20 +29,14 @@ def _pieces(tensor: Tensor) -> Iterator[Tensor]:
         yield from tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).split(PIECE_BYTES)
 
 
-def describe(tensor: Tensor) -> dict[str, object]:
-    checksum = hashlib.sha256()
-    for piece in _pieces(tensor):
-        checksum.update(piece.cpu().numpy().data)
+def write(archive: zipfile.ZipFile, name: str, tensor: Tensor) -> dict[str, object]:
+    """Adds a tensor, and describes the bytes that were written, whatever it holds by then."""
+    checksum, member = hashlib.sha256(), zipfile.ZipInfo(f"archive{BULK_FOLDER}{name}")
+    with archive.open(member, "w", force_zip64=True) as target:
+        for piece in _pieces(tensor.contiguous()):
+            checksum.update(content := piece.to("cpu", copy=True).numpy().data)
+            target.write(content)
     return {"dtype": str(tensor.dtype), "shape": [*tensor.shape], "sha256": checksum.hexdigest()}
-
-
-def append(file: BinaryIO, tensors: dict[str, Tensor]) -> None:
-    with zipfile.ZipFile(file, "a") as archive:
-        for name, tensor in tensors.items():
-            member = zipfile.ZipInfo(_member_name(archive, name))
-            with archive.open(member, "w", force_zip64=True) as target:
-                for piece in _pieces(tensor):
-                    target.write(piece.cpu().numpy().data)
 
 
 def _member_name(archive: zipfile.ZipFile, name: str) -> str:

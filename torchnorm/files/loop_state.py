@@ -1,206 +1,338 @@
 """The `state=` of `torchnorm.save` and `torchnorm.load`: the rest of a user's training loop.
 
-Tensors and arrays go into the file and back piece by piece, so memory holds each only once.
+Large tensors and arrays go into the file and back piece by piece, so memory holds each only once.
 """
 
 import contextlib
 import copy
-import random
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+import functools
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchnorm.files import bulk
-from torchnorm.files.plain_data import decode_data, encode_data, heap_tensor
+from torchnorm.files.loop_entries import (
+    Array,
+    SavedArray,
+    SavedObject,
+    access_to,
+    kind_of_object,
+    shared_tensor,
+    unsaved_attributes,
+)
+from torchnorm.files.plain_data import (
+    DTYPES,
+    SCALARS,
+    Decode,
+    Node,
+    array_dtype,
+    decode_data,
+    dtype_text,
+    encode_data,
+    heap_tensor,
+)
+from torchnorm.generators import Access, global_generators
 from torchnorm.spaces import Path, path_text
 
 _HEAP = "heap"
-_SCALARS = bool, int, float, str, bytes, type(None)
+_LARGE_BYTES = 1 << 18
+_SEQUENCES = list, tuple, deque
 
 
-class _Entry(NamedTuple):
-    holder: Any  # the dict or list that has it
-    path: Path
-    value: Any
+def pack_state(state: object) -> tuple[dict[str, object], dict[str, Tensor]]:
+    """Gives a section of a file, and its large tensors."""
+    _require_dict(state)
+    heap, large, objects = bytearray(), dict[str, Tensor](), list[object]()
 
-    @property
-    def name(self) -> str:
-        return f"state{path_text(self.path)}"
+    def special(value: Any, path: Path) -> Node | None:
+        if _is_large(value):
+            large[name := str(len(large))] = shared_tensor(value)
+            if isinstance(value, np.ndarray):
+                return "large array", (name, dtype_text(value.dtype), value.shape)
+            return "large tensor", (name, str(value.dtype), tuple(value.shape), value.is_cpu)
+        if hasattr(value, "unwrapped") and access_to(value) is None:
+            raise TypeError(
+                f"{_name(path)} is a {type(value).__name__}, which has no state_dict and "
+                "load_state_dict. For an environment in wrappers, give env.unwrapped."
+            )
+        if (access := access_to(value)) is None:
+            return None
+        objects.append(value)
+        own = (
+            encode_data(x, heap, special, path) for x in (access.get(), unsaved_attributes(value))
+        )
+        return "object", (kind_of_object(value), *own)
+
+    try:
+        tree = encode_data(state, heap, special)
+    except TypeError as error:
+        raise TypeError(f"Cannot save the loop: {error}") from None
+    generators = {name: encode_data(one.get(), heap) for name, one in global_generators().items()}
+    is_run = any(isinstance(one, torch.optim.Optimizer) for one in objects)
+    section = {"state": tree, "generators": generators, "has_optimizer": is_run}
+    return section, {**large, _HEAP: heap_tensor(heap)}
 
 
-class _Access(NamedTuple):
-    """How the state of an object is read and written."""
+def _is_large(value: object) -> bool:
+    if isinstance(value, Tensor):
+        is_dense = value.layout == torch.strided and not (value.is_nested or value.is_quantized)
+        return is_dense and not value.is_meta and value.nbytes >= _LARGE_BYTES
+    is_array = isinstance(value, np.ndarray) and not value.dtype.hasobject
+    return is_array and value.nbytes >= _LARGE_BYTES  # type: ignore[attr-defined]
 
-    get: Callable[[], Any]
-    set: Callable[[Any], object]
+
+def _require_dict(state: object) -> None:
+    if not isinstance(state, dict):
+        raise TypeError(f"state= takes a dict, got {type(state).__name__}.")
 
 
-def pack_state(state: object) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """A section of a file, and its large tensors."""
-    heap, described, large = bytearray(), {}, {}
-    for i, entry in enumerate(_entries(state)):
-        if isinstance(entry.value, Tensor | np.ndarray):
-            large[content := str(i)] = _as_tensor(entry.value)
-        else:
-            access = _access_to(entry.value)
-            try:
-                content = encode_data(access.get() if access else entry.value, heap)  # type: ignore[assignment]
-            except TypeError as error:
-                raise TypeError(f"Cannot save {entry.name}: {error}") from None
-        described[entry.name] = {"kind": _kind_of(entry), "content": content}
-    generators = {name: encode_data(one.get(), heap) for name, one in _global_generators().items()}
-    return {"entries": described, "generators": generators}, {**large, _HEAP: heap_tensor(heap)}
+def _name(path: Path) -> str:
+    return f"state{path_text(path)}"
 
 
 @contextlib.contextmanager
 def restoring_state(
-    state: object, section: dict[str, Any], large: Mapping[str, bulk.Stored]
+    state: dict[Any, Any],
+    section: dict[str, Any],
+    large: Mapping[str, bulk.Stored],
+    module: nn.Module | None,
 ) -> Iterator[None]:
-    """Fills `state`, unless that or the body of the context fails. Then nothing has changed."""
-    entries, saved = list(_entries(state)), section["entries"]
-    _require_same_entries(entries, saved)
-    heap = torch.empty(large[_HEAP].shape, dtype=torch.uint8)
+    """Fills `state`, unless that or the body of the context fails. Then nothing has changed.
+
+    The body fills `module`, or builds a new one if that is None.
+    """
+    _require_dict(state)
+    heap = torch.empty(large[_HEAP].shape, dtype=torch.uint8, device="cpu")
     bulk.copy_into({_HEAP: heap}, large)
-    arrays = {
-        saved[entry.name]["content"]: entry
-        for entry in entries
-        if isinstance(entry.value, Tensor | np.ndarray)
-    }
-    bulk.require_intact([large[name] for name in arrays])  # since these cannot be put back
-    values = {
-        entry.name: decode_data(saved[entry.name]["content"], heap, None)
-        for entry in entries
-        if not isinstance(entry.value, Tensor | np.ndarray)
-    }
+    merge = _Merge([] if module is None else [*module.parameters(), *module.buffers()])
+    merge.merged(state, _decoded(section["state"], heap, large), ())
+    if module is None:
+        merge.require_optimizers_of_its_own()
+    bulk.require_intact(merge.unread)  # since what they replace cannot be put back
     with contextlib.ExitStack() as undo:
-        for entry in entries:
-            if access := _access_to(entry.value):
-                undo.callback(access.set, copy.deepcopy(access.get()))
-                try:
-                    access.set(values.pop(entry.name))
-                except Exception as error:
-                    raise ValueError(f"it does not fit {entry.name}: {error}") from error
+        for path, access, saved in merge.objects:
+            undo.callback(access.set, copy.deepcopy(access.get()))
+            try:
+                access.set(saved)
+            except Exception as error:
+                raise ValueError(f"it does not fit {_name(path)}: {error}") from error
         yield
         undo.pop_all()
-    _fill_arrays(arrays, large)
-    for entry in entries:
-        if entry.name in values:
-            entry.holder[entry.path[-1]] = values[entry.name]
-    for name, access in _global_generators().items():
+    for write in merge.writes:
+        write()
+    for name, access in global_generators().items():
         if name in section["generators"]:
             access.set(decode_data(section["generators"][name], heap, None))
 
 
-def _entries(state: object) -> Iterator[_Entry]:
-    if not isinstance(state, dict):
-        raise TypeError(f"state= takes a dict, got {type(state).__name__}.")
-    return _entries_in(state, ())
+def _decoded(tree: Node, heap: Tensor, large: Mapping[str, bulk.Stored]) -> object:
+    """Gives the saved state. Its large arrays are not read yet, except those of objects."""
+    gpu = torch.device("cuda") if torch.cuda.is_available() else None
+    unread = {
+        "large array": lambda v: SavedArray(large[v[0]], array_dtype(v[1]), tuple(v[2])),
+        "large tensor": lambda v: SavedArray(
+            large[v[0]], DTYPES[v[1]], tuple(v[2]), None if v[3] else gpu
+        ),
+    }
+    read: Decode = {
+        "large array": lambda v: unread["large array"](v).read(),
+        "large tensor": lambda v: unread["large tensor"](v)._replace(device=None).read(),
+        "object": lambda v: decode_data(v[1], heap, None, read),
+    }
+
+    def saved_object(content: Sequence[Any]) -> SavedObject:
+        kind, state, attributes = content
+        return SavedObject(kind, decode_data(state, heap, None, read), decode(attributes))
+
+    def decode(node: Node) -> Any:
+        return decode_data(node, heap, gpu, {**unread, **others})
+
+    others: Decode = {
+        "object": saved_object,
+        "dict or list": lambda items: _DictOrList(decode(("dict", items))),
+    }
+    return decode(tree)
 
 
-def _entries_in(holder: dict[Any, Any] | list[Any], path: Path) -> Iterator[_Entry]:
-    for key, value in holder.items() if isinstance(holder, dict) else enumerate(holder):
-        entry = _Entry(holder, (*path, key), value)
-        if type(key) not in _SCALARS:
-            raise TypeError(f"The key of {entry.name} must be a string or a number.")
-        if isinstance(value, dict | list) and not (_is_plain(value) or _access_to(value)):
-            yield from _entries_in(value, entry.path)
+class _DictOrList(dict[int, object]):
+    """From an older file: it becomes what the loop has in its place."""
+
+
+class _Merge:
+    """Works out how the saved values get into the loop's own, and changes nothing yet.
+
+    All that can be is filled in place, since the script may know it by another name too.
+    """
+
+    def __init__(self, module_tensors: Iterable[Tensor]) -> None:
+        self.objects: list[tuple[Path, Access, object]] = []
+        self.writes: list[Callable[[], object]] = []
+        self.unread: list[bulk.Stored] = []
+        self._optimizers: dict[Path, torch.optim.Optimizer] = {}
+        self._restored: set[int] = set()  # the ids of tensors that get their saved values
+        # Memory that gets other values already, as in `[np.zeros(3)] * 4` or `agent.state_dict()`.
+        self._taken = {tensor.data_ptr() for tensor in module_tensors}
+
+    def merged(self, live: Any, saved: Any, path: Path) -> object:
+        """Gives what takes the place of `live`, which is that itself wherever it can be filled."""
+        if isinstance(saved, SavedObject):
+            return self._object(live, saved, path)
+        if isinstance(saved, _DictOrList):
+            saved = dict(saved) if isinstance(live, dict) else list(saved.values())
+        if access_to(live) is None:
+            if isinstance(saved, SavedArray | Array):
+                self._require_no_object(live, path)
+                return self._array(live, saved, path)
+            if isinstance(saved, dict):
+                return self._dict(live, saved, path)
+            if isinstance(saved, _SEQUENCES) and not isinstance(saved, torch.Size):
+                return self._sequence(live, saved, path)
+        self._require_no_object(live, path)
+        if isinstance(live, set) and isinstance(saved, set):
+            self.writes += [live.clear, functools.partial(live.update, saved)]
+            return live
+        return saved
+
+    def _object(self, live: object, saved: SavedObject, path: Path) -> object:
+        if (access := access_to(live)) is None:
+            raise ValueError(
+                f"it also has {_name(path)}, {saved.kind}, which state= lacks. Make that first."
+            )
+        if (kind := kind_of_object(live)) != saved.kind:
+            raise ValueError(f"{_name(path)} is {kind}, but was saved as {saved.kind}.")
+        self.objects.append((path, access, saved.state))
+        if isinstance(live, torch.optim.Optimizer):
+            self._optimizers[path] = live
+        elif isinstance(live, nn.Module):
+            self._restored.update(map(id, live.parameters()))
+            self._taken.update(tensor.data_ptr() for tensor in live.parameters())
+        for name, item in saved.attributes.items():
+            value = self.merged(getattr(live, name, None), item, (*path, name))
+            self.writes.append(functools.partial(setattr, live, name, value))
+        return live
+
+    def _dict(self, live: object, saved: dict[Any, Any], path: Path) -> object:
+        target = live if isinstance(live, dict) and self._is_free(id(live)) else saved
+        old = live if isinstance(live, dict) else {}
+        if not old:
+            self._require_no_object(live, path)
+        for key in old.keys() - saved.keys():
+            if not path:  # a misspelt key would otherwise start anew without a word
+                known = ", ".join(_name((other,)) for other in saved) or "no entry"
+                raise ValueError(f"it has no {_name((key,))}. It has {known}.")
+            self._require_no_object(old[key], (*path, key))
+        items = {key: self.merged(old.get(key), item, (*path, key)) for key, item in saved.items()}
+        self.writes.append(functools.partial(_refill_dict, target, items))
+        return target
+
+    def _sequence(self, live: Any, saved: Any, path: Path) -> object:
+        old = list(live) if isinstance(live, _SEQUENCES) else []
+        if not old:
+            self._require_no_object(live, path)
+        for i, item in enumerate(old[len(saved) :], len(saved)):
+            self._require_no_object(item, (*path, i))
+        if {*map(type, saved), *map(type, old)} <= set(SCALARS):
+            items = list(saved)
         else:
-            _kind_of(entry)  # which refuses what cannot be saved
-            yield entry
+            old += [None] * (len(saved) - len(old))
+            items = [self.merged(old[i], item, (*path, i)) for i, item in enumerate(saved)]
+        if isinstance(saved, tuple):
+            fields = getattr(saved, "_fields", None)
+            kind: Any = type(live if fields == getattr(live, "_fields", ()) else saved)
+            return kind(*items) if fields else tuple(items)
+        is_alike = isinstance(live, type(saved)) and self._is_free(id(live))
+        if is_alike and isinstance(saved, deque):
+            is_alike = live.maxlen == saved.maxlen or len(items) <= (live.maxlen or len(items))
+        target = live if is_alike else saved
+        self.writes += [target.clear, functools.partial(target.extend, items)]
+        return target
+
+    def _array(self, live: object, saved: SavedArray | Array, path: Path) -> object:
+        is_tensor = isinstance(saved.dtype, torch.dtype)
+        if isinstance(live, Tensor if is_tensor else np.ndarray) and _is_writable(live):
+            fits = tuple(live.shape) == tuple(saved.shape) and _can_hold(live.dtype, saved.dtype)
+            is_trained = getattr(live, "requires_grad", False)
+            if fits and (self._is_free(_address(live)) or is_trained):
+                self._restored.add(id(live))
+                self.unread += [saved.stored] if isinstance(saved, SavedArray) else []
+                self.writes.append(functools.partial(_fill, live, saved))
+                return live
+            # A buffer of another size has another name in the script, which would stay empty.
+            if not fits and (is_trained or np.prod(live.shape) > 1):
+                raise ValueError(
+                    f"{_name(path)} is {_array_text(live)}, but was saved as {_array_text(saved)}. "
+                    "If your loop replaces it by one of that kind, let it start as None."
+                )
+        return saved.read() if isinstance(saved, SavedArray) else saved
+
+    def _is_free(self, address: int) -> bool:
+        """Tells whether nothing else gets written there, and from now on says no."""
+        is_free = address not in self._taken
+        self._taken.add(address)
+        return is_free
+
+    def _require_no_object(self, live: object, path: Path) -> None:
+        """Refuses to drop an object, which could not get its state."""
+        if access_to(live) is not None:
+            raise ValueError(f"it has no state for {_name(path)}, a {type(live).__name__}.")
+        if isinstance(live, (dict, *_SEQUENCES)):
+            for key, item in live.items() if isinstance(live, dict) else enumerate(live):
+                if type(item) not in SCALARS:
+                    self._require_no_object(item, (*path, key))
+
+    def require_optimizers_of_its_own(self) -> None:
+        """Refuses an optimizer of weights that the load leaves behind, as a new agent does."""
+        for path, optimizer in self._optimizers.items():
+            weights = (weight for group in optimizer.param_groups for weight in group["params"])
+            if not self._restored.issuperset(map(id, weights)):
+                raise ValueError(
+                    f"{_name(path)} trains weights that are not those of the new agent, which "
+                    "would never learn. Give its module as into=."
+                )
 
 
-def _is_plain(value: object) -> bool:
-    """Such a list or dict is replaced as a whole, and so may change its length."""
-    if type(value) is dict:
-        return all(map(_is_plain, value.items()))
-    if type(value) in (list, tuple):
-        return all(map(_is_plain, value))  # type: ignore[call-overload]
-    return type(value) in _SCALARS or isinstance(value, np.number | np.bool_)
+def _refill_dict(target: dict[Any, Any], items: Mapping[Any, object]) -> None:
+    target.clear()
+    for key, value in items.items():  # a Counter's `update` adds
+        target[key] = value
 
 
-def _kind_of(entry: _Entry) -> str:
-    """What must be equal in the file and in the loop, in words."""
-    value = entry.value
-    if isinstance(value, Tensor) and value.layout == torch.strided and not value.is_meta:
-        return f"a tensor of shape {tuple(value.shape)} and {value.dtype}"
-    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        return f"an array of shape {value.shape} and {value.dtype}"
-    if isinstance(value, torch.optim.Optimizer):  # which would take any shapes without a word
-        shapes = [tuple(p.shape) for group in value.param_groups for p in group["params"]]
-        return f"{type(value).__name__} for the shapes {shapes}"
-    if _access_to(value):
-        return "an object with a state"
-    if _is_plain(value):
-        return "plain data"
-    raise TypeError(
-        f"{entry.name} is a {type(value).__name__}. An entry must be an object with state_dict and "
-        "load_state_dict, a dense tensor or array of numbers, a random generator, plain data, or a "
-        "dict or list of these. For an environment in wrappers, give env.unwrapped."
+def _array_text(values: Array | SavedArray) -> str:
+    kind = "a tensor" if isinstance(values.dtype, torch.dtype) else "an array"
+    return f"{kind} of shape {tuple(values.shape)} and {values.dtype}"
+
+
+def _can_hold(dtype: Any, other: Any) -> bool:
+    """Tells whether every value of the `other` dtype is exactly one of `dtype`."""
+    if dtype == other:
+        return True
+    if isinstance(dtype, torch.dtype):
+        return dtype == torch.float64 and other.is_floating_point
+    return bool(dtype == np.float64 and other.kind == "f" and other.itemsize < 8)
+
+
+def _address(values: Array) -> int:
+    return values.data_ptr() if isinstance(values, Tensor) else values.ctypes.data
+
+
+def _is_writable(values: Array) -> bool:
+    if isinstance(values, np.ndarray):
+        return values.flags.writeable
+    if values.layout != torch.strided or values.is_meta:
+        return False
+    return not any(
+        n > 1 and step == 0 for n, step in zip(values.shape, values.stride(), strict=True)
     )
 
 
-def _access_to(value: Any) -> _Access | None:
-    if isinstance(value, np.random.Generator):
-        bits = value.bit_generator
-        return _Access(lambda: bits.state, lambda state: setattr(bits, "state", state))
-    if isinstance(value, torch.Generator | np.random.RandomState):
-        return _Access(value.get_state, value.set_state)
-    if isinstance(value, random.Random):
-        return _Access(value.getstate, value.setstate)
-    # On the class, because a wrapper may pass on the methods of what it only partly is.
-    if hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict"):
-        return _Access(value.state_dict, value.load_state_dict)
-    return None
-
-
-def _global_generators() -> dict[str, _Access]:
-    found = {
-        "python": _Access(random.getstate, random.setstate),
-        "numpy": _Access(np.random.get_state, np.random.set_state),
-        "torch": _Access(torch.get_rng_state, torch.set_rng_state),
-    }
-    for i, generator in enumerate(torch.cuda.default_generators):  # none before CUDA is used
-        found[f"cuda:{i}"] = _Access(generator.get_state, generator.set_state)
-    return found
-
-
-def _require_same_entries(entries: list[_Entry], saved: dict[str, Any]) -> None:
-    for entry in entries:
-        if entry.name not in saved:
-            raise ValueError(f"it has no {entry.name}. It has {', '.join(saved) or 'no entry'}.")
-        if (then := saved[entry.name]["kind"]) != (now := _kind_of(entry)):
-            raise ValueError(f"{entry.name} is {now}, but was saved as {then}.")
-        if not _is_writable(entry.value):
-            raise ValueError(f"{entry.name} cannot be written in place.")
-    if surplus := saved.keys() - {entry.name for entry in entries}:
-        raise ValueError(f"it also has {min(surplus)}, which state= lacks.")
-
-
-def _is_writable(value: object) -> bool:
-    if isinstance(value, Tensor):
-        is_expanded = any(
-            n > 1 and step == 0 for n, step in zip(value.shape, value.stride(), strict=True)
-        )
-        return not is_expanded and (not value.is_inference() or torch.is_inference_mode_enabled())
-    return not isinstance(value, np.ndarray) or value.flags.writeable
-
-
-def _as_tensor(values: Tensor | np.ndarray) -> Tensor:
-    """An array becomes its bytes. Memory is shared where it is contiguous."""
-    if isinstance(values, Tensor):
-        return bulk.dense(values.detach())
-    flat = np.require(values, requirements=["C", "W"]).reshape(-1)
-    return torch.from_numpy(flat.view(np.uint8))
-
-
-def _fill_arrays(arrays: dict[str, _Entry], large: Mapping[str, bulk.Stored]) -> None:
-    targets = {name: _as_tensor(entry.value) for name, entry in arrays.items()}
-    bulk.copy_into(targets, large)
-    for name, (_, _, values) in arrays.items():
-        if isinstance(values, np.ndarray) and not values.flags.c_contiguous:
-            values[...] = targets[name].numpy().view(values.dtype).reshape(values.shape)
-        elif isinstance(values, Tensor) and values.data_ptr() != targets[name].data_ptr():
-            values.detach().copy_(targets[name])
+def _fill(live: Array, saved: SavedArray | Array) -> None:
+    with torch.inference_mode(isinstance(live, Tensor) and live.is_inference()), torch.no_grad():
+        if isinstance(saved, SavedArray):
+            if live.dtype == saved.dtype and _address(live) == shared_tensor(live).data_ptr():
+                return saved.read_into(live)
+            saved = saved.read()
+        live[...] = saved  # type: ignore[assignment]

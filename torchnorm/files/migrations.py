@@ -1,10 +1,16 @@
 """Brings the content of older files to the present format."""
 
+import ast
+import re
 from typing import Any
 
+import numpy as np
 import torch
 
+from torchnorm.files.plain_data import Node, dtype_text
+
 Content = dict[str, Any]
+_ARRAY = r"(a tensor|an array) of shape (\(.*?\)) and (.*)"
 
 
 def from_format_1(content: Content) -> Content:
@@ -27,6 +33,48 @@ def from_format_1(content: Content) -> Content:
         for name, column in (rank["storage"] or {"columns": {}})["columns"].items()
     }
     return {**content, "trainer": trainer, "bulk": bulk}
+
+
+def from_format_2(content: Content) -> Content:
+    """Format 2 listed a loop's entries by their names, such as `state['replay'][0]`."""
+    if "loop" not in content:
+        return content
+    nested: Content = {}
+    for name, entry in content["loop"]["entries"].items():
+        *keys, last = _keys_in(ast.parse(name, mode="eval").body)
+        holder = nested
+        for key in keys:
+            holder = holder.setdefault(key, {})
+        holder[last] = _entry_node(entry["kind"], entry["content"])
+    tree = "dict", [(("value", key), _node(item)) for key, item in nested.items()]
+    return {**content, "loop": {"state": tree, "generators": content["loop"]["generators"]}}
+
+
+def _keys_in(name: ast.expr) -> list[Any]:
+    if not isinstance(name, ast.Subscript):
+        return []
+    return [*_keys_in(name.value), ast.literal_eval(name.slice)]
+
+
+def _entry_node(kind: str, content: Any) -> Node:
+    if kind == "plain data":
+        return content[0], content[1]
+    if (array := re.fullmatch(_ARRAY, kind)) is None:
+        return "object", (kind, content, ("dict", []))
+    shape, dtype = ast.literal_eval(array[2]), array[3]
+    if array[1] == "a tensor":
+        return "large tensor", (content, dtype, shape, True)
+    has_fields = dtype.startswith(("[", "{"))
+    described = dtype_text(np.dtype(ast.literal_eval(dtype) if has_fields else dtype))
+    return "large array", (content, described, shape)
+
+
+def _node(nested: Node | dict[Any, Any]) -> Node:
+    """Names do not tell a list from a dict with the keys 0, 1 and so on."""
+    if not isinstance(nested, dict):
+        return nested
+    items = [(("value", key), _node(item)) for key, item in nested.items()]
+    return "dict or list" if list(nested) == list(range(len(nested))) else "dict", items
 
 
 def _learner(kind: str, old: Content) -> Content:

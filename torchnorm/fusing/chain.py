@@ -14,6 +14,7 @@ from torchnorm._compat.torch_internals import guard_plain_call
 from torchnorm.kernels.guards import Guards
 from torchnorm.kernels.memory import ORDINARY_TENSORS, check_memory, has_memory
 from torchnorm.kernels.program import Op, Operand, Step
+from torchnorm.normalizers.base import is_blank
 from torchnorm.normalizers.obs import ObsNorm
 from torchnorm.spaces import Path, Spec, entry_name, entry_text
 
@@ -189,6 +190,8 @@ class Chain:
             raise CannotFuse("an ObsNorm must get the raw observation, before any other layer")
         if reader.guards.item(vars(norm._alerts), "wrappers"):
             norm._alerts.warn_if_applied_by_wrapper()
+        if reader.guards.item(vars(norm._alerts), "was_passed_over") and is_blank(norm):
+            raise CannotFuse("a load with strict=False has passed over it, so it has no statistics")
         if norm._entry_keys():
             reader.attribute(norm, "_names")
             if self.shape is not None:

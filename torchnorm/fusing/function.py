@@ -13,10 +13,11 @@ from torch import Tensor, nn
 
 from torchnorm import options
 from torchnorm._compat.torch_internals import uncompiled
-from torchnorm.fusing.chain import Chain
+from torchnorm.fusing.chain import CannotFuse, Chain
 from torchnorm.fusing.runners import LiveKernel
 from torchnorm.fusing.tracing import Trace
 from torchnorm.normalizers.inputs import is_compiling
+from torchnorm.normalizers.roles import actor_norms
 from torchnorm.spaces import Spec, to_spec
 
 
@@ -47,7 +48,16 @@ class FusedPolicy:
     def _extend_chain(self, chain: Chain) -> Chain:
         if self._trace is None or not self._trace.guards.hold():
             self._trace = Trace(self._module, self._policy)
-        return self._trace.extend(dataclasses.replace(chain, space=self._space))
+        chain = self._trace.extend(dataclasses.replace(chain, space=self._space))
+        if not any(group.norm for group in chain.groups):
+            shapes = {entry.shape for group in chain.groups for entry in group.entries}
+            for norm, name in actor_norms(self._module).items():
+                if norm._sample().shape in shapes:
+                    raise CannotFuse(
+                        f"the part that acts never calls the ObsNorm {name!r}. Let policy= call "
+                        "both. For observations that are normalized already, fuse that part alone"
+                    )
+        return chain
 
 
 def _by_name(module: nn.Module, policy: Callable[..., object]) -> Callable[..., object]:

@@ -1,7 +1,6 @@
 """Normalizers inside checkpoints of rsl_rl, rl_games, skrl and TorchRL."""
 
 import dataclasses
-import enum
 import math
 import os
 import re
@@ -16,14 +15,12 @@ from torchnorm import files, options
 from torchnorm.files.foreign import ForeignFile, entries_of
 from torchnorm.importers.formulas import FORMULAS
 from torchnorm.normalizers.obs import ObsNorm
+from torchnorm.normalizers.roles import Role, role_of
 from torchnorm.normalizers.stats import assign_statistics
 
 ASSUMED_COUNT = 1e8  # rsl_rl's runners stop learning after this many samples
 HUGE_VARIANCE = 1e60  # its root still fits a float32
 _TORCHRL_SEPARATOR = ".-|-."
-_OTHER_NETWORKS = {"amp", "rnd", "disc", "discriminator"}
-_NO_OBSERVATIONS = {"value", "val", "reward", "return", "returns", "advantage", "action"}
-_CRITICS = {"critic", "value", "vf", "privileged", "teacher", "assymetric", "asymmetric", "central"}
 
 
 def from_state_dict(
@@ -61,21 +58,6 @@ def from_state_dict(
         foreign = ForeignFile(file)
         checkpoint = Checkpoint(foreign.content, foreign.tensor)
         return checkpoint.obs_norm(checkpoint.choose(prefix), settings)
-
-
-class Role(enum.IntEnum):
-    """Whose normalizer it is, judged by its name. The lower, the likelier a user wants it."""
-
-    ACTOR = 0
-    CRITIC = 1
-    OTHER = 2
-
-    def __str__(self) -> str:
-        return (
-            "the actor's observations",
-            "a critic's or teacher's observations",
-            "values, rewards or another network's inputs",
-        )[self]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -209,20 +191,3 @@ def _debiased(
     decay = options.positive("decay", decay, high=1)
     weight = 1.0 if decay == 1 else (1 - (count * math.log(decay)).exp()).to(loc.dtype)
     return loc / weight, ((squares - loc.pow(2)) / weight).clamp(min=0)
-
-
-def role_of(name: str, all_names: Collection[str]) -> Role:
-    owner, _, own_name = name.rpartition(".")
-    words = _words(name.lower().replace("actor_critic", ""))
-    if _words(own_name) & _NO_OBSERVATIONS or words & _OTHER_NETWORKS:
-        return Role.OTHER
-    # In skrl 1 the policy took "states". Since skrl 2 they are what only the critic sees.
-    has_sibling = f"{owner}.observation_preprocessor".lstrip(".") in all_names
-    is_state = own_name == "state_preprocessor" and has_sibling
-    if words & _CRITICS or is_state or own_name == "shared_state_preprocessor":
-        return Role.CRITIC
-    return Role.ACTOR
-
-
-def _words(name: str) -> set[str]:
-    return set(re.split("[._]", name))

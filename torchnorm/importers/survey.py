@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -25,7 +24,6 @@ from torchnorm.importers.sb3.vec_normalize import from_sb3, statistics_in_zip
 from torchnorm.importers.state_dicts import Checkpoint, Unsaved, from_state_dict
 from torchnorm.importers.statistics import MAX_KEYS
 from torchnorm.spaces import to_spec
-from torchnorm.warning_classes import MissingStatisticsWarning
 
 
 class Importable(NamedTuple):
@@ -60,9 +58,7 @@ def robot_agent_in(path: FilePath) -> dict[str, object]:
 
 
 def model_in(path: FilePath) -> Importable:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", MissingStatisticsWarning)
-        agent = agent_from_sb3(path)
+    agent = agent_from_sb3(path, stats=False)
     with open_for_reading(path) as file:
         model = SavedModel(file)
         needs_none = model.adapter_arguments() is not None or model.used_vec_normalize() is False

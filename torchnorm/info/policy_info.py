@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from torchnorm.envs.record import Record
+from torchnorm.envs.record import Record, with_arguments, without_texts
 from torchnorm.features import Features, Names, checked_names
 from torchnorm.info.probe import Probe, probe_if_usable, read_probe
 from torchnorm.info.step_model import StepModel, step_model_in, vector_entries
@@ -23,6 +23,7 @@ class PolicyInfo:
     record: Record | None = None  # of the environment that it was trained or saved in
     probe: Probe | None = None
     step_model: StepModel | None = None
+    is_behind_wrapper: bool = False  # it takes what a wrapper with `norm=` has normalized
 
     @property
     def has_spaces(self) -> bool:
@@ -53,14 +54,21 @@ class PolicyInfo:
     def environment_section(self) -> dict[str, object]:
         spaces = {"observation_space": self.obs_spec, "action_space": self.action_spec}
         stored = {name: space.to_plain() for name, space in spaces.items()}
-        return {"environment": {"record": self.record, **stored}}
+        facts = {"record": self.record and without_texts(self.record), **stored}
+        return {"environment": {**facts, "is_behind_wrapper": self.is_behind_wrapper}}
 
     def completed_by(self, sections: Mapping[str, Any], needs_probe: bool) -> "PolicyInfo":
         """Adds what a file's sections hold. Unless it `needs_probe`, a bad one gives a warning."""
         info, read = self, read_probe if needs_probe else probe_if_usable
         if environment := sections.get("environment"):
             specs = (Spec.from_plain(environment[f"{n}_space"]) for n in ("observation", "action"))
-            info = dataclasses.replace(info.with_spaces(*specs), record=environment["record"])
+            info = dataclasses.replace(
+                info.with_spaces(*specs),
+                record=environment["record"],
+                is_behind_wrapper=environment.get("is_behind_wrapper", False),
+            )
+        if info.record and (arguments := sections.get("trainer", {}).get("env_kwargs")):
+            info = dataclasses.replace(info, record=with_arguments(info.record, arguments))
         spaces = info.obs_spec, info.action_spec
         names = checked_names(
             info.names or sections.get("names"), *(spaces if info.has_spaces else (None, None))

@@ -17,6 +17,11 @@ from torchnorm.normalizers.state import decode_setting
 
 MANY_USES = 20_000  # well past a first rollout, which an on-policy agent collects without data
 SHORTEST_EPISODE = 10
+PASSED_OVER = (
+    "A load with strict=False has passed over this normalizer, so it has no statistics, and the "
+    "weights would get raw values. Load a state that has them. To learn new ones, call update(), "
+    "or reset() to go on without."
+)
 
 
 class WarnedOnce(set[str]):
@@ -43,10 +48,12 @@ class Alerts:
         self.wrappers: tuple[weakref.ref[object], ...] = ()  # those that hand out the output
         self.uses = 0  # calls that normalized without learning
         self.may_be_blank = True  # until a call finds that it is not
+        self.was_passed_over = False  # by a load, while it was blank
         self._blank_batches = 0
 
     def start_over(self, skipped: Tensor) -> None:
         self.given.clear()
+        self.was_passed_over = False
         self.readings = Readings(self.owner)  # a load may have replaced the buffers
         self.uses, self.may_be_blank, self._blank_batches = 0, True, 0
         self.skips_loaded = float(skipped.sum()) if is_readable(skipped) else 0.0

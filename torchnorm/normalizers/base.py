@@ -38,6 +38,7 @@ class Normalizer(nn.Module):
         "is_frozen",
     ]
     _LEARNED: ClassVar[dict[str, float]]  # buffer names, with their values before any data
+    _NEEDS_STATISTICS: ClassVar[bool] = False  # whether trained weights depend on them
 
     running_count: Tensor
     skipped_count: Tensor
@@ -151,6 +152,7 @@ class Normalizer(nn.Module):
         with self._sync_history.own_write():
             super()._apply(keep_float64, recurse)
         self._sync_history.follow_device()
+        self._links.follow_buffers(self.settings)
         if id(self.settings) not in before and discards_values(fn):
             for buffer in self.buffers(recurse=False):
                 buffer.zero_()
@@ -172,6 +174,7 @@ class Normalizer(nn.Module):
             **state,
             "_warned": set(self._alerts.given),
             "_skips_loaded": self._alerts.skips_loaded,
+            "_was_passed_over": self._alerts.was_passed_over,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -179,6 +182,7 @@ class Normalizer(nn.Module):
         alerts = Alerts(type(self).__name__)
         alerts.given.update(state.pop("_warned"))
         alerts.skips_loaded = state.pop("_skips_loaded")
+        alerts.was_passed_over = state.pop("_was_passed_over", False)
         unsaved = {"_alerts": alerts, "_links": Links(), "_sync_history": SharedHistory(self)}
         super().__setstate__(state | unsaved)
         if "_constants" not in state:
@@ -204,6 +208,7 @@ class Normalizer(nn.Module):
             if self.pause_depth.is_meta:
                 self.pause_depth = self.settings.new_zeros(())
             self.pause_depth = self.pause_depth.to(self.settings.device)
+        self._links.follow_buffers(self.settings)
 
     def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
         if self._buffers:
@@ -221,6 +226,8 @@ class Normalizer(nn.Module):
             self._make_buffers_writable()
             self._sync_history.mark()
             self._alerts.start_over(self.skipped_count)
+        elif self._buffers and self._NEEDS_STATISTICS and is_blank(self):
+            self._alerts.was_passed_over = True
 
     def _resize_for_load(self, state_dict: dict[str, object], prefix: str) -> None:
         """Before a load, resize the buffers whose size may differ from the saved one."""

@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from torchnorm.kernels.torch_internals import is_readable
+
 
 class Links:
     def __init__(self) -> None:
@@ -17,3 +19,22 @@ class Links:
         # A `RewardNorm`'s copies from before its first step. They get its number of environments
         # when it does, since AveragedModel and target networks copy buffer onto buffer.
         self.unsized_copies: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self.tied_holders: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # in target networks
+        self._tied_settings: Tensor | None = None  # by which its buffers are known after `tie`
+
+    def tie(self, holder: nn.Module, settings: Tensor) -> None:
+        self.tied_holders.add(holder)
+        self._tied_settings = settings
+
+    def follow_buffers(self, settings: Tensor) -> None:
+        """Notes that a move or a load has replaced the buffers, as it may."""
+        self._tied_settings = None if self._tied_settings is None else settings
+
+    def require_buffers_as_tied(self, settings: Tensor) -> None:
+        tied = self._tied_settings
+        if tied is not None and is_readable(settings) and settings.data_ptr() != tied.data_ptr():
+            raise RuntimeError(
+                "This normalizer's buffers were replaced after tie(), as tensordict's to_module on "
+                "the target does. The online network and its other copies would then learn apart. "
+                "Call tie after to_module."
+            )

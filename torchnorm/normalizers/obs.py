@@ -74,6 +74,7 @@ class ObsNorm(RunningMeanStd):
         "std_offset",
         "std_floor",
     ]
+    _NEEDS_STATISTICS = True
     _script_shape: list[int]
 
     def __init__(
@@ -158,6 +159,7 @@ class ObsNorm(RunningMeanStd):
         mean, var = self.running_mean, self.running_var
         if not (
             self._channel_dim is None
+            and not self._alerts.was_passed_over
             and x.shape[x.ndim - mean.ndim :] == mean.shape
             and x.is_floating_point()
             and x.device == mean.device

@@ -7,12 +7,20 @@ import torch
 from torch import Tensor
 
 from torchnorm import options
+from torchnorm._compat.torch_internals import assert_in_graph
 from torchnorm.kernels import torch_backend
 from torchnorm.kernels.dispatch import Binder, Binding, describe
 from torchnorm.kernels.interface import EMIT, LEARN, Buffers, ObservePlan, State
 from torchnorm.kernels.memory import check_buffers
 from torchnorm.kernels.torch_internals import is_readable, is_vmapped
-from torchnorm.normalizers.base import Normalizer, blank_buffers, learned_buffers, normalizers_in
+from torchnorm.normalizers.alerts import PASSED_OVER
+from torchnorm.normalizers.base import (
+    Normalizer,
+    blank_buffers,
+    is_blank,
+    learned_buffers,
+    normalizers_in,
+)
 from torchnorm.normalizers.calls import (
     Sample,
     check_out_memory,
@@ -93,6 +101,10 @@ class Moments(Normalizer):
         alerts = self._alerts  # a module's attributes are slow to reach
         if not is_compiling():
             alerts.readings.check(buffers["running_var"], work & LEARN)
+            if alerts.was_passed_over:
+                self._require_statistics(self.is_frozen or not (self.training or work & LEARN))
+        elif alerts.was_passed_over and not (self.training or work & LEARN):
+            assert_in_graph(self.running_count.any() | self.running_mean.any(), PASSED_OVER)
         binding = self._binder.bind(buffers, alerts)
         if not binding.is_pinned:
             if work == EMIT and not is_compiling() and self.training and torch.is_grad_enabled():
@@ -118,12 +130,21 @@ class Moments(Normalizer):
             check_out_memory(out, x)
         return kept.plan
 
+    def _require_statistics(self, is_in_use: bool) -> None:
+        """Refuses to stand in for statistics that a load has passed over, except to learn anew."""
+        if not is_blank(self):
+            self._alerts.was_passed_over = False
+        elif is_in_use:
+            raise RuntimeError(PASSED_OVER)
+
     def _note_use_while_blank(self, x: Any) -> None:
         self._alerts.may_be_blank = False  # only observations are lost without statistics
 
     def _new_plan(
         self, binding: Binding, work: int, x: object, mask: Numbers | None, out: Tensor | None
     ) -> ObservePlan:
+        if work & LEARN and not is_compiling():
+            self._links.require_buffers_as_tied(self.settings)
         sample, owner = self._sample(), type(self).__name__
         return planned(plan_observation, binding, sample, owner, work, x, mask, out)
 
@@ -161,6 +182,12 @@ def is_learning(norm: Moments) -> Tensor:
 def resolution(mean: Tensor) -> Tensor:
     """Changes below this may be float32's rounding."""
     return 1e-6 * mean.abs().clamp(min=1e-2)
+
+
+def magnifies_rounding(norm: Moments, dtype: torch.dtype, by: float = 1e-5) -> bool:
+    """Tells whether rounding the input to `dtype` can move the output `by` so much."""
+    centre, divisor = centre_and_divisor(norm)
+    return bool((centre.abs() * torch.finfo(dtype).eps > 2 * by * divisor).any())
 
 
 def constant_features(norm: Moments) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from torchnorm.normalizers.base import Normalizer
+from torchnorm.normalizers.base import Normalizer, normalizers_in
 from torchnorm.normalizers.value import PopArt
 
 
@@ -73,6 +73,8 @@ def _tie_copy(norms: dict[str, Normalizer], target: nn.Module) -> None:
         if copies[path] is not norm:  # else the holder may be the online network's own
             holder.add_module(name, norm)
             vars(holder)["train"] = partial(_train_all_but_normalizers, holder)
+            for leaf in normalizers_in(norm):
+                leaf._links.tie(holder, leaf.settings)
 
 
 def _train_all_but_normalizers(holder: nn.Module, mode: bool = True) -> nn.Module:

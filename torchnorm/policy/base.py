@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from torchnorm.generators import own_randomness
 from torchnorm.info.policy_info import PolicyInfo
 from torchnorm.normalizers.base import frozen, in_eval_mode, normalizers_in
 from torchnorm.normalizers.inputs import CPU, Observation
@@ -29,6 +30,7 @@ class Policy(abc.ABC):
     """`as_policy` makes one. `module` holds its weights, if it is known to have any."""
 
     can_act = True
+    missing_statistics: str | None = None  # why it needs an environment that normalizes, if so
 
     def __init__(self, module: nn.Module | None, info: PolicyInfo) -> None:
         self.module, self.info = module, info
@@ -62,7 +64,7 @@ class Policy(abc.ABC):
     @property
     def takes_raw_values(self) -> bool:
         """Whether it is known to normalize by itself."""
-        return bool(self.obs_norms())
+        return bool(self.obs_norms()) and not self.info.is_behind_wrapper
 
     def obs_norms(self) -> list[ObsNorm]:
         norms = [] if self.module is None else normalizers_in(self.module)
@@ -77,8 +79,8 @@ class Policy(abc.ABC):
 
     @contextlib.contextmanager
     def without_learning(self) -> Iterator[None]:
-        """Enters eval mode, in which nothing learns, even if a wrapper shares a normalizer."""
-        with contextlib.ExitStack() as stack:
+        """Enters eval mode, in which nothing learns, and restores the global generators."""
+        with own_randomness(), contextlib.ExitStack() as stack:
             if self.module is not None:
                 stack.enter_context(frozen(self.module))
                 with contextlib.suppress(NotImplementedError):  # torch.export's have no modes
@@ -96,15 +98,3 @@ def lone_normalizer(module: object) -> Norms:
 def norms_that_fit(norms: Norms, spec: Spec) -> Norms:
     shapes = {path: leaf.shape for path, leaf in spec.leaves()}
     return {path: norm for path, norm in norms.items() if norm._sample().shape == shapes.get(path)}
-
-
-@contextlib.contextmanager
-def own_randomness(device: torch.device, seed: int | None = None) -> Iterator[None]:
-    """Restores torch's random generators afterwards. With `seed`, it seeds them first."""
-    gpus = [torch.empty(0, device=device).get_device()] if device.type == "cuda" else []
-    with torch.random.fork_rng(devices=gpus):
-        if seed is not None:
-            on_gpus = (torch.cuda.default_generators[i] for i in gpus)
-            for generator in torch.default_generator, *on_gpus:
-                generator.manual_seed(seed)
-        yield

@@ -1,5 +1,6 @@
 """`as_policy`: the one place that asks what kind of thing a policy is."""
 
+import dataclasses
 from typing import Protocol
 
 from torch import nn
@@ -8,7 +9,7 @@ from torchnorm import options
 from torchnorm._compat.torch_internals import uncompiled
 from torchnorm.agents.base import Agent
 from torchnorm.envs.simulators import require_known, spaces_of
-from torchnorm.envs.stack import is_a
+from torchnorm.envs.stack import is_a, normalizing_layers
 from torchnorm.importers.sb3.live import LivePolicy
 from torchnorm.info.policy_info import PolicyInfo
 from torchnorm.info.step_model import step_model_of
@@ -43,6 +44,13 @@ def info_of(module: object) -> PolicyInfo:
     return PolicyInfo(step_model=step_model_of(module) if isinstance(module, nn.Module) else None)
 
 
+def is_behind_its_wrapper(module: object, env: object) -> bool:
+    """Tells whether `env` normalizes, and only by wrappers that hold the module's normalizer."""
+    own = [*module.modules()] if isinstance(module, nn.Module) else []
+    applied = [vars(layer).get("_obs_norm") for layer in normalizing_layers(env, "observations")]
+    return bool(applied) and all(norm in own for norm in applied)
+
+
 def as_policy(
     thing: object,
     part: Act | None = None,
@@ -69,7 +77,9 @@ def as_policy(
     if part is None and isinstance(owner := getattr(thing, "__self__", None), nn.Module):
         thing, part = owner, thing
     is_absent = thing is None and info is not None
-    info = info or info_of(thing)
+    if info is None:
+        is_wrapped = env is not None and is_behind_its_wrapper(thing, env)
+        info = dataclasses.replace(info_of(thing), is_behind_wrapper=is_wrapped)
     if is_absent and part is None:
         return AbsentPolicy(None, info)
     if isinstance(thing, Agent):

@@ -1,5 +1,6 @@
 """The kinds of `Policy`: for a module, an agent, an SB3 model and a plain function."""
 
+import contextlib
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -13,14 +14,18 @@ from torchnorm.agents.base import Agent
 from torchnorm.envs.simulators import device_of
 from torchnorm.envs.source import action_array
 from torchnorm.envs.stack import attribute
+from torchnorm.generators import own_randomness
 from torchnorm.importers.sb3.live import LivePolicy
 from torchnorm.info.policy_info import PolicyInfo
 from torchnorm.normalizers.inputs import CPU, Observation, as_tensor
+from torchnorm.normalizers.roles import actor_norms, affect, calls_so_far, never_called, trained_for
+from torchnorm.normalizers.stats import magnifies_rounding
 from torchnorm.policy.base import Decision, Norms, Policy, lone_normalizer, norms_that_fit
 from torchnorm.policy.resets import MemoryReset
 from torchnorm.spaces import Spec, assemble, is_finite, map_entries, pick
 
 Act = Callable[[Any], object]
+Form = Callable[[Tensor], Tensor | np.ndarray]
 
 
 class ModulePolicy(Policy):
@@ -32,27 +37,82 @@ class ModulePolicy(Policy):
         super().__init__(module, info)
         self._function, self._deterministic = function, deterministic
         self._reset = MemoryReset(function, module)
+        self._form: Form | None = None  # of Box entries, once a call has shown it
 
     @torch.no_grad()
     def act(self, obs: Observation, state: object = None, starts: Tensor | None = None) -> Decision:
-        self._reset(starts, self.device)
-        batch, rows = self._as_the_module_takes(obs)
-        spec = self.info.action_spec
-        actions, scores, _ = _decision(self._function(batch), rows, spec, self._deterministic)
-        return Decision(
-            [action_array(actions, spec)[0]] if isinstance(obs, list) else actions, scores
-        )
+        decision = (self._decide if self._form else self._decide_with_checks)(obs, starts)
+        if isinstance(obs, list):
+            return Decision(
+                [action_array(decision.actions, self.info.action_spec)[0]], decision.scores
+            )
+        return decision
 
-    def _as_the_module_takes(self, obs: Any) -> tuple[Any, int]:
-        """Gives the batch on the module's device and in its dtype, and the number of rows."""
+    def _decide(self, obs: Observation, starts: Tensor | None) -> Decision:
+        self._reset(starts, self.device)
+        batch, rows = self._as_the_module_takes(obs, self._form or self._rounded)
+        return _decision(self._function(batch), rows, self.info.action_spec, self._deterministic)
+
+    def _as_the_module_takes(self, obs: Any, form: Form) -> tuple[Any, int]:
+        """Gives the batch on the module's device, and the number of rows."""
         spec = self.info.obs_spec
         entries, is_one = [], isinstance(obs, list)
         for path, leaf in spec.leaves():
             entry = as_tensor(pick(obs[0], path), CPU)[None] if is_one else pick(obs, path)
-            entries.append(entry.to(self.device, self.dtype if leaf.kind == "Box" else torch.int64))
+            entries.append(
+                form(entry) if leaf.kind == "Box" else entry.to(self.device, torch.int64)
+            )
         return assemble(spec, iter(entries)), len(entries[0])
 
+    def _rounded(self, entry: Tensor) -> Tensor:
+        return entry.to(self.device, self.dtype)
+
+    def _exact(self, entry: Tensor) -> Tensor:
+        is_finer = entry.element_size() > 2 and entry.dtype != torch.float32
+        return entry.to(self.device, torch.float64) if is_finer else self._rounded(entry)
+
+    def _exact_array(self, entry: Tensor) -> Tensor | np.ndarray:
+        """An `ObsNorm` gives float32 for an array, where a tensor would stay float64."""
+        exact = self._exact(entry)
+        return exact.cpu().numpy() if exact.dtype == torch.float64 else exact
+
+    def _decide_with_checks(self, obs: Observation, starts: Tensor | None) -> Decision:
+        """Finds how the module takes exact values, and refuses one that skips its statistics."""
+        norms = {} if self.module is None else actor_norms(self.module)
+        norms, self._form = trained_for(norms, self.info.obs_spec), self._rounded
+
+        def outputs() -> list[Tensor]:
+            actions, scores, _ = self._decide(obs, starts)
+            return [actions] if scores is None else [actions, scores]
+
+        if any(magnifies_rounding(norm, self.dtype) for norm in norms):
+            with own_randomness():
+                self._take_first_form_that_works(outputs)
+        calls, decision = calls_so_far(norms), self._decide(obs, starts)
+        is_called, is_behind_wrapper = calls_so_far(norms) > calls, self.info.is_behind_wrapper
+        if is_called and is_behind_wrapper:
+            raise ValueError(
+                "The environment's wrapper applies the policy's ObsNorm, and the policy calls it "
+                "too. Name the part behind it with policy=, or give the wrapper collect_only=True."
+            )
+        if is_called or is_behind_wrapper or not norms:
+            return decision
+        if not affect(norms, outputs):
+            raise never_called(norms)
+        return self._decide(obs, starts)  # which resets a memory again
+
+    def _take_first_form_that_works(self, call: Callable[[], object]) -> None:
+        """A module that takes neither exact form can only have been trained on rounded values."""
+        for form in self._exact, self._exact_array:
+            self._form = form
+            with contextlib.suppress(Exception):
+                call()
+                return
+        self._form = self._rounded
+
     def entry_norms(self) -> Norms:
+        if self.info.is_behind_wrapper:
+            return {}
         norms = lone_normalizer(self._function) or lone_normalizer(self.module)
         return norms_that_fit(norms, self.info.obs_spec)
 
@@ -99,13 +159,13 @@ class SB3Policy(ModulePolicy):
         self, live: LivePolicy, info: PolicyInfo, deterministic: bool, env: object
     ) -> None:
         super().__init__(live, live, info, deterministic)
-        self._env = env
+        self._env, self._form, self.missing_statistics = env, self._exact, live.missing_statistics
         is_maskable = "action_masks" in inspect.signature(live.policy.predict).parameters
         self._takes_masks = is_maskable and env is not None
 
     @torch.no_grad()
     def act(self, obs: Observation, state: object = None, starts: Tensor | None = None) -> Decision:
-        batch, rows = self._as_the_module_takes(obs)
+        batch, rows = self._as_the_module_takes(obs, self._exact)
         masks = {"action_masks": self._masks()} if self._takes_masks else {}
         actions, state = self.module.predict(batch, state, starts, self._deterministic, **masks)
         return Decision(_shaped(actions, rows, self.info.action_spec), None, state)

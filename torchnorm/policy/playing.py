@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchnorm.envs import making
 from torchnorm.envs.batch import BatchSource
 from torchnorm.envs.episodes import EpisodeSource
 from torchnorm.envs.simulators import simulator_of, spaces_of
@@ -20,16 +19,50 @@ from torchnorm.envs.source import (
     seed_for,
     take_over,
 )
+from torchnorm.envs.stack import normalized_by, normalizing_layers
+from torchnorm.normalizers.base import is_blank
 from torchnorm.policy.base import Decision, Policy
+from torchnorm.policy.conversion import is_behind_its_wrapper
 from torchnorm.spaces import Spec, assemble, pick
 
 
 def require_playable(policy: Policy, env: object) -> None:
     """Raises unless the policy can act in `env`, and then takes that from any trainer."""
-    if policy.takes_raw_values:
-        making.require_raw(env)
+    require_statistics_once(policy, env)
     policy.require_fit(*spaces_of(env))
     take_over(env)
+
+
+def require_statistics_once(policy: Policy, env: object) -> None:
+    """Raises unless the observations get the statistics of training, and get them only once."""
+    wrappers, name = normalizing_layers(env, "observations"), normalized_by(env, "observations")
+    if wrappers and policy.takes_raw_values:
+        raise ValueError(
+            f"The environment already normalizes its observations ({name}), and the policy has "
+            "statistics of its own. If it applies them itself, take the wrapper away. Otherwise "
+            "give the wrapper the policy's ObsNorm, as norm=."
+        )
+    if policy.info.is_behind_wrapper:
+        if not is_behind_its_wrapper(policy.module, env):
+            raise ValueError(
+                "The policy was saved behind a wrapper that applied its ObsNorm. Give it the "
+                "environment in NormalizeObservation(env, norm=...) again."
+            )
+    elif any(map(_has_seen_no_data, wrappers)):
+        raise ValueError(
+            f"The environment's {name} has seen no data, and statistics cannot be learned again. "
+            "Load those of training into it, and give that very environment."
+        )
+    elif policy.missing_statistics and not wrappers:
+        raise ValueError(f"{policy.missing_statistics} Or give an environment that normalizes so.")
+
+
+def _has_seen_no_data(wrapper: object) -> bool:
+    if (norm := vars(wrapper).get("_obs_norm")) is not None:
+        return is_blank(getattr(wrapper, "obs_norm", norm))  # which takes over assigned values
+    found = vars(wrapper).get("obs_rms")
+    entries = found.values() if isinstance(found, dict) else [found] if found else []
+    return bool(entries) and all(not np.any(x.mean) and np.all(x.var == 1) for x in entries)
 
 
 def source_for(

@@ -11,14 +11,14 @@ from torch import Tensor
 
 from torchnorm.envs.source import Seeded, Transition, action_array, tensor_dtype
 from torchnorm.info.probe import MAX_BYTES, MAX_ROWS, NO_RESET, Probe, Trace, read_probe
-from torchnorm.policy.base import Policy, own_randomness
+from torchnorm.policy.base import Policy
 from torchnorm.spaces import Spec, is_finite, map_entries, pick
 
 _BYTES_PER_TENSOR = 512  # what the container adds
 
 
 def _make_probe(trace: Trace, policy: Policy, recent_return: float, from_training: bool) -> Probe:
-    with policy.without_learning(), own_randomness(policy.device):
+    with policy.without_learning():
         first, second = (policy.outputs_for(trace.batch(policy.info.obs_spec)) for _ in range(2))
     actions: Tensor | None = _as_the_env_takes(first.actions, policy.info.action_spec)
     scores = None if first.scores is None else first.scores.to("cpu", torch.float32, copy=True)

@@ -88,7 +88,7 @@ class Checkpoint(SavedFile):
         with files.blaming(self._path):
             if "loop" not in self._sections:
                 raise ValueError("it was saved without state=.")
-            with restoring_state(state, self._sections["loop"], self._sections["bulk"]):
+            with restoring_state(state, self._sections["loop"], self._sections["bulk"], self._into):
                 yield
 
     def importer(self, only_statistics: bool) -> Callable[..., nn.Module]:

@@ -49,8 +49,9 @@ def load(
         device: Where to move the result. By default a new agent is on the CPU, wherever it was
             saved, and `into` stays where it is.
         into: A module to fill, in place of building a new agent.
-        state: A dict with the entries that `save` got. Objects, tensors, arrays and generators are
-            filled in place, plain data is replaced in the dict, and the global generators are set.
+        state: A dict with the entries that `save` got. Objects, tensors, arrays, generators and
+            containers are filled in place, the rest is put into them, and the global generators
+            are set. An optimizer needs its module as `into`.
 
     Raises:
         CheckpointError: The file cannot be read, or does not fit `into` or `state`. Neither has

@@ -14,7 +14,7 @@ from torchnorm import files
 from torchnorm.agents.base import Agent
 from torchnorm.files import archive
 from torchnorm.files.kinds import Kind
-from torchnorm.importers.sb3.agent import agent_from_sb3
+from torchnorm.importers.sb3.agent import LACKS_STATISTICS, agent_from_sb3
 from torchnorm.importers.sb3.live import LivePolicy
 from torchnorm.importers.sb3.saved_model import PROBE, SavedModel
 from torchnorm.importers.survey import model_in, unconverted_model
@@ -80,12 +80,10 @@ class SB3Zip(_SB3Model):
 
     @functools.cached_property
     def _agent_or_refusal(self) -> Agent | files.CheckpointError:
+        """Gives the importer's refusal as a value, but raises if statistics are missing."""
         if self._lacks_statistics:
             with files.blaming(self._name):
-                raise ValueError(
-                    "it was trained with VecNormalize, whose statistics it lacks. Join them with "
-                    "`torchnorm import ZIP --stats PKL --out FILE`, or importers.agent_from_sb3."
-                )
+                raise ValueError(LACKS_STATISTICS)
         try:
             agent = agent_from_sb3(self._name)
         except files.CheckpointError as refusal:
@@ -138,7 +136,7 @@ class LiveSB3Model(_SB3Model):
         self._probe_text, self._steps = getattr(model, PROBE, None), model.num_timesteps
 
     @functools.cached_property
-    def module(self) -> nn.Module:
+    def module(self) -> LivePolicy:
         return LivePolicy(self._model)
 
     @property
@@ -147,6 +145,8 @@ class LiveSB3Model(_SB3Model):
 
     def load(self) -> nn.Module:
         """Gives an agent with a copy of its weights, or `module` if it cannot become one."""
+        if self.module.missing_statistics:
+            raise ValueError(self.module.missing_statistics)
         with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
             warnings.simplefilter("ignore", MissingStatisticsWarning)  # it has none
             self._model.save(path := os.path.join(folder, "model.zip"))

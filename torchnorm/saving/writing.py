@@ -1,8 +1,10 @@
 """`torchnorm.save`."""
 
+import contextlib
 import dataclasses
 import itertools
 import math
+import os
 import statistics
 import warnings
 from collections import OrderedDict
@@ -20,7 +22,10 @@ from torchnorm.envs.source import CutEpisode
 from torchnorm.envs.stack import is_a, is_from, normalized_by
 from torchnorm.features import Names, checked_names, other_order
 from torchnorm.files import archive
+from torchnorm.files.foreign import ForeignFile
+from torchnorm.files.kinds import Kind, kind_of
 from torchnorm.files.loop_state import pack_state
+from torchnorm.importers.robots.runs import library_of
 from torchnorm.info.probe import MAX_BYTES
 from torchnorm.info.step_model import (
     StepModel,
@@ -29,8 +34,10 @@ from torchnorm.info.step_model import (
     step_model_section,
     vector_entries,
 )
+from torchnorm.normalizers.base import normalizers_in
 from torchnorm.normalizers.inputs import CPU
-from torchnorm.policy.base import Policy, own_randomness
+from torchnorm.normalizers.state import check_state
+from torchnorm.policy.base import Policy
 from torchnorm.policy.conversion import as_policy, info_of
 from torchnorm.policy.kinds import Act
 from torchnorm.policy.playing import play, require_playable, source_for, steps_in
@@ -55,6 +62,7 @@ def save(
     state: dict[Any, Any] | None = None,
     names: Names | None = None,
     step_model: bool = True,
+    overwrite: bool = False,
 ) -> None:
     """Save an agent, a trainer or any module in one file. A failed save leaves an old file intact.
 
@@ -67,22 +75,28 @@ def save(
             `.safetensors`, and otherwise in torch's format.
         env: Gives an agent's or a module's file a probe too: an id, an environment, or a function
             that makes one. The module plays in it for 64 steps, and on to the end of an episode to
-            record its return.
+            record its return. Reset it before you step it again.
         policy: With `env`, the method or submodule that acts, if that is not the module's
             `forward`.
         state: The rest of your own training loop, for `load(path, state=)`. An entry is an object
             with `state_dict` and `load_state_dict`, a tensor, an array, a random generator, plain
-            data, or a dict or list of these. The global generators of Python, NumPy and torch are
+            data, or a container of these. The global generators of Python, NumPy and torch are
             saved with it.
         names: The names of features and actions to store. By default an agent's own, or else those
             of `env`.
         step_model: With `env`, also play up to 2000 steps with noise on the actions, to fit a
             `StepModel`. One that is from training in this environment is kept instead.
+        overwrite: Replace a file that holds more than the new one will: a trainer's run, a `state`
+            with an optimizer, or another library's checkpoint.
     """
     source = uncompiled(agent_or_trainer)
     if policy is not None and env is None:
         raise TypeError("policy= is only used to record steps for verify. Give env= too.")
+    if not options.flag("overwrite", overwrite):
+        is_run = not isinstance(source, nn.Module)
+        _require_nothing_lost(path, "trainer" if is_run else None if state is None else "loop")
     if isinstance(source, nn.Module):
+        _require_loadable_statistics(source)
         fits_step_model = env is not None and options.flag("step_model", step_model)
         loop, large = (None, None) if state is None else pack_state(state)
         sections = _module_sections(source, names, env, policy, fits_step_model)
@@ -95,6 +109,37 @@ def save(
         raise TypeError("A trainer saves its own state and names. Leave out state= and names=.")
     else:
         source._save(path)
+
+
+def _require_nothing_lost(path: files.FilePath, section: str | None) -> None:
+    """Refuses to replace a run that the new file, with this `section`, would not hold."""
+    with contextlib.suppress(files.CheckpointError):  # what does not open holds no run
+        if held := _training_in(path, section):
+            raise FileExistsError(
+                f"{os.fspath(path)} holds {held}, and this file could not go on with that "
+                "training. Choose another file, or pass overwrite=True."
+            )
+
+
+def _training_in(path: files.FilePath, except_section: str | None) -> str | None:
+    with files.blaming(path), files.open_for_reading(path) as file:
+        if kind_of(file) is Kind.SB3_MODEL:
+            return "an SB3 model"
+        if not archive.is_ours(content := ForeignFile(file).content):
+            return (library := library_of(content)) and f"a checkpoint of {library}"
+        if "trainer" in content and except_section != "trainer":
+            return "a trainer's run"
+        # Older files do not say what their loop holds.
+        has_optimizer = "loop" in content and content["loop"].get("has_optimizer", True)
+        return "a loop with its optimizer" if has_optimizer and except_section != "loop" else None
+
+
+def _require_loadable_statistics(module: nn.Module) -> None:
+    for norm in normalizers_in(module):
+        try:
+            check_state(norm, norm.state_dict(), "")
+        except RuntimeError as error:
+            raise ValueError(f"Nothing is saved, since the file would not open. {error}") from None
 
 
 def _module_sections(
@@ -138,14 +183,15 @@ def _names_in(env: object, policy: Policy, obs_spec: Spec, known: Names | None) 
 
 def _played_sections(policy: Policy, env: object) -> dict[str, object]:
     """Plays the probe's steps, and on to the end of an episode for its return."""
-    if wrapper := normalized_by(env, "observations"):
+    if not policy.info.is_behind_wrapper and (wrapper := normalized_by(env, "observations")):
         raise ValueError(
             f"The environment normalizes its observations ({wrapper}), so those statistics would "
-            "not be in the file. Move them into the module with torchnorm.importers."
+            "not be in the file. Move them into the module with torchnorm.importers, or give "
+            "torchnorm's wrapper the module's ObsNorm as norm=."
         )
     info = dataclasses.replace(policy.info, record=record_of(env))
     recorder, returns = Recorder(info.obs_spec, info.action_spec), list[float]()
-    with policy.without_learning(), own_randomness(policy.device):
+    with policy.without_learning():
         source = source_for(env, policy)
         for step in itertools.islice(play(source, policy), MAX_STEPS_FOR_A_RETURN):
             if not step.action.isfinite().all() and is_finite(step.obs, info.obs_spec):
@@ -170,7 +216,7 @@ def _fitted_step_model(policy: Policy, env: object) -> StepModel | None:
     if (model := new_step_model(policy.info.obs_spec, policy.info.action_spec)) is None:
         return None
     vectors = vector_entries(policy.info.obs_spec)
-    with policy.without_learning(), own_randomness(policy.device):
+    with policy.without_learning():
         source = source_for(env, policy)
         envs = min(source.num_envs, MOST_ENVS_TO_FIT)
         steps = max(STEPS_PER_COLUMN * len(model.mean) // envs, LEAST_STEPS_TO_FIT)

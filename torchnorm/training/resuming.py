@@ -14,7 +14,7 @@ from torchnorm._compat.torch_internals import uncompiled
 from torchnorm.agents.base import Agent, agent_in, fix_weights, restore_agent
 from torchnorm.envs import making
 from torchnorm.envs.making import MakeEnv
-from torchnorm.envs.record import difference, is_same, record_of
+from torchnorm.envs.record import difference, is_same, record_of, texts_to_keep, with_arguments
 from torchnorm.envs.simulators import is_batched
 from torchnorm.files import archive
 from torchnorm.info.probe import probe_if_usable
@@ -97,7 +97,8 @@ def resume(
     if ent_coef is not None and kind.ALGORITHM.HAS_REPLAY:
         raise ValueError(f"ent_coef can change only in a run of PPO, and this is {kind.__name__}.")
     if env_id is None and env_fn is None:
-        env_fn = making.factory_for(loaded._env_record)
+        record = loaded._env_record
+        env_fn = making.factory_for(record and with_arguments(record, saved.get("env_kwargs", {})))
     else:
         env_fn = making.env_factory(env_id, env_fn)
     made = [first := env_fn()]  # the trainer's first, since `env_fn` may have only one to give
@@ -135,8 +136,11 @@ def resume(
         **config,
     )
     trainer.config = dataclasses.replace(trainer.config, obs_count_limit=count_limit)
+    state = trainer._state
+    state.env_kwargs.update(texts_to_keep(making.given_arguments(env_fn), state.envs.record))
+    trainer._was_resumed = True
     with files.blaming(path):
-        reasons = list(trainer._state.restore(content, trace))
+        reasons = list(state.restore(content, trace))
     if same_file and trainer._out is not None:
         trainer._out.claim(content["fingerprint"], trainer.steps)
         trainer._out.overwrite = overwrite
@@ -146,8 +150,8 @@ def resume(
         warnings.warn(f"The resumed run is not exact. {reason}", stacklevel=2)
     if saved["log_dir"] and log_dir is None:
         warnings.warn(
-            f"The run logged to {saved['log_dir']!r}, and now logs nowhere. To go on logging, "
-            "give log_dir= or --log-dir.",
+            "The run had a log, and now logs nowhere. To go on logging, give log_dir= or "
+            "--log-dir.",
             stacklevel=2,
         )
     return trainer

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchnorm import files
 from torchnorm.agents.base import Agent, agent_content
 from torchnorm.envs.record import record_of
 from torchnorm.envs.serial import SerialSource
@@ -43,6 +44,7 @@ class RunState:
     recorder: Recorder
     counters: Counters
     log_dir: Path | None
+    env_kwargs: dict[str, object]  # those with text, which the agent's record lacks
 
     def of_this_rank(self) -> RankState:
         columns, position = self.algorithm.saved_transitions()
@@ -66,7 +68,8 @@ class RunState:
             "config": vars(algorithm.config),
             **self.counters.shared_state(),
             "device": algorithm.device.type,
-            "log_dir": self.log_dir and str(self.log_dir),
+            "log_dir": self.log_dir and _without_private_folders(self.log_dir, path.parent),
+            "env_kwargs": self.env_kwargs,
             "environment": record_of(self.envs.members[0]) if is_at_hand else None,
             "recorder": self.recorder.phase,
             "learner": algorithm.state_dict(),
@@ -179,6 +182,12 @@ class RunState:
         return [
             f"{name} {old!r} is now {new!r}" for name, (old, new) in pairs.items() if old != new
         ]
+
+
+def _without_private_folders(log_dir: Path, beside: Path) -> str | bool:
+    """Gives the log's path from the run's folder, or only True for one that lies elsewhere."""
+    folder = files.resolved(beside)
+    return log_dir.relative_to(folder).as_posix() if log_dir.is_relative_to(folder) else True
 
 
 def _what_is_kept(source_state: dict[str, object] | None) -> str:

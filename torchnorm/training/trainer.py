@@ -16,6 +16,7 @@ from torchnorm import files, options
 from torchnorm._compat.held import cloned
 from torchnorm.envs import making
 from torchnorm.envs.making import MakeEnv
+from torchnorm.envs.record import texts_to_keep
 from torchnorm.envs.source import DIVERGED, CutEpisode, Episode, claim
 from torchnorm.features import Names
 from torchnorm.policy.recording import Recorder
@@ -30,6 +31,7 @@ from torchnorm.training.run_state import RunState, weights_are_finite
 from torchnorm.training.setup import Evaluator
 from torchnorm.training.signals import deferred_signals, exit_for
 from torchnorm.tuning.keeping import is_being_kept
+from torchnorm.warning_classes import UnsavedRunWarning
 
 Self = TypeVar("Self", bound="Trainer")
 _COMPILING = "Compiling: the first steps and the first update can take a minute or two."
@@ -121,7 +123,15 @@ class Trainer(Generic[AgentT, ConfigT]):
         self._recorder = Recorder(self.agent._actor_spec, self.agent._action_spec)
         self._counters = Counters()
         self._state = RunState(
-            envs, source, algorithm, ranks, randomness, self._recorder, self._counters, log_folder
+            envs,
+            source,
+            algorithm,
+            ranks,
+            randomness,
+            self._recorder,
+            self._counters,
+            log_folder,
+            texts_to_keep(making.given_arguments(env_fn), envs.record),
         )
         if config.obs_count_limit and self.agent.obs_norm is not None:
             self.agent.obs_norm.limit_count(config.obs_count_limit)
@@ -131,7 +141,7 @@ class Trainer(Generic[AgentT, ConfigT]):
         self.agent._env_record, self.agent._inheritance, self.agent.names = envs.record, None, names
         self._total_envs = envs.num_envs * ranks.size
         self._unreported: list[Episode] = []
-        self._mid_step = self._has_compiled = False
+        self._mid_step = self._has_compiled = self._was_resumed = False
         self._in_unshared_callback = False  # the other ranks cannot join a save then
 
     @property
@@ -191,6 +201,14 @@ class Trainer(Generic[AgentT, ConfigT]):
                 remain until `total_timesteps`.
         """
         self._require_the_same_agent()
+        if self._was_resumed and self._out is None and not self._callbacks:
+            warnings.warn(
+                "This run was resumed without out=, so learn() saves nothing. Give resume out=, or "
+                "call torchnorm.save(trainer, path) afterwards.",
+                UnsavedRunWarning,
+                stacklevel=2,
+            )
+        self._was_resumed = False
         goal, counters, self._wants_to_stop = self._next_goal(steps), self._counters, False
         with contextlib.ExitStack() as stack:
             signals = stack.enter_context(deferred_signals())

@@ -2,13 +2,12 @@
 
 import collections
 import contextlib
-import copy
 import dataclasses
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from torchnorm._compat.torch_internals import uncompiled, uncompiled_key
 from torchnorm.agents.base import Agent
@@ -19,7 +18,7 @@ from torchnorm.features import feature_names
 from torchnorm.normalizers.concat import ConcatObs
 from torchnorm.normalizers.obs import ObsNorm
 from torchnorm.normalizers.tying import outermost_normalizers
-from torchnorm.spaces import Path, Spec, entry_text, paths_under, pick
+from torchnorm.spaces import Path, Spec, entry_text, paths_under
 
 Layer = nn.Module | str
 Layers = Layer | Iterable[Layer] | Mapping[Any, int] | None
@@ -128,8 +127,6 @@ def inputs_of(module: nn.Module, layers: Layers, key: Hashable = None) -> Inputs
             )
     inputs = Inputs(module, agent, norm, list(readers.values()))
     _require_rescalable_layers(inputs)
-    if agent is None or not agent._is_stock():
-        _compare_with_a_call(inputs)
     return inputs
 
 
@@ -272,55 +269,3 @@ def _require_rescalable_layers(inputs: Inputs) -> None:
         else:
             continue
         raise ValueError(f"The layer {reader.name!r} {flaw}.")
-
-
-def _compare_with_a_call(inputs: Inputs) -> None:
-    """Refuses if calling the module shows that other layers read the normalizer."""
-    if (traced := _traced_call(inputs)) is None:
-        return
-    normalized, seen = traced
-    readers = {reader.name: reader for reader in inputs.readers}
-    for name, x in seen.items():
-        columns = readers[name].columns(inputs.leaves) if name in readers else {}
-        for path, values in normalized.items():
-            places = _places_of(values, x)
-            if path in columns and columns[path].start not in places:
-                raise ValueError(f"The layer {name!r} does not read the normalizer's output there.")
-            if places and name not in readers:
-                raise ValueError(f"The layer {name!r} reads the normalizer too. Add it to layers=.")
-
-
-def _traced_call(inputs: Inputs) -> tuple[dict[Path, Tensor], dict[str, Tensor]] | None:
-    """Each vector entry, normalized, and each layer's input. None if `module(obs)` is no call."""
-    if inputs.norm is None:
-        return None
-    seen: dict[str, Tensor] = {}
-    device = inputs.readers[0].layer.weight.device
-    with torch.random.fork_rng([device] * (device.type == "cuda")), torch.no_grad():
-        try:
-            module, norm = copy.deepcopy((inputs.module, inputs.norm))
-            for name, layer in module.eval().named_modules():
-                if isinstance(layer, nn.Linear):
-                    layer.register_forward_pre_hook(lambda _, x, n=name: seen.update({n: x[0]}))
-            obs = norm.inverse(_noise_for(norm))
-            normalized = norm(obs)
-            module(obs)
-        except Exception:  # many modules have no forward, or one with more arguments
-            return None
-    vectors = (path for path, leaf in norm._leaves() if len(leaf._sample().shape) < 3)
-    return {path: pick(normalized, path).reshape(2, -1) for path in vectors}, seen
-
-
-def _noise_for(norm: ObsNorm) -> Any:
-    if keys := norm._entry_keys():
-        return {key: _noise_for(norm[key]) for key in keys}
-    return torch.rand(2, *norm._sample().shape) - 0.5
-
-
-def _places_of(values: Tensor, x: Tensor) -> list[int]:
-    """The columns of `x` at which `values` begin."""
-    if x.shape[:-1].numel() != len(values) or x.shape[-1] < values.shape[1]:
-        return []
-    windows = x.reshape(len(values), -1).float().unfold(1, values.shape[1], 1)
-    matches = torch.isclose(windows, values[:, None], rtol=1e-2, atol=1e-6).all(2).all(0)
-    return matches.nonzero().flatten().tolist()

@@ -12,6 +12,7 @@ from torchnorm.features import features_text
 from torchnorm.normalizers.base import learned_buffers
 from torchnorm.normalizers.obs import ObsNorm
 from torchnorm.normalizers.stats import (
+    assign_statistics,
     centre_and_divisor,
     constant_features,
     lower_count,
@@ -20,6 +21,7 @@ from torchnorm.normalizers.stats import (
 )
 from torchnorm.spaces import Path
 from torchnorm.tuning.input_layers import Inputs, Layers, Reader, inputs_of
+from torchnorm.tuning.trials import Entries, require_known_readers, require_same_outputs
 
 _NEARLY_ZERO = 1e-300  # a variance of 0 without a count would be taken for damage
 
@@ -48,7 +50,17 @@ def keeping_outputs(
             "This agent stacks frames, and sees zeros for those before an episode's start. No "
             "rescaling keeps what it computes for them."
         )
+    if not is_being_kept(inputs.norm):  # an outer block may have named further layers
+        require_known_readers(inputs)
+        require_same_outputs(inputs, _move_statistics)
     return _rescaling(inputs)
+
+
+def _move_statistics(trial: Inputs, entries: Entries) -> tuple[Entries, Entries]:
+    with _rescaling(trial):
+        for norm in trial.leaf_norms.values():
+            assign_statistics(norm, mean=norm.running_mean - 0.4, var=norm.running_var * 3)
+    return entries, entries
 
 
 def is_being_kept(norm: ObsNorm | None) -> bool:

@@ -1,6 +1,7 @@
 """`remap`: adds, drops and reorders a module's features, and keeps its policy."""
 
 import copy
+import functools
 import itertools
 import warnings
 import weakref
@@ -19,6 +20,7 @@ from torchnorm.tuning.changes import Change, read_changes
 from torchnorm.tuning.designs import changed_design
 from torchnorm.tuning.input_layers import Inputs, Layers, Leaves, Reader, inputs_of
 from torchnorm.tuning.keeping import is_being_kept
+from torchnorm.tuning.trials import Entries, require_known_readers, require_same_outputs
 
 Module = TypeVar("Module", bound=nn.Module)
 Changes = dict[Path, Change]
@@ -54,9 +56,39 @@ def remap(
         space: The new observation space, for its shapes and bounds.
     """
     inputs = inputs_of(module, layers, key)
-    agent = inputs.agent
     changes = read_changes(inputs, sources, key, space)
     _require_possible(inputs, changes)
+    require_known_readers(inputs)
+    require_same_outputs(inputs, functools.partial(_try_out, changes))
+    for remark in _apply(inputs, changes):
+        warnings.warn(remark, stacklevel=2)
+    return module
+
+
+def _try_out(changes: Changes, trial: Inputs, entries: Entries) -> tuple[Entries, Entries]:
+    """Changes a copy. Gives observations with all that is dropped at its mean, in both forms."""
+    old, new, example = dict(entries), dict(entries), next(iter(entries.values()))
+    for path, change in changes.items():
+        values = old.get(path, example[:, :0].float()).flatten(1)
+        if path in old:
+            norm, dropped = (
+                trial.leaf_norms.get(path),
+                sorted({*range(values.shape[1])} - {*change.sources}),
+            )
+            values[:, dropped] = (
+                0 if norm is None else norm.running_mean.flatten()[dropped].to(values)
+            )
+        if change.leaf is None:
+            del new[path]
+        else:
+            new[path] = _gathered(values, change.sources, 0.3).reshape(-1, *change.leaf.shape)
+    _apply(trial, changes)
+    return old, new
+
+
+def _apply(inputs: Inputs, changes: Changes) -> list[str]:
+    """Makes the changes, and gives what the user should know about them."""
+    agent = inputs.agent
     design = None if agent is None else changed_design(agent, changes)
     old_leaves, old_vectors = inputs.leaves, _modelled_entries(inputs)
     old_columns = [reader.columns(old_leaves) for reader in inputs.readers]
@@ -76,9 +108,7 @@ def remap(
         inputs.leaf_norms[path]._links.remapped_layers = weakref.WeakSet(
             r.layer for r in inputs.readers
         )
-    for remark in remarks:
-        warnings.warn(remark, stacklevel=2)
-    return module
+    return remarks
 
 
 def _require_possible(inputs: Inputs, changes: Changes) -> None:

@@ -1,7 +1,9 @@
 """Checks a loaded policy and an environment against the probe in a file."""
 
 import contextlib
+import copy
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -19,10 +21,11 @@ from torchnorm.envs.stack import normalized_by
 from torchnorm.features import moved_names, name_pairs
 from torchnorm.files import FilePath
 from torchnorm.info.probe import Probe
-from torchnorm.policy.base import Policy, own_randomness
+from torchnorm.normalizers.base import normalizers_in
+from torchnorm.policy.base import Policy
 from torchnorm.policy.conversion import SB3Model, as_policy
 from torchnorm.policy.kinds import Act
-from torchnorm.policy.playing import play, source_for, steps_in
+from torchnorm.policy.playing import play, require_statistics_once, source_for, steps_in
 from torchnorm.report import Finding, Report, Subject, listing, passed, unchecked
 from torchnorm.saving.readers import open_file
 from torchnorm.saving.saved_file import SavedFile
@@ -57,11 +60,31 @@ def verify(
         path: A file from `torchnorm.save` or from a trainer, or whatever else `load` takes.
         env: An id, an environment, or a function that makes one. It is reset and stepped. By
             default the environment that the file names is made.
-        into: A module to load the file into. It is needed for a module of your own, and for a
-            subclassed or modified agent.
+        into: The module to run with the file's state, which then gets its own back. It is needed
+            for a module of your own, and for a subclassed or modified agent.
         policy: What acts, if that is not the module's `forward`. It gets a batch of tensors.
     """
-    return verify_saved(open_file(path, into, needs_probe=True), env, policy)
+    saved = open_file(path, into, needs_probe=True)
+    with contextlib.nullcontext() if into is None else _getting_its_state_back(into):
+        return verify_saved(saved, env, policy)
+
+
+@contextlib.contextmanager
+def _getting_its_state_back(module: nn.Module) -> Iterator[None]:
+    """Works in place, since `policy=` and a wrapper with `norm=` would miss a copy."""
+    state, attributes = copy.deepcopy(module.state_dict()), []
+    for part in module.modules():
+        attributes.append((vars(part), dict(vars(part))))  # such as an agent's names
+    shared = [(norm, norm._sync_history.statistics()) for norm in normalizers_in(module)]
+    try:
+        yield
+    finally:
+        module.load_state_dict(state)
+        for own, before in attributes:
+            own.clear()
+            own.update(before)
+        for norm, history in shared:
+            norm._sync_history.restore(history)
 
 
 def verify_saved(saved: SavedFile, env: object, part: Act | None) -> Report:
@@ -111,8 +134,10 @@ def verify_environment(
         policy.require_fit(*spaces_of(env))
     except ValueError as error:
         return Report._of(Finding("different_spaces", str(error)))
-    takes_raw_values = saved.info.has_spaces or policy.takes_raw_values
-    if takes_raw_values and (wrapper := normalized_by(env, "observations")):
+    wrapper = normalized_by(env, "observations")
+    if policy.info.is_behind_wrapper or policy.missing_statistics:
+        require_statistics_once(policy, env)
+    elif wrapper and (saved.info.has_spaces or policy.takes_raw_values):
         return Report._of(already_normalized(f"it has {wrapper}"))
     by_name = _check_names(policy, env)
     return by_name + _check_steps(policy, env, recipe) if by_name.ok else by_name
@@ -144,9 +169,7 @@ def _check_steps(policy: Policy, env: object, recipe: MakeEnv | str | None) -> R
     elif is_batched(env) or not probe.trace.can_be_replayed:
         reason = "a batch cannot be replayed, nor can steps without a seed"
     else:
-        with own_randomness(policy.device):
-            report = check_environment(probe.trace, policy, env, recipe)
-        if report is not None:
+        if (report := check_environment(probe.trace, policy, env, recipe)) is not None:
             return report
         reason = "it does not repeat itself from a seed"
     return Report._of(unchecked(Subject.REPLAY, f"The environment, step by step: {reason}."))
@@ -156,7 +179,7 @@ def _check_actions(probe: Probe, policy: Policy) -> Report:
     if probe.policy_actions is None:
         reason = "The policy, which did not repeat itself when it was saved."
         return Report._of(unchecked(Subject.POLICY, reason))
-    with policy.without_learning(), own_randomness(policy.device):
+    with policy.without_learning():
         decision = policy.outputs_for(probe.trace.batch(policy.info.obs_spec))
     tolerance = COARSE_TOLERANCE if probe.is_coarse or policy.has_low_precision else TOLERANCE
     recorded = _rows(probe.policy_actions)
@@ -204,7 +227,7 @@ def _check_by_playing(policy: Policy, env: object) -> Report:
         return Report._of(unchecked(Subject.DISTRIBUTIONS, reason))
     most_rows = max(MAX_VALUES // info.obs_spec.total_size, 64)
     steps = min(BATCH_STEPS if is_batched(env) else SINGLE_STEPS, most_rows)
-    with policy.without_learning(), own_randomness(policy.device):
+    with policy.without_learning():
         source = source_for(env, policy)
         envs = min(source.num_envs, most_rows // steps, MOST_ENVS)
         played = itertools.islice(play(source, policy, itertools.repeat(NOISE)), steps)

@@ -39,8 +39,7 @@ def check_environment(
     """None if the environment does not repeat itself. `recipe` makes another like `env`."""
 
     def replay_in(env: object) -> Trajectory:
-        with policy.without_learning():
-            return replay(trace, env, policy.info.obs_spec, policy.info.action_spec)
+        return replay(trace, env, policy.info.obs_spec, policy.info.action_spec)
 
     generators, comparison, first = _global_generators(), _Comparison(trace, policy), replay_in(env)
     shares_randomness = _global_generators() != generators

@@ -6,7 +6,7 @@ The vector versions are in `torchnorm.wrappers.vector`.
 import importlib
 from types import ModuleType
 
-from torchnorm.wrappers.base import find_normalizers
+from torchnorm.wrappers.finding import find_normalizers
 from torchnorm.wrappers.single import NormalizeObservation, NormalizeReward
 
 __all__ = ["NormalizeObservation", "NormalizeReward", "find_normalizers"]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchnorm.envs.simulators import FINAL_OBS_KEYS, Autoreset, reset_mask, simulator_of
-from torchnorm.normalizers.inputs import Numbers, as_tensor
+from torchnorm.normalizers.inputs import CPU, Numbers, as_tensor
 from torchnorm.normalizers.returns import GYMNASIUM_RULE, OWN_RULE, Returns
 from torchnorm.normalizers.reward import RewardNorm
 from torchnorm.wrappers.base import Normalizing, check_epsilon
@@ -49,6 +49,20 @@ class RewardNormalizing(Normalizing):
         vars(self).update(state)
         if "_rule" in state:  # release 1
             self._returns = Returns(state["_returns"], vars(self).pop("_rule"))
+
+    def _episode_state(self) -> Tensor:
+        """Gives the returns, and with next-step autoreset also who is about to reset."""
+        returns = as_tensor(self._returns.values, CPU).clone()
+        if not self._has_filler_steps:
+            return returns
+        stepping = torch.ones(len(returns)) if self._stepping is None else self._stepping
+        return torch.cat([returns, 1 - as_tensor(stepping, CPU).double().flatten()])
+
+    def _load_episode_state(self, state: Tensor) -> None:
+        returns, only_resets = state.double().cpu().tensor_split([len(self._returns.values)])
+        self._returns.assign(returns.numpy())
+        if self._has_filler_steps:
+            self._stepping = only_resets.numpy() == 0
 
     @property
     def reward_norm(self) -> RewardNorm:

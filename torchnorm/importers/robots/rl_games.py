@@ -73,5 +73,10 @@ def _require_gaussian_mlp(settings: Config) -> None:
     settings.choice("params.network.name", ["actor_critic"])
     settings.choice("params.network.mlp.d2rl", [False], False)
     settings.choice("params.network.space.continuous.fixed_sigma", [True], True)
+    spread = "params.network.space.continuous"
+    settings.choice(f"{spread}.sigma_parametrization", ["exp"], "exp")
+    for key in ("min_sigma", "max_sigma", "logstd_bounds"):
+        if settings.get(f"{spread}.{key}"):
+            raise settings.refusal(f"{spread}.{key}", "only a standard deviation without limits")
     for key in ("space.continuous.mu", "space.continuous.sigma", "value"):
         settings.choice(f"params.network.{key}_activation", ["None"], "None")

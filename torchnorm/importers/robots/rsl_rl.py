@@ -1,5 +1,6 @@
 """The checkpoints of rsl_rl 2 to 6."""
 
+import math
 import reprlib
 from typing import NamedTuple
 
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from torchnorm import files, options
 from torchnorm.agents import PPOAgent
-from torchnorm.features import Names
+from torchnorm.features import Names, feature_names
 from torchnorm.importers.robots import building
 from torchnorm.importers.robots.building import Mlp, Sizes
 from torchnorm.importers.robots.runs import Config, GivenConfig, Run, opened_run
@@ -95,8 +96,9 @@ def agent_from_rsl_rl(
         places = list(map(_before_4 if is_old else _since_4, ("actor", "critic")))
         weights = run.weights(*owners)
         spread, log_std = _standard_deviation(weights, owners[0])
-        actor = _network(run, weights, places[0], None)
-        critic = _network(run, weights, places[1], actor)
+        log_std = _within_its_range(log_std, run.config)
+        actor = _network(run, weights, places[0], None, names)
+        critic = _network(run, weights, places[1], actor, names)
         weights.require_all_used()
         sizes = building.group_sizes(actor, critic, group_sizes, names)
         agent = building.build_agent(
@@ -127,7 +129,9 @@ def _require_gaussian_mlp(run: Run) -> None:
         raise ValueError("it is a student from distillation, and only PPO's policies are imported.")
     run.weights("model_state_dict", "actor_state_dict")  # which names a recurrent policy as that
     config, gaussian = run.config, "GaussianDistribution"
-    config.choice("actor.distribution_cfg.class_name", [gaussian], gaussian)
+    config.choice(
+        "actor.distribution_cfg.class_name", [gaussian, f"rsl_rl.modules:{gaussian}"], gaussian
+    )
     # Isaac Lab's configs have a section for each version, and leave the other one empty.
     config.choice("policy.class_name", ["ActorCritic"], "ActorCritic")
     for role in ("actor", "critic"):
@@ -145,10 +149,20 @@ def _standard_deviation(weights: Weights, owner: str) -> tuple[str, Tensor]:
     raise ValueError("its policy is no Gaussian with one standard deviation for each action.")
 
 
-def _network(run: Run, weights: Weights, places: _Places, actor: Mlp | None) -> Mlp:
+def _within_its_range(log_std: Tensor, config: Config) -> Tensor:
+    """rsl_rl clamps the standard deviation as it samples, and saves it unclamped."""
+    low, high = (config.number(f"actor.distribution_cfg.std_range.{end}") for end in (0, 1))
+    return log_std.clamp(math.log(max(low or 0, 1e-6)), math.log(high or 1e6))
+
+
+def _network(
+    run: Run, weights: Weights, places: _Places, actor: Mlp | None, names: Names | None
+) -> Mlp:
     """`actor` is given for the critic."""
     layers, norm = weights.take_layers(places.layers), run.normalizer(*places.normalizers)
-    mlp = Mlp(run.config.texts(places.groups) or ("policy",), layers, norm)
+    has_actor_group = places.groups == "obs_groups.actor" and feature_names(names, ("actor",))
+    default = "actor" if has_actor_group else "policy"  # as rsl_rl chooses
+    mlp = Mlp(run.config.texts(places.groups) or (default,), layers, norm)
     run.config.require_sizes(places.hidden_dims, hidden_sizes(layers), mlp.inputs)
     if run.config.get("empirical_normalization") is not True:
         run.require_normalizer(places.normalization, norm)

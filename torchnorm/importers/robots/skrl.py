@@ -55,7 +55,9 @@ def agent_from_skrl(
         scale = settings.limit("agent.rewards_shaper_scale")
         critic = building.in_raw_values(critic, run.normalizer("value_preprocessor"), scale)
         sizes = building.group_sizes(actor, critic, None, names)
-        return building.build_agent(actor, critic, log_std, sizes, names, activation=activation)
+        agent = building.build_agent(actor, critic, log_std, sizes, names, activation=activation)
+        agent.actions.requires_grad_(not settings.get("models.policy.fixed_log_std"))
+        return agent
 
 
 def _activation(settings: Config, role: str, choices: tuple[str, ...]) -> str:
@@ -76,7 +78,8 @@ def _network(run: Run, weights: Weights, role: str, has_head: bool = True) -> Ml
     reads = settings.choice(f"{network}.0.input", [_OBSERVATIONS, _STATES])
     # Before skrl 2, "states" were the observations. Now they are what only the critic sees.
     is_old = "observation_preprocessor" not in settings.get("agent", {})
-    has_states = reads == _STATES and settings.get("models.policy.network.0.input") != _STATES
+    actor_reads_states = settings.get("models.policy.network.0.input") == _STATES
+    has_states = reads == _STATES and not (is_old and actor_reads_states)
     if is_old and not has_states:
         norm = _preprocessor(run, "state", "observation_preprocessor", "state_preprocessor")
     else:

@@ -33,6 +33,7 @@ from torchnorm.importers.sb3.weights import (
     split_off_normalizers,
 )
 from torchnorm.importers.statistics import Imported
+from torchnorm.normalizers.obs import ObsNorm
 from torchnorm.spaces import Spec
 from torchnorm.warning_classes import MissingStatisticsWarning
 
@@ -45,6 +46,11 @@ _KINDS = {  # by the module of the policy's class
 _OTHER_WAYS = (
     "evaluate, verify and export take the live model, and importers.from_sb3 reads the statistics "
     "in a normalized zip or a VecNormalize file."
+)
+LACKS_STATISTICS = (
+    "it was trained with VecNormalize, whose statistics it lacks. Join them with `torchnorm import "
+    "ZIP --stats PKL --out FILE`, or importers.agent_from_sb3. If that had norm_obs=False, pass "
+    "--without-stats or stats=False."
 )
 _EXTRACTORS = [
     f"stable_baselines3.common.torch_layers.{name}"
@@ -66,26 +72,34 @@ def agent_from_sb3(
 
     Args:
         model: The `.zip` of a PPO, A2C, SAC, TQC, TD3 or DDPG model.
-        stats: The `VecNormalize` that it was trained with, or its file.
+        stats: The `VecNormalize` that it was trained with, or its file. Or a wrapper's `ObsNorm`,
+            or what `from_gymnasium` gives. False says that its observations were not normalized.
         channels: Whether the environment's images have their channels "first" or "last", which a
             model does not record. By default as `stats` saw them, or else last.
         names: The names of features and actions, as `torchnorm.names_of` gives them.
     """
     if channels is not None:
         options.one_of("first", "last")("channels", channels)
-    imported, vec_normalize = (None, None) if stats is None else read_vec_normalize(stats)
+    stats = Imported(stats, None) if isinstance(stats, ObsNorm) else stats
+    imported, vec_normalize = (stats, None) if isinstance(stats, Imported) else (None, None)
+    if imported is None and stats is not None and stats is not False:
+        imported, vec_normalize = read_vec_normalize(stats)
     with files.blaming(model), files.open_for_reading(model) as file:
         saved = SavedModel(file)
+        was_wrapped = saved.adapter_arguments() is None and saved.used_vec_normalize()
+        if was_wrapped and stats is None:
+            raise ValueError(LACKS_STATISTICS)
         agent = _build(saved, imported, vec_normalize, channels)
     agent.names = names
-    if imported is not None:
+    if imported is not None and imported is not stats:
         question_the_pair(saved.used_vec_normalize(), saved.json_value("num_timesteps"), imported)
-    elif saved.adapter_arguments() is None and saved.used_vec_normalize() is not False:
-        outcome = "If this model was trained with VecNormalize, it will act badly without them."
-        if saved.used_vec_normalize():
-            outcome = "This model was trained with VecNormalize, and will act badly without them."
-        message = f"No statistics were given (stats= or --stats). {outcome}"
-        warnings.warn(message, MissingStatisticsWarning, stacklevel=2)
+    elif was_wrapped is None and stats is None:
+        warnings.warn(
+            "No statistics were given (stats= or --stats), and this zip does not show whether it "
+            "was trained with VecNormalize. If it was, it will act badly without them.",
+            MissingStatisticsWarning,
+            stacklevel=2,
+        )
     if saved.json_value("use_sde"):
         warnings.warn(
             "The model explores with gSDE. Deterministic actions are the same here, "

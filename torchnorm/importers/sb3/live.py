@@ -1,12 +1,12 @@
 """A live SB3 model of any algorithm, as a module that takes raw observations."""
 
 import dataclasses
-import warnings
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from torchnorm.envs.stack import is_a, normalizing_layers
 from torchnorm.importers.sb3.inputs import is_image
 from torchnorm.importers.sb3.saved_model import CHANNELS, used_vec_normalize
 from torchnorm.importers.sb3.vec_normalize import from_sb3
@@ -24,12 +24,7 @@ class LivePolicy(nn.Module):
         super().__init__()
         self.policy, wrapper = model.policy, model.get_vec_normalize_env()
         self.obs_norm = None if wrapper is None else from_sb3(wrapper).obs_norm
-        if wrapper is None and used_vec_normalize(vars(model)):
-            warnings.warn(
-                "This model was trained with VecNormalize, and has none now, so it acts badly on "
-                "raw observations. Load it with normalized(Algorithm).load(path, vecnormalize=).",
-                stacklevel=4,
-            )
+        self.missing_statistics = _why_statistics_are_missing(model)
         self.is_recurrent = hasattr(self.policy, "lstm_actor")
         self._policy_spec, self.action_spec = map(
             to_spec, (model.observation_space, model.action_space)
@@ -70,6 +65,25 @@ class LivePolicy(nn.Module):
         flags = None if starts is None else starts.cpu().numpy()
         actions, memory = self.policy.predict(arrays, memory, flags, deterministic, **masks)
         return torch.as_tensor(actions), memory
+
+
+def _why_statistics_are_missing(model: Any) -> str | None:
+    """Gives a refusal for a model whose observations were normalized by something left behind."""
+    wrappers = [] if model.env is None else normalizing_layers(model.env, "observations")
+    if others := [wrapper for wrapper in wrappers if not is_a(wrapper, "VecNormalize")]:
+        is_ours = "_obs_norm" in vars(others[0])
+        stats = "env.get_wrapper_attr('obs_norm')" if is_ours else "importers.from_gymnasium(env)"
+        return (
+            "A wrapper in this model's environment normalizes its observations, and those "
+            "statistics would be lost. Save the model, and join them to it with "
+            f"importers.agent_from_sb3(path, stats={stats})."
+        )
+    if not wrappers and used_vec_normalize(vars(model)):
+        return (
+            "This model was trained with VecNormalize, and has none now, so it would act on raw "
+            "observations. Load it with normalized(Algorithm).load(path, vecnormalize=)."
+        )
+    return None
 
 
 def channels_last(spec: Spec) -> Spec:

@@ -16,6 +16,7 @@ from torchnorm.files.kinds import Kind, kind_of
 
 # The attributes that `adapters.sb3.normalized` gives a model.
 PROBE, CHANNELS = "torchnorm_probe", "torchnorm_channels"
+NEEDS_STATISTICS = "torchnorm_needs_statistics"  # which `to_stock` gives its zip
 _ADAPTER = "torchnorm.adapters.sb3_extractor.NormalizingExtractor"
 _PICKLED = ":serialized:"
 _CONSTANT_SCHEDULES = ("ConstantSchedule", "constant_fn.<locals>.func")
@@ -83,6 +84,8 @@ class SavedModel:
 
 def used_vec_normalize(attributes: Mapping[str, object]) -> bool | None:
     """None if a model does not show it. An off-policy one keeps a raw observation in any case."""
+    if attributes.get(NEEDS_STATISTICS):
+        return True
     if "n_steps" not in attributes or "buffer_size" in attributes:
         return None
     if not attributes.get("num_timesteps") or "_last_original_obs" not in attributes:
