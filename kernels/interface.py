@@ -20,7 +20,9 @@ RewardPlan = Callable[
     [Any, Any, Any, Any, Any], Any
 ]  # returns, reward, terminated, truncated, mask
 Plan = Callable[..., Any]  # either, where they are kept together
-PolicyPlan = Callable[[Any], Values | None]  # the joined observation; None once a guard has failed
+# From the joined observation and a state to the output, or for a policy with memory to the output
+# and the next state. None once a guard has failed.
+PolicyPlan = Callable[[Any, Any], Any]
 
 # The bits of a call's `work`.
 LEARN = 1
@@ -126,3 +128,11 @@ class PolicyLauncher(Protocol):
 
     def plan(self, x: Values, batch_shape: tuple[int, ...]) -> PolicyPlan:
         """`x` is contiguous float32 or float64. An array gives an array, and a tensor a tensor."""
+
+
+def unfit_state(found: tuple[int, ...], wanted: tuple[int, ...]) -> ValueError:
+    """Gives the refusal of a policy's state that does not suit the observations."""
+    return ValueError(
+        f"The state has shape {tuple(found)}, but these observations need {tuple(wanted)}. For "
+        "another batch size, begin anew: call reset(), or give step() the state None."
+    )

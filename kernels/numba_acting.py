@@ -11,20 +11,20 @@ from torch import Tensor
 
 from . import numba_guards, numba_policy, torch_policy
 from .guards import Guards
-from .interface import PolicyPlan, Values
+from .interface import PolicyPlan, Values, unfit_state
 from .memory import ORDINARY_TENSORS
 from .numba_arguments import Memory, machine_code, pack
 from .numba_backend import share_out
 from .numba_linear import LANES, MOST_ROWS, SPARE_FEATURES
 from .numba_policy import PackedSegment, PackedStep, PolicyJob
-from .program import Op, Operand, Program, Segment, Step
+from .program import RECURRENT, Op, Operand, Program, Segment, Step
 from .torch_internals import cpu_allocator, is_recording
 
 # With fewer multiplications, waking a thread costs more than it saves.
 PRODUCTS_PER_THREAD = 1 << 24
 PRODUCTS_OF_LONG_ROWS = 1 << 15  # in a smaller network, dot products are mostly their last sums
 
-Kernel = Callable[[Memory, Memory, Memory, int, int], int]
+Kernel = Callable[..., int]  # with the arguments of `numba_policy.run`
 
 
 class Launcher:
@@ -33,10 +33,13 @@ class Launcher:
     def __init__(self, program: Program, guards: Guards) -> None:
         self._program, self._guards = program, guards
         self._tables: list[np.ndarray] = []  # all whose addresses the kernel is given
-        self._kernel: Kernel = machine_code(numba_policy.run, PolicyJob, "uint8", "uint8", int, int)
+        memories = "uint8", "uint8", "float32", "float32"
+        self._kernel: Kernel = machine_code(numba_policy.run, PolicyJob, *memories, int, int)
         inputs = sum(segment.width for segment in program.segments)
-        widest = max([inputs, *(step.outputs for step in program.steps)]) + SPARE_FEATURES
-        self._products = sum(s.inputs * s.outputs for s in program.steps if s.op is Op.LINEAR)
+        widths = (max(step.outputs, step.inputs + step.state_size) for step in program.steps)
+        widest = max([inputs, *widths]) + SPARE_FEATURES
+        layers = [step for step in program.steps if step.op in (Op.LINEAR, *RECURRENT)]
+        self._products = sum(step.inputs * step.outputs for step in layers)
         self._job = PolicyJob(
             guards_at=self._address(numba_guards.table_of(guards)),
             segments_at=self._address(np.array([*map(self._segment, program.segments)], np.intp)),
@@ -46,6 +49,7 @@ class Launcher:
             inputs=inputs,
             widest=widest + -widest % LANES,
             outputs=math.prod(program.output_shape),
+            state_size=sum(step.state_size for step in program.steps),
             few_rows=LANES // 4 * (3 if self._products >= PRODUCTS_OF_LONG_ROWS else 1),
             gives_integers=program.gives_integers,
             takes_doubles=False,
@@ -61,22 +65,37 @@ class Launcher:
             kernel = self._run_in_threads
         if not numba_guards.TENSOR_READER:
             kernel = functools.partial(self._run_if_tensors_stayed, kernel)
+        state_shape = (*batch_shape, self._job.state_size)
 
-        def run(x: Values) -> Values | None:
+        def step(x: Values, state: np.ndarray | None) -> tuple[Values, np.ndarray] | None:
+            if state is None:
+                state = np.zeros(state_shape, np.float32)
+            elif state.shape != state_shape:
+                raise unfit_state(state.shape, state_shape)
+            out, new_state = allocate(), np.empty_like(state)
+            if trouble := kernel(packed, x, out, state, new_state, 0, rows):
+                if trouble & numba_policy.STALE:
+                    return None
+                report(trouble)
+            return out, new_state
+
+        def run(x: Values, state: None) -> Values | None:
             out = allocate()
-            if trouble := kernel(packed, x, out, 0, rows):
+            if trouble := kernel(packed, x, out, None, None, 0, rows):
                 if trouble & numba_policy.STALE:
                     return None
                 report(trouble)
             return out
 
-        def run_on_tensor(x: Any) -> Values | None:
+        def run_on_tensor(x: Any, state: None) -> Values | None:
             if is_recording() or type(x) not in ORDINARY_TENSORS:
-                return in_torch(x)
-            return run(x if x.is_cpu else x.cpu())
+                return in_torch(x, None)
+            return run(x if x.is_cpu else x.cpu(), None)
 
         if isinstance(x, np.ndarray):
-            return run
+            return step if self._job.state_size else run
+        if self._job.state_size:
+            return lambda x, state: step(x.numpy(force=True), state)
         in_torch = torch_policy.Launcher(self._program, self._guards, torch.device("cpu")).plan(
             x, batch_shape
         )
@@ -85,17 +104,18 @@ class Launcher:
     def _allocator(self, x: Values, batch_shape: tuple[int, ...]) -> Callable[[], Values]:
         shape = (*batch_shape, *self._program.output_shape)
         dtype = "int64" if self._program.gives_integers else "float32"
-        if isinstance(x, Tensor):
+        if isinstance(x, Tensor) and not self._job.state_size:
             return cpu_allocator(shape, getattr(torch, dtype))
         return functools.partial(np.empty, shape, np.dtype(dtype))
 
-    def _run_in_threads(self, packed: Memory, x: Memory, out: Memory, first: int, last: int) -> int:
+    def _run_in_threads(self, *arguments: Memory) -> int:
         """Threads get whole tiles, so that their number changes no bit."""
+        *memories, first, last = arguments
         troubles = {0}
 
         def run_tiles(start: int, stop: int) -> None:
             rows = first + start * MOST_ROWS, min(first + stop * MOST_ROWS, last)
-            troubles.add(self._kernel(packed, x, out, *rows))
+            troubles.add(self._kernel(*memories, *rows))
 
         worthwhile = (last - first) * self._products // PRODUCTS_PER_THREAD
         tiles = math.ceil((last - first) / MOST_ROWS)
@@ -135,4 +155,4 @@ class Launcher:
                 return self._address(np.array(operand, dtype))
 
         a_stride = isinstance(step.a, Tensor) and step.a.numel() > 1
-        return PackedStep(*step[:3], address(step.a), address(step.b), a_stride)
+        return PackedStep(*step[:3], address(step.a), address(step.b), a_stride, step.state_size)

@@ -12,6 +12,7 @@ from numba import float32, types
 from . import slots
 from .numba_activations import activate
 from .numba_arguments import Memory, record_type
+from .numba_cells import finish_gru, finish_lstm
 from .numba_guards import guards_hold
 from .numba_linear import LANES, MOST_ROWS, ROWS_TOGETHER, linear_by_features, linear_by_rows
 from .numba_moments import is_impossible
@@ -29,7 +30,7 @@ from .numba_primitives import (
     pointer_reader,
 )
 from .numba_scaling import clip_of, clipped, scale_of
-from .program import WITH_OPERAND, Op
+from .program import RECURRENT, WITH_OPERAND, Op
 
 # The bits of what a call reports.
 STALE = 1  # a guard has failed, and nothing was run
@@ -53,6 +54,7 @@ class PolicyJob(NamedTuple):
     inputs: int
     widest: int  # the most features that a step writes
     outputs: int
+    state_size: int  # of one row, for all cells
     few_rows: int  # up to these, dot products beat a vector of rows that is partly empty
     gives_integers: int
     takes_doubles: int
@@ -75,6 +77,7 @@ class PackedStep(NamedTuple):
     a_at: int
     b_at: int
     a_stride: int  # 0 where one operand stands for all features
+    state_size: int
 
 
 class Tile(NamedTuple):
@@ -83,6 +86,14 @@ class Tile(NamedTuple):
     """
 
     blocks: int
+    rows: int
+
+
+class States(NamedTuple):
+    """The states of a tile's `rows`, before and after the step."""
+
+    old: Pointer
+    new: Pointer
     rows: int
 
 
@@ -205,13 +216,55 @@ def _argmax(step: PackedStep, x: Pointer, y: Pointer, rows: int) -> None:
 
 
 @internal
-def _run_steps(job: PolicyJob, tile: Tile, x: Pointer, spare: Pointer, scratch: Pointer) -> Pointer:
+def _linear(
+    job: PolicyJob, tile: Tile, step: PackedStep, x: Pointer, y: Pointer, inputs: int, outputs: int
+) -> None:
+    weight, bias = floats_at(step.a_at), floats_at(step.b_at)
+    if tile.rows == 1:
+        linear_by_rows(weight, bias, x, y, inputs, outputs, tile.blocks, job.widest)
+    else:
+        linear_by_features(weight, bias, x, y, inputs, outputs, tile.rows)
+
+
+@internal
+def _cell(
+    job: PolicyJob, tile: Tile, step: PackedStep, x: Pointer, spare: Pointer, states: States
+) -> None:
+    """Brings the cell's state into the tile behind its gates, steps it, and stores it again."""
+    blocks, rows = tile
+    state, row_stride = advance(x, step.inputs * rows), job.widest if rows == 1 else 1
+    for row in range(blocks * rows):
+        own, old = advance(state, row * row_stride), advance(states.old, row * job.state_size)
+        for j in range(step.state_size):
+            own[j * rows] = old[j] if row < states.rows else float32(0)
+    _linear(job, tile, step, state, spare, step.outputs, step.inputs)
+    for at in range(0, blocks * job.widest, job.widest):
+        if step.op == Op.LSTM:
+            finish_lstm(advance(x, at), advance(spare, at), step.outputs * rows)
+        else:
+            finish_gru(advance(x, at), advance(spare, at), step.outputs * rows)
+    for row in range(states.rows):
+        own, new = advance(state, row * row_stride), advance(states.new, row * job.state_size)
+        for j in range(step.state_size):
+            new[j] = own[j * rows]
+
+
+@internal
+def _run_steps(
+    job: PolicyJob, tile: Tile, x: Pointer, spare: Pointer, scratch: Pointer, states: States
+) -> Pointer:
     """Returns whichever of `x` and `spare` holds the result."""
     blocks, rows = tile
     for i in range(job.steps):
         step = _steps_at(job.steps_at)[i]
         a, b = floats_at(step.a_at), floats_at(step.b_at)
-        if step.op != Op.LINEAR:
+        if step.op == Op.LINEAR:
+            _linear(job, tile, step, x, spare, step.inputs, step.outputs)
+        elif step.op in RECURRENT:
+            _cell(job, tile, step, x, spare, states)
+            old, new = advance(states.old, step.state_size), advance(states.new, step.state_size)
+            states = States(old, new, states.rows)
+        else:
             for at in range(0, blocks * job.widest, job.widest):
                 values, own_spare = advance(x, at), advance(spare, at)
                 if step.op == Op.ARGMAX:
@@ -222,10 +275,6 @@ def _run_steps(job: PolicyJob, tile: Tile, x: Pointer, spare: Pointer, scratch: 
                     _combine(step.op, values, step.inputs * rows, _spread(step, rows, own_spare))
                 else:
                     activate(step.op, values, step.inputs * rows, a[0], b[0])
-        elif rows == 1:
-            linear_by_rows(a, b, x, spare, step.inputs, step.outputs, blocks, job.widest)
-        else:
-            linear_by_features(a, b, x, spare, step.inputs, step.outputs, rows)
         if step.op == Op.LINEAR or step.op == Op.ARGMAX:
             x, spare = spare, x
     return x
@@ -241,7 +290,9 @@ def _next_tile(job: PolicyJob, remaining: int) -> Tile:
 
 
 @internal
-def _run_rows(job: PolicyJob, x_at: int, out_at: int, first: int, last: int) -> int:
+def _run_rows(
+    job: PolicyJob, x_at: int, out_at: int, old: Pointer, new: Pointer, first: int, last: int
+) -> int:
     tile = _next_tile(job, last - first)  # no later one is larger
     size = job.widest * tile.blocks * tile.rows
     memory = np.empty(CACHE_LINE + size + job.inputs + 2 * MOST_ROWS)
@@ -265,7 +316,9 @@ def _run_rows(job: PolicyJob, x_at: int, out_at: int, first: int, last: int) -> 
         for row in range(used, room):  # leftovers could be denormal, which is slow
             for j in range(job.inputs):
                 x[row * row_stride + j * tile.rows] = float32(0)
-        result = _run_steps(job, tile, x, spare, scratch)
+        at = first * job.state_size
+        states = States(advance(old, at), advance(new, at), used)
+        result = _run_steps(job, tile, x, spare, scratch, states)
         for row in range(used):
             at, y = (first + row) * job.outputs, advance(result, row * row_stride)
             for j in range(job.outputs):
@@ -279,13 +332,16 @@ def _run_rows(job: PolicyJob, x_at: int, out_at: int, first: int, last: int) -> 
 
 
 @entry
-def run(packed: Memory, x: Memory, out: Memory, first: int, last: int) -> int:
-    """Fills the rows of `out` from `first` to before `last`, unless a guard fails."""
+def run(
+    packed: Memory, x: Memory, out: Memory, state: Memory, new_state: Memory, first: int, last: int
+) -> int:
+    """Fills `out` and `new_state` from row `first` to before `last`, unless a guard fails."""
     job = data(packed)[0]
     if not guards_hold(integers_at(job.guards_at)):
         return STALE
     thread = _release_gil() if job.releases_gil else 0
-    trouble = _run_rows(job, address_of(data(x)), address_of(data(out)), first, last)
+    x_at, out_at = address_of(data(x)), address_of(data(out))
+    trouble = _run_rows(job, x_at, out_at, data(state), data(new_state), first, last)
     if job.releases_gil:
         _take_gil(thread)
     return trouble

@@ -14,6 +14,9 @@ class Op(enum.IntEnum):
     LINEAR = enum.auto()  # a: the weight; b: the bias, if any
     STANDARDIZE = enum.auto()  # LayerNorm without its weights; a: eps
     ARGMAX = enum.auto()  # a: the size of each group of choices; b: what its first one is called
+    # RECURRENT: the rest of a cell, after the LINEAR on its input. a and b: that on its state.
+    LSTM = enum.auto()
+    GRU = enum.auto()
     # WITH_OPERAND: one for each feature, or one for all.
     ADD = enum.auto()
     SUBTRACT = enum.auto()
@@ -34,6 +37,7 @@ class Op(enum.IntEnum):
     SOFTPLUS = enum.auto()  # a: beta; b: the threshold
 
 
+RECURRENT = Op.LSTM, Op.GRU
 WITH_OPERAND = Op.ADD, Op.SUBTRACT, Op.MULTIPLY, Op.DIVIDE, Op.AT_LEAST, Op.AT_MOST
 
 Operand = Tensor | float | tuple[int, ...] | None  # a tensor is contiguous float32, and stays live
@@ -47,6 +51,11 @@ class Step(NamedTuple):
     outputs: int
     a: Operand = None
     b: Operand = None
+
+    @property
+    def state_size(self) -> int:
+        """How many values it keeps for each row: h, and after that an LSTM's c."""
+        return self.outputs * {Op.LSTM: 2, Op.GRU: 1}.get(self.op, 0)
 
 
 class Segment(NamedTuple):

@@ -107,7 +107,7 @@ class Launcher:
     def plan(self, x: Values, batch_shape: tuple[int, ...]) -> PolicyPlan:
         table_shape = math.prod(batch_shape), sum(s.width for s in self._program.segments)
 
-        def act(x: Values) -> Values | None:
+        def act(x: Values, state: None) -> Values | None:
             if not self._guards.hold():
                 return None
             rows = torch.from_numpy(x.copy()) if isinstance(x, np.ndarray) else x.detach()

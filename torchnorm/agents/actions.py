@@ -3,11 +3,13 @@
 import functools
 import math
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from torchnorm import options
 from torchnorm.fusing.chain import Chain
 from torchnorm.kernels.program import Op
 from torchnorm.normalizers.base import discards_values
@@ -203,3 +205,15 @@ class CategoricalActions(nn.Module):
 
     def extra_repr(self) -> str:
         return f"choices={self.choices}, starts={self.starts}"
+
+
+def new_actions(
+    spec: Spec, chosen: Mapping[str, Any], init_std: float
+) -> GaussianActions | CategoricalActions:
+    """Gives the actions of an on-policy agent with the options `chosen`."""
+    if spec.kind == "Box":
+        std = options.positive("init_std", init_std)
+        return GaussianActions(spec, chosen["action_mapping"], chosen.get("clip_actions"), std)
+    if spec.kind in ("Discrete", "MultiDiscrete"):
+        return CategoricalActions(spec)
+    raise TypeError(f"PPO takes Box, Discrete or MultiDiscrete actions, got {spec}.")

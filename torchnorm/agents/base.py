@@ -38,7 +38,6 @@ Description = dict[str, Any]
 
 STOCK: dict[str, type["Agent"]] = {}  # the built-in agents, by their `_KIND`
 DESCRIPTION_VERSION = 1
-_ROLES = "actor", "critic"
 _METADATA_KEY = "torchnorm_agent"
 _PARALLEL = "module."  # what DistributedDataParallel and DataParallel put before each key
 
@@ -70,6 +69,7 @@ class Agent(ActorCritic):
     """
 
     _KIND: ClassVar[str]
+    _ROLES: ClassVar[tuple[str, ...]] = "actor", "critic"  # its networks
     # What an importer found for the next trainer to start from: `hyperparameters`, SAC's
     # `log_alpha`, `adam`'s state by parameter, the `simulator`'s lasting state, and the `targets`.
     _inheritance: dict[str, Any] | None = None
@@ -101,7 +101,7 @@ class Agent(ActorCritic):
         self._has_own_networks = any(network is not None for network in own)
         self._stock_structure = [] if self._has_own_networks else _structure(self)
         self._stock_attachments = _attachments(self)
-        self._first_weights = {role: _fingerprint(getattr(self, role)) for role in _ROLES}
+        self._first_weights = {role: _fingerprint(getattr(self, role)) for role in self._ROLES}
 
     def _has_learned(self, role: str) -> bool:
         """Whether the actor's or the critic's weights have changed since it was built."""
@@ -111,7 +111,7 @@ class Agent(ActorCritic):
     def _rearranging(self) -> Iterator[None]:
         """Around changes that neither modify its design nor count as learning."""
         was_unmodified = _structure(self) == self._stock_structure
-        unlearned = [role for role in _ROLES if not self._has_learned(role)]
+        unlearned = [role for role in self._ROLES if not self._has_learned(role)]
         yield
         if was_unmodified:
             self._stock_structure = _structure(self)

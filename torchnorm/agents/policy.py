@@ -68,12 +68,18 @@ OPTIONS: dict[str, options.Rule] = {
     "action_bounds": options.bounds,
     "num_critics": functools.partial(options.count, high=100),
     "num_quantiles": options.count,
+    "rnn_type": options.one_of("lstm", "gru"),
+    "rnn_size": options.count,
+    "rnn_layers": functools.partial(options.count, high=100),
+    "sizes_before": options.layer_sizes,
+    **dict.fromkeys(("layer_norm", "concat_input", "concat_output"), options.flag),
+    "state_dependent_std": options.flag,
 }
 
 
 def _checked_options(arguments: Mapping[str, object]) -> dict[str, Any]:
     given = {name: arguments[name] for name in OPTIONS if name in arguments}
-    if given["critic_sizes"] is None:
+    if given.get("critic_sizes", ()) is None:
         given["critic_sizes"] = given["hidden_sizes"] = options.layer_sizes(
             "hidden_sizes", given["hidden_sizes"]
         )
@@ -115,7 +121,9 @@ class ActorCritic(nn.Module):
         self._layout = checked_layout(chosen, self._obs_spec)
         self._largest_raw = chosen.get("clip_observations")
         self.obs_norm = self._new_obs_norm() if chosen["normalize_obs"] else None
-        self.reward_norm = RewardNorm(arguments["gamma"]) if chosen["normalize_reward"] else None
+        self.reward_norm = (
+            RewardNorm(arguments["gamma"]) if chosen.get("normalize_reward") else None
+        )
         self._route_entries()
 
     def _route_entries(self) -> None:
@@ -131,7 +139,7 @@ class ActorCritic(nn.Module):
         self._layout = checked_layout(chosen, obs_spec)
         self._route_entries()
         for role in "actor", "critic":
-            encoder = getattr(getattr(self, role), "encoder", None)
+            encoder = getattr(getattr(self, role, None), "encoder", None)
             if isinstance(encoder, Encoder):
                 encoder.take_vectors(self._spec_of(role))
             elif isinstance(encoder, LayoutEncoder) and self._layout:
@@ -179,8 +187,9 @@ class ActorCritic(nn.Module):
             stock = LayoutEncoder(spec, self._layout)
         return stock, stock.out_features
 
-    def _spec_of(self, role: str) -> Spec:
-        return _chosen_entries(self._obs_spec, self._options.get(f"{role}_keys"))
+    def _spec_of(self, role: str, whole: Spec | None = None) -> Spec:
+        name = f"{role}_keys"
+        return _chosen_entries(whole or self._obs_spec, self._options.get(name), name)
 
     @property
     def _actor_spec(self) -> Spec:
@@ -337,6 +346,9 @@ class ActorCritic(nn.Module):
             action = self._act_in_torch(obs, deterministic)
         elif action.dtype is self._finished_dtype:
             return action
+        return self._for_the_env(action)
+
+    def _for_the_env(self, action: Tensor | np.ndarray) -> Any:
         array = action_array(action, spec := self._action_spec)
         return array if spec.shape or spec.kind == "Box" else array[()]
 

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchnorm import options
-from torchnorm.agents.actions import CategoricalActions, GaussianActions
+from torchnorm.agents.actions import new_actions
 from torchnorm.agents.base import Agent
 from torchnorm.agents.networks import Network, OwnNetworks, call
 from torchnorm.normalizers.inputs import Observation, as_tensor
@@ -64,17 +63,7 @@ class PPOAgent(Agent):
     ) -> None:
         super().__init__(locals())
         self.value_norm = ValueNorm() if self._options["normalize_value"] else None
-        self.actions: GaussianActions | CategoricalActions
-        if self._action_spec.kind == "Box":
-            mapping, limit = self._options["action_mapping"], self._options.get("clip_actions")
-            std = options.positive("init_std", init_std)
-            self.actions = GaussianActions(self._action_spec, mapping, limit, std)
-        elif self._action_spec.kind in ("Discrete", "MultiDiscrete"):
-            self.actions = CategoricalActions(self._action_spec)
-        else:
-            raise TypeError(
-                f"PPO takes Box, Discrete or MultiDiscrete actions, got {action_space}."
-            )
+        self.actions = new_actions(self._action_spec, self._options, init_std)
         own = OwnNetworks(actor, critic, encoder)
         self.actor = self._network(own, "actor", self._options["hidden_sizes"], self.actions.size)
         self._initialize(self.actor, own, last_gain=0.01)

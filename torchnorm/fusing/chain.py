@@ -288,6 +288,14 @@ class Chain:
         outputs, inputs = matrix.shape
         return self.expecting((inputs,)).then(Op.LINEAR, matrix, offsets, outputs)
 
+    def cell(self, op: Op, weight: object, bias: object) -> "Chain":
+        """Finishes an LSTM or a GRU, whose input has been through its linear layer."""
+        matrix, offsets, gates = self.reader.use(weight), self.reader.use(bias), self.width
+        size = gates // (4 if op is Op.LSTM else 3)
+        if (matrix.shape, offsets.shape, gates % size) != ((gates, size), (gates,), 0):
+            raise CannotFuse("its weights do not fit each other")
+        return self.then(op, matrix, offsets, size)
+
     def argmax(self, choices: Sequence[int], starts: Sequence[int]) -> "Chain":
         """Gives the best of each group of `choices`, counted from its start."""
         if any(abs(start) + n > 1 << 24 for start, n in zip(starts, choices, strict=True)):

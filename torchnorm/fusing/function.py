@@ -93,7 +93,7 @@ def fuse(
         policy: The method, submodule or function that acts, if that is not the module's `forward`.
     """
     if not isinstance(module, nn.Module):
-        raise TypeError(f"fuse takes an nn.Module, got {type(module).__name__}.")
+        raise options.not_a_module(module)
     options.require_callable_part(policy)
     module = uncompiled(module)
     acting = options.with_forward(module) if policy is None else _by_name(module, policy)

@@ -18,7 +18,8 @@ from torchnorm.kernels.torch_internals import is_recording
 from torchnorm.normalizers.inputs import CPU, Observation, as_tensor, read_values
 from torchnorm.spaces import entry_text, pick
 
-Plan = Callable[[list[Any]], Values | None]  # from the entries as they are given
+State = np.ndarray | None  # contiguous float32, for a policy with memory
+Plan = Callable[[list[Any], State], object]  # as a `PolicyPlan`, from the entries as they are given
 _MOST_READINGS = 100
 _FLOATS = np.dtype("float32"), np.dtype("float64"), torch.float32, torch.float64
 
@@ -51,7 +52,7 @@ class Runner:
         self._plans: dict[Hashable, Plan] = {}  # by the entries' descriptions
         self.direct_plans: dict[Hashable, PolicyPlan] = {}  # for an array that needs no conversion
 
-    def __call__(self, obs: Observation) -> Values | None:
+    def __call__(self, obs: Observation, state: State) -> object:
         is_bare = self._takes_bare_entry and isinstance(obs, Tensor | np.ndarray)
         given = [obs] if is_bare else [pick(obs, entry.path) for entry in self._entries]
         if UNKNOWN in (key := tuple(map(describe, given))):  # such as a list
@@ -64,7 +65,7 @@ class Runner:
                     self._plans.clear()
                     self.direct_plans.clear()
                 self._plans[key] = plan
-        return plan(given)
+        return plan(given, state)
 
     def _new_plan(self, given: list[object], is_whole: bool) -> Plan:
         x, batch_shape = _joined(given, self._entries)
@@ -78,11 +79,11 @@ class Runner:
         if x is given[0] and describe(x) is not UNKNOWN:
             if is_whole:
                 self.direct_plans[describe(x)] = run
-            return lambda given: run(given[0])
+            return lambda given, state: run(given[0], state)
         if all(map(_is_ready_to_join, given, self._entries)):
-            return lambda given: run(np.concatenate(given, -1))
+            return lambda given, state: run(np.concatenate(given, -1), state)
         entries = self._entries
-        return lambda given: run(_joined(given, entries)[0])
+        return lambda given, state: run(_joined(given, entries)[0], state)
 
 
 def _is_ready_to_join(x: object, entry: Entry) -> bool:
@@ -141,12 +142,12 @@ class LiveKernel:
         self._reading: tuple[Guards | None, Runner | None] = None, None
         self._plans: dict[Hashable, PolicyPlan] = {}
 
-    def run(self, obs: Any) -> Any:
-        """Gives an array for arrays and a tensor for tensors."""
+    def run(self, obs: Any, state: State = None) -> Any:
+        """Gives an array for arrays and a tensor for tensors. With memory, two arrays."""
         # `describe` is spelled out for arrays, because its call would add a twentieth.
         key = (obs.shape, obs.strides, obs.dtype) if type(obs) is ndarray else describe(obs)
         plan = self._plans.get(key)
-        if plan is not None and (result := plan(obs)) is not None:
+        if plan is not None and (result := plan(obs, state)) is not None:
             return result
         guards, runner = self._reading
         if runner is None and guards is not None and guards.hold():
@@ -154,7 +155,7 @@ class LiveKernel:
         if self._only_kernel and is_recording():
             return None
         try:
-            if runner is not None and (result := runner(obs)) is not None:
+            if runner is not None and (result := runner(obs, state)) is not None:
                 return result
         except (KeyError, TypeError, ValueError):
             if guards is None or guards.hold():  # else the module may take another observation now
@@ -162,7 +163,7 @@ class LiveKernel:
         for _ in range(_MOST_READINGS):  # another thread may change the module while it is read
             if (runner := self.read_module()) is None:
                 return None
-            if (result := runner(obs)) is not None:
+            if (result := runner(obs, state)) is not None:
                 return result
         raise RuntimeError("The module's layers or weights are replaced as fast as they are read.")
 
