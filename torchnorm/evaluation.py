@@ -16,8 +16,8 @@ from torchnorm.features import other_order
 from torchnorm.generators import own_randomness
 from torchnorm.policy.base import Policy
 from torchnorm.policy.conversion import as_policy
-from torchnorm.policy.kinds import Act
 from torchnorm.policy.playing import play, require_playable, source_for
+from torchnorm.policy.users_code import Act
 from torchnorm.saving.loading import module_of
 from torchnorm.warning_classes import BlankStatisticsWarning
 

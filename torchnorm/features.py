@@ -15,6 +15,7 @@ from torchnorm.report import MOST_LISTED, Finding, listing
 from torchnorm.spaces import Path, Spec, entry_text, path_text
 
 Names = dict[str, Any]  # "observations": a list, or lists by key; "actions": a list
+ACTOR_GROUPS = "policy", "actor"  # what Isaac Lab and mjlab call the entry that an actor sees
 LONGEST_NAME = 200
 
 
@@ -97,6 +98,9 @@ def checked_names(names: object, obs_spec: Spec | None, action_spec: Spec | None
 
 def _checked(given: object, spec: Spec | None, place: str) -> Any:
     if isinstance(given, Mapping):
+        groups = [key for key in given if key in ACTOR_GROUPS]
+        if spec is not None and not spec.is_nested and len(groups) == 1:
+            return _checked(given[groups[0]], spec, place)
         entries: dict[Any, Spec | None] = dict(spec.entries) if spec else dict.fromkeys(given)
         if given and not given.keys() & entries.keys():
             raise ValueError(f"{place} has the keys {list(given)}, which do not fit {spec}.")

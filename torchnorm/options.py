@@ -151,3 +151,12 @@ def with_forward(module: nn.Module) -> nn.Module:
             "policy=agent.actor_mean."
         )
     return module
+
+
+def not_a_module(thing: object) -> TypeError:
+    """The error of a function that works in place on a module, and so cannot convert one."""
+    advice = " torchnorm.load(model) gives an agent with a copy of an SB3 model's weights."
+    is_model = hasattr(thing, "get_vec_normalize_env")
+    return TypeError(
+        f"Expected an agent or an nn.Module, got {type(thing).__name__}." + advice * is_model
+    )

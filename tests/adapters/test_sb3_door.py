@@ -132,11 +132,9 @@ def test_a_live_model_of_any_algorithm_plays_as_in_sb3(algorithm, env, tmp_path)
     assert len(torchnorm.verify(algorithm.load(tmp_path / "model.zip"), make).passed) == 2
     obs = make().reset(seed=1)[0][None]
     expected = model.predict(obs, deterministic=True)[0]
-    assert_close(torchnorm.load(model)(torch.tensor(obs)), expected)
-    if algorithm is RecurrentPPO:
-        with pytest.raises(TypeError, match="recurrent"):
-            torchnorm.export(model, tmp_path / "policy.onnx")
-    elif algorithm is not sb3.TD3:
+    loaded = torchnorm.load(model)
+    assert_close((loaded.act if algorithm is RecurrentPPO else loaded)(torch.tensor(obs)), expected)
+    if algorithm not in (sb3.TD3, RecurrentPPO):
         torchnorm.export(model, tmp_path / "policy.onnx")
         (actions,) = onnxruntime.InferenceSession(tmp_path / "policy.onnx").run(None, {"obs": obs})
         assert_close(actions, expected)

@@ -41,10 +41,9 @@ def test_an_sb3_model_whose_first_episode_is_one_step_has_a_probe(tmp_path):
     assert report.ok and len(report.passed) == 2
 
 
-def test_verify_refuses_an_exported_file_even_with_a_policy(saved):
-    torchnorm.export(agent := torchnorm.load(saved), path := saved.with_suffix(".onnx"))
-    with pytest.raises(torchnorm.CheckpointError, match="ONNX"):
-        torchnorm.verify(path, "Pendulum-v1", policy=agent)
+def test_verify_says_that_an_exported_file_has_no_probe(saved):
+    torchnorm.export(torchnorm.load(saved), path := saved.with_suffix(".onnx"))
+    assert "no probe" in torchnorm.verify(path, "Pendulum-v1").unchecked[0]
 
 
 def test_a_reward_of_nan_is_not_taken_for_the_end_of_an_episode(saved):

@@ -72,21 +72,26 @@ def test_a_real_environment_gives_the_same_return_alone_and_as_a_batch():
 
 
 class Remembering(nn.Module):
-    """Counts its calls since a reset, which must be the step that the environment shows."""
+    """Acts with the difference between the step that it sees and its calls since a reset."""
 
     def __init__(self):
         super().__init__()
         self.register_buffer("time", torch.full((1,), 99.0))
-        self.register_buffer("mismatches", torch.zeros(()))
 
     @torch.jit.export
     def reset(self):
         self.time.zero_()
 
     def forward(self, obs):
-        self.mismatches += (obs[:, 0] != self.time).sum()
+        action = obs - self.time
         self.time += 1
-        return torch.zeros_like(obs)
+        return action
+
+
+class WantsZeros(Steps):
+    def step(self, action):
+        assert action == 0
+        return super().step(action)
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
@@ -94,8 +99,8 @@ class Remembering(nn.Module):
 @pytest.mark.parametrize("prepare", [lambda module: module, torch.jit.script])
 def test_a_policys_reset_is_called_when_an_episode_starts(prepare, mode):
     policy = prepare(Remembering())
-    torchnorm.evaluate(policy, Steps() if mode is None else batch_of_one(Steps, mode), 3)
-    assert (policy.mismatches, policy.time) == (0, 10)
+    torchnorm.evaluate(policy, WantsZeros() if mode is None else batch_of_one(WantsZeros, mode), 3)
+    assert policy.time == 99  # as it was before
 
 
 class WithDones:
@@ -116,13 +121,15 @@ def test_in_a_batch_reset_is_told_which_episodes_start(mode):
     assert torchnorm.evaluate(WithDones(), vector_counters(mode), 8).lengths == [3, 4, 5, 6] * 2
 
 
-def test_a_reset_that_cannot_be_told_warns_in_a_batch():
-    with pytest.warns(UserWarning, match="Let it take `dones`"):
-        torchnorm.evaluate(Remembering(), gym.vector.SyncVectorEnv([Steps, short_steps]), 4)
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("prepare", [lambda module: module, torch.jit.script])
+def test_with_a_reset_that_cannot_be_told_each_environment_gets_its_own_memory(prepare):
+    batch = gym.vector.SyncVectorEnv([WantsZeros, short_steps])
+    assert torchnorm.evaluate(prepare(Remembering()), batch, 4).lengths == [10, 4, 10, 4]
 
 
 def short_steps():
-    return gym.wrappers.TimeLimit(Steps(), 4)
+    return gym.wrappers.TimeLimit(WantsZeros(), 4)
 
 
 def test_a_reset_that_would_erase_the_policy_is_undone():

@@ -439,7 +439,7 @@ def test_what_the_kernel_cannot_take_is_refused_by_name(message):
         (ObsNorm((3, 8, 8), channel_dim=0), "per channel"),
         (nn.Linear(3, 3, device="meta"), "no values"),
         (cleanrl_agent.used_agent(), "no forward.*policy="),
-        (abs, "takes an nn.Module"),
+        (abs, "or an nn.Module, got"),
     ],
 )
 def test_a_module_that_it_cannot_take_is_refused_by_name(module, message):

@@ -137,7 +137,7 @@ main(["export", sys.argv[1], sys.argv[2]]), main(["inspect", sys.argv[1], "--jso
 
 def test_a_missing_config_is_named_and_an_activation_is_never_guessed(tmp_path):
     path = shutil.copy(checkpoint_in(RSL_RL), tmp_path)
-    with pytest.raises(CheckpointError, match=r"agent.yaml is missing.*activation="):
+    with pytest.raises(CheckpointError, match="no config names it"):
         torchnorm.load(path)
     obs = np.load(RSL_RL / "expected.npz")
     actions = agent_from_rsl_rl(path, activation="elu").act(obs["policy"])
@@ -177,12 +177,9 @@ def test_a_config_that_would_give_other_actions_is_refused(folder, key, value, m
         importer[folder](checkpoint_in(folder), config_of(folder, {key: value}))
 
 
-def test_a_recurrent_policy_and_another_librarys_file_are_refused_by_name(tmp_path):
-    path, _ = runs.rsl_rl_run(tmp_path, runs.rsl_rl_config(class_name="RNNModel", rnn_hidden_dim=4))
-    with pytest.raises(CheckpointError, match="recurrent"):
-        torchnorm.load(path)
+def test_another_librarys_file_is_refused_by_name():
     with pytest.raises(CheckpointError, match="no policy of skrl"):
-        agent_from_skrl(path)
+        agent_from_skrl(checkpoint_in(RSL_RL))
 
 
 def test_a_config_as_people_save_it_gives_the_same_agent_and_its_tags_run_nothing(tmp_path):

@@ -11,7 +11,16 @@ from collections.abc import Callable
 import tyro
 
 import torchnorm
-from torchnorm.cli import diagnosing, importing, inspecting, policies, remapping, runs
+from torchnorm.cli import (
+    diagnosing,
+    exporting,
+    importing,
+    inspecting,
+    policies,
+    recording,
+    remapping,
+    runs,
+)
 from torchnorm.cli.help import plain_types
 from torchnorm.cli.terminal import say
 from torchnorm.training.algorithms import TRAINERS
@@ -23,7 +32,8 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "verify": policies.verify,
     "diagnose": diagnosing.diagnose,
     "inspect": inspecting.inspect,
-    "export": policies.export,
+    "record": recording.record,
+    "export": exporting.export,
     "remap": remapping.remap,
     "import": importing.import_file,
 }

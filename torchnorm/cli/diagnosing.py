@@ -10,6 +10,7 @@ import tyro
 
 from torchnorm import files
 from torchnorm.cli import plots
+from torchnorm.cli.opening import AS_IT_IS, Opening
 from torchnorm.cli.terminal import File, exit_for, print_report, say
 from torchnorm.diagnosis.checks import diagnose_log, reference_of
 from torchnorm.files.tables import Table, read_log
@@ -38,6 +39,7 @@ def diagnose(
     plot: Path | None = None,
     strict: bool = False,
     json: bool = False,
+    opening: Opening = AS_IT_IS,
 ) -> None:
     """Look for swapped joints, wrong units and dead sensors in a robot's log.
 
@@ -50,7 +52,7 @@ def diagnose(
         strict: Exit with 4 if nothing was found, but something could not be checked.
         json: Print the findings as JSON, with the repair as indices and factors.
     """
-    info, norms = reference_of(file)
+    info, norms = reference_of(opening.open(file))
     info = dataclasses.replace(info, obs_spec=vector_entries(info.obs_spec))
     norms = norms_that_fit(norms, info.obs_spec)
     with files.blaming(log), files.open_for_reading(log) as opened:

@@ -31,7 +31,7 @@ def import_file(
         out: The file to write.
         stats: For an SB3 zip: the file from VecNormalize.save.
         without_stats: For an SB3 zip that records a VecNormalize which left observations alone.
-        config: For a checkpoint: the run's YAML, if that is not its params/agent.yaml.
+        config: For a checkpoint: the run's YAML, if that is not found beside it.
         activation: For a checkpoint of rsl_rl without a config: its activation, such as elu.
         group_sizes: For a network that takes several groups: each one's name and size.
         prefix: Take only the statistics under this name. `inspect` lists them.

@@ -6,9 +6,9 @@ from typing import Any
 
 from torchnorm import files
 from torchnorm.cli import plots
+from torchnorm.cli.opening import AS_IT_IS, Opening
 from torchnorm.cli.terminal import File, printable
 from torchnorm.files.foreign import entries_of
-from torchnorm.saving.readers import open_file
 
 _SHOWN_APART = ("env_id", "system_differences", "names", "normalizers", "imports", "curve")
 _NO_STATISTICS = (
@@ -17,7 +17,9 @@ _NO_STATISTICS = (
 )
 
 
-def inspect(file: File, /, json: bool = False, plot: Path | None = None) -> None:
+def inspect(
+    file: File, /, json: bool = False, plot: Path | None = None, *, opening: Opening = AS_IT_IS
+) -> None:
     """Show what a file holds: agent, run, statistics and system.
 
     Args:
@@ -26,7 +28,7 @@ def inspect(file: File, /, json: bool = False, plot: Path | None = None) -> None
         plot: Draw a run's learning curve, and each feature's mean and spread, into this PNG.
     """
     with files.blaming(file):
-        summary: dict[str, Any] = open_file(file).summary()
+        summary: dict[str, Any] = opening.open(file).summary()
         text = json_format.dumps(summary) if json else "\n".join(map(printable, _lines(summary)))
     if plot is not None:
         if not (summary["normalizers"] or summary.get("curve")):

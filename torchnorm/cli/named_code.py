@@ -12,7 +12,7 @@ from torch import nn
 from torchnorm.envs import making
 from torchnorm.envs.making import MakeEnv
 from torchnorm.envs.record import Record
-from torchnorm.policy.kinds import Act
+from torchnorm.policy.users_code import Act
 
 
 def imported(flag: str, name: str) -> Any:

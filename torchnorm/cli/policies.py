@@ -1,16 +1,12 @@
-"""The commands that evaluate, verify or export a saved policy."""
+"""The commands that evaluate or verify a saved policy."""
 
 import json as json_format
 import math
 import sys
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-import tyro
-from torch import nn
-
-import torchnorm
 from torchnorm.cli.named_code import named_env, named_policy
+from torchnorm.cli.opening import AS_IT_IS, Opening
 from torchnorm.cli.terminal import File, exit_for, print_report, say
 from torchnorm.diagnosis.checks import GUESSES, diagnose_log
 from torchnorm.envs import making
@@ -20,9 +16,8 @@ from torchnorm.envs.source import Transition
 from torchnorm.evaluation import evaluate_watched
 from torchnorm.policy.base import Policy
 from torchnorm.report import Subject
-from torchnorm.saving.readers import open_file
 from torchnorm.saving.saved_file import SavedFile
-from torchnorm.spaces import Spec, map_entries, to_spec
+from torchnorm.spaces import Spec, map_entries
 from torchnorm.verification.checks import (
     MAX_VALUES,
     MOST_ENVS,
@@ -64,11 +59,12 @@ def evaluate(
     env_kwargs: str | None = None,
     policy: str | None = None,
     sample: bool = False,
+    opening: Opening = AS_IT_IS,
 ) -> None:
     """Play a saved policy, and say on stderr what has changed since it was saved.
 
     Args:
-        file: An agent, an SB3 zip, a robot's checkpoint, or a module with --policy.
+        file: An agent, an SB3 zip, a robot's checkpoint, an export, or a module with --policy.
         env_id: By default the environment that the file records.
         env_fn: module:function that makes an environment of your own.
         episodes: How many to play.
@@ -79,7 +75,7 @@ def evaluate(
         sample: Sample the actions, as training does.
     """
     into, part = named_policy(policy)
-    saved = open_file(file, into)
+    saved = opening.open(file, into)
     module, info = saved.module, saved.info
     named = named_env(env_id, env_fn, env_kwargs, info.record)
     make = named or making.factory_for(info.record)
@@ -139,13 +135,14 @@ def verify(
     policy: str | None = None,
     strict: bool = False,
     json: bool = False,
+    opening: Opening = AS_IT_IS,
 ) -> None:
     """Check that the policy and the environment do what the file recorded.
 
     The exit status is 0 if nothing was found, 3 for a finding, and 1 for an error.
 
     Args:
-        file: A file from `train` or `torchnorm.save`, or an SB3 zip.
+        file: A file from `train`, `record` or `torchnorm.save`, or an SB3 zip.
         env_id: By default the environment that the file records.
         env_fn: module:function that makes an environment of your own.
         env_kwargs: A JSON object of arguments for the environment.
@@ -154,68 +151,7 @@ def verify(
         json: Print {"ok": ..., "findings": [...], "passed": [...], "unchecked": [...]}.
     """
     into, part = named_policy(policy)
-    saved = open_file(file, into, needs_probe=True)
+    saved = opening.open(file, into, needs_probe=True)
     report = verify_saved(saved, named_env(env_id, env_fn, env_kwargs, saved.info.record), part)
     print_report(report, json)
     exit_for(report, strict)
-
-
-def export(
-    file: File,
-    out: Annotated[Path, tyro.conf.arg(metavar="OUT")],
-    /,
-    *,
-    policy: str | None = None,
-    batch_size: int | None = None,
-    flat_inputs: bool = False,
-    opset: int | None = None,
-) -> None:
-    """Write an ONNX, torch.export or TorchScript file that takes raw observations.
-
-    The observations of the file's probe go along, with their actions.
-
-    Args:
-        file: An agent, an SB3 zip, a robot's checkpoint, or a module with --policy.
-        out: Ends in .onnx, .pt2, or .pt for TorchScript.
-        policy: module:function that returns your module, or it and the part that acts.
-        batch_size: A fixed size for the batch, which is otherwise dynamic.
-        flat_inputs: Take one tensor per entry in place of a dict, as ONNX always does.
-        opset: The version of ONNX's operators.
-    """
-    into, part = named_policy(policy)
-    saved = open_file(file, into)
-    module, info = saved.module, saved.info
-    obs_spec = info.obs_spec if info.has_spaces else _normalized_shape(module)
-    observations = None
-    if info.is_behind_wrapper:
-        raise ValueError(
-            "The policy was saved behind a wrapper that applied its ObsNorm. In Python, give "
-            "torchnorm.export a policy= that calls both."
-        )
-    if info.probe is not None:
-        if findings := verify_policy(saved, policy_of(saved, None, part)).findings:
-            raise ValueError(f"{findings[0].message} Nothing was exported.")
-        observations = info.probe.trace.batch(obs_spec)
-    torchnorm.export(
-        module,
-        out,
-        obs_spec,
-        policy=part,
-        observations=observations,
-        batch_size=batch_size,
-        flat_inputs=flat_inputs,
-        opset=opset,
-        names=info.names,
-        step_model=info.step_model,
-    )
-    say(f"Wrote {out}, after checking it against the agent.")
-
-
-def _normalized_shape(module: nn.Module) -> Spec:
-    norms = [layer for layer in module.modules() if isinstance(layer, torchnorm.ObsNorm)]
-    if len(norms) != 1:
-        raise ValueError(
-            "The file does not say what the module's observations are. Save it with "
-            "torchnorm.save(module, path, env=env)."
-        )
-    return to_spec(norms[0]._sample().shape)

@@ -3,7 +3,9 @@
 from pathlib import Path
 
 import torchnorm
+from torchnorm.agents.base import Agent
 from torchnorm.cli.named_code import named_env
+from torchnorm.cli.opening import AS_IT_IS, Opening
 from torchnorm.cli.terminal import File, require_free, say
 from torchnorm.envs.making import opened
 from torchnorm.envs.names import names_of
@@ -20,6 +22,7 @@ def remap(
     env_fn: str | None = None,
     env_kwargs: str | None = None,
     overwrite: bool = False,
+    opening: Opening = AS_IT_IS,
 ) -> None:
     """Give an agent the features of another environment, by their names.
 
@@ -34,7 +37,9 @@ def remap(
     require_free(out, overwrite)
     if (make := named_env(env_id, env_fn, env_kwargs)) is None:
         raise ValueError("Give the new environment with --env-fn or --env-id.")
-    agent = torchnorm.load(file)
+    agent = opening.open(file).load()
+    if not isinstance(agent, Agent):
+        raise ValueError("Only an agent or a checkpoint can be remapped, and not an export.")
     if not (agent.names or {}).get("observations"):
         raise ValueError(
             "The file has no names of features. In Python, set agent.names = "

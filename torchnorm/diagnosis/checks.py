@@ -21,6 +21,7 @@ from torchnorm.policy.base import Norms, lone_normalizer, norms_that_fit
 from torchnorm.policy.conversion import info_of, is_sb3_model
 from torchnorm.report import Diagnosis, Status, Subject, unchecked
 from torchnorm.saving.readers import open_file
+from torchnorm.saving.saved_file import SavedFile
 from torchnorm.spaces import Path, Spec, entry_text, pick, to_spec
 
 GUESSES = ("permuted", "changed_units", "already_normalized")  # from means and variances alone
@@ -71,6 +72,8 @@ def reference_of(
     module: nn.Module | None
     if isinstance(source, nn.Module):
         module, info = source, info_of(source)
+    elif isinstance(source, SavedFile):
+        module, info = source.for_diagnosis()
     elif isinstance(source, str | os.PathLike) or is_sb3_model(source):
         module, info = open_file(source).for_diagnosis()
     else:
@@ -79,7 +82,8 @@ def reference_of(
         )
     model, norms = model or info.step_model, {} if module is None else _normalizers_in(module)
     if info.has_spaces and (norms or model):
-        spec = info.obs_spec
+        own = info_of(module)  # an agent's one group may have been recorded without its dict
+        spec = own.obs_spec if own.has_spaces else info.obs_spec
     elif norms:
         spec = _spec_of({path: norm._sample().shape for path, norm in norms.items()})
     elif model is not None:

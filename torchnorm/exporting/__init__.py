@@ -1,9 +1,9 @@
 """Writes files that take raw observations and need no torchnorm to run."""
 
 import contextlib
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -12,9 +12,9 @@ from torch.distributions import Distribution
 from torchnorm import files, options
 from torchnorm._compat.held import copy_without_graphs
 from torchnorm._compat.torch_internals import uncompiled, validates_distributions
-from torchnorm.envs.stack import is_a
 from torchnorm.exporting import examples
 from torchnorm.exporting.baking import bake, drop_unused, normalizes, round_constant_features
+from torchnorm.exporting.copies import Export, copy_of_export
 from torchnorm.exporting.description import (
     describe,
     json_metadata,
@@ -22,17 +22,22 @@ from torchnorm.exporting.description import (
     step_model_facts,
 )
 from torchnorm.exporting.onnx_format import to_onnx
-from torchnorm.exporting.signature import ActingPart, ExportRequest, InputNames, Signature
+from torchnorm.exporting.signature import ActingPart, ExportRequest, InputNames
+from torchnorm.exporting.subject import subject_of
 from torchnorm.exporting.torch_formats import require_no_checkpoint, to_pt2, to_torchscript
 from torchnorm.features import Names, checked_names
 from torchnorm.generators import own_randomness
-from torchnorm.info.step_model import StepModel, vector_entries
+from torchnorm.importers.sb3.live import LivePolicy
+from torchnorm.info.policy_info import PolicyInfo
+from torchnorm.info.step_model import StepModel
 from torchnorm.normalizers.base import frozen
 from torchnorm.normalizers.obs import ObsNorm
 from torchnorm.normalizers.roles import actor_norms, affect, calls_so_far, never_called, trained_for
-from torchnorm.policy.conversion import info_of
-from torchnorm.policy.kinds import Act
+from torchnorm.policy.conversion import info_of, is_sb3_model
+from torchnorm.policy.passed_state import PassedState
+from torchnorm.policy.users_code import Act
 from torchnorm.saving.loading import module_of
+from torchnorm.saving.sb3_reader import agent_of_live_model
 from torchnorm.spaces import Spec, to_spec
 
 _WRITERS = {".onnx": to_onnx, ".pt2": to_pt2, ".pt": to_torchscript, ".jit": to_torchscript}
@@ -54,6 +59,7 @@ def export(
     observation_space: object = None,
     *,
     policy: Act | None = None,
+    like: str | None = None,
     observations: object = None,
     metadata: Mapping[str, object] | None = None,
     input_names: InputNames = None,
@@ -72,15 +78,20 @@ def export(
 
     Args:
         module: An agent, an SB3 model, or the file of either. Or an `ObsNorm`, or a module of yours
-            that returns one or more tensors.
+            that returns one or more tensors. A loaded ONNX or TorchScript policy keeps its format,
+            and gains only names, a step model and metadata.
         path: The suffix chooses the format: `.onnx`, `.pt2` for `torch.export`, or `.pt` or `.jit`
             for TorchScript.
         observation_space: The space or shape of the input. It is needed for a module of your own,
             and for an `ObsNorm` of a dict. The file takes Box inputs as float32, and discrete ones
             as int64.
         policy: The method or submodule that acts, if that is not the module's `forward`.
+        like: `"isaaclab"` gives what Isaac Lab's exporter gives: a batch of 1, one vector `obs` to
+            `actions`, and a state `h_in`, `c_in` to `h_out`, `c_out` of shape (layers, 1, size).
+            TorchScript keeps the state inside, and has `reset()`.
         observations: A batch of real, raw observations. The file is checked on them too, and stores
-            them with the module's outputs, so that you can check a runtime later.
+            them with the module's outputs, so that you can check a runtime later. With a memory,
+            they are the steps of one episode.
         metadata: Data that JSON can hold, to store in the file, such as joint names and gains.
         input_names: The name of the only input, or a dict from the default names to yours; the
             inputs then come in that dict's order. The default is `obs`, or the observation's keys,
@@ -104,17 +115,39 @@ def export(
     opset = None if opset is None else options.count("opset", opset)
     if _WRITERS[suffix] is to_torchscript:
         require_no_checkpoint(path)
-    metadata = json_metadata(metadata)
-    module = uncompiled(module_of(module))
-    signature = Signature(_input_spec(module, observation_space), input_names, batch_size)
-    info = info_of(module)
-    names = checked_names(names or info.names, signature.spec, None)
-    if step_model and step_model.observation_size != vector_entries(signature.spec).total_size:
-        raise ValueError(f"{step_model} does not fit the observation, {signature.spec}.")
-    exact_real = [] if observations is None else examples.read_observations(observations, signature)
+    like = None if like is None else str(options.one_of("isaaclab")("like", like))
+    facts: dict[str, Any] = {"metadata": json_metadata(metadata)}
+    texts = metadata_texts(facts["metadata"], options.flag("comma_separated", comma_separated))
+    module, known = _module_and_info(module)
+    given = PolicyInfo(names=names, step_model=step_model)
+    if isinstance(module, Export):
+        layout = policy, like, input_names, output_names, batch_size, opset, flat_inputs or None
+        if any(option is not None for option in layout):
+            raise ValueError(
+                "An ONNX or TorchScript policy keeps its inputs and outputs. Leave out the options "
+                "that change them, or export the checkpoint that it came from."
+            )
+        facts |= _facts_of_export(given, known)
+        return _write(path, copy_of_export(module, suffix, facts, texts))
 
-    module = module if policy is None else ActingPart(module, policy)
-    reference = _in_float32(module)
+    spec = _input_spec(module, observation_space, known)
+    acting = module if policy is None else ActingPart(module, policy)
+    subject = subject_of(acting, spec, observations, given, known, like)
+    is_script = _WRITERS[suffix] is to_torchscript
+    if subject.takes_one_row or (like and (subject.state_shapes or not is_script)):
+        if batch_size not in (None, 1):
+            raise ValueError("This export has a batch of 1. Leave out batch_size=.")
+        batch_size = 1
+    signature, reference = subject.signature(input_names, batch_size, like), subject.module
+    has_one_entry = len(subject.spec.leaves()) == 1
+    keeps_state = is_script and has_one_entry and bool(like or subject.takes_one_row)
+    original = (
+        copy_without_graphs(reference if isinstance(reference, PassedState) else acting)
+        .cpu()
+        .eval()
+    )
+
+    exact_real = subject.real_inputs(signature)
     exact_made_up = examples.around_the_statistics(reference, signature)
     round_constant_features(reference)
     made_up, real = map(examples.as_the_file_takes, (exact_made_up, exact_real))
@@ -123,61 +156,80 @@ def export(
     with frozen(reference), torch.no_grad():
         signature.name_outputs(reference(signature.observation(example)), output_names)
         run_module = examples.module_runner(reference, signature)
-        _require_statistics_in_use(reference, signature, lambda: run_module(example))
+        _require_statistics_in_use(reference, spec, lambda: run_module(example))
         drop_unused(baked, signature.observation(example))
-        facts = {"metadata": metadata, "names": names, "normalizes": normalizes(baked)}
-        facts |= step_model_facts(step_model or info.step_model, signature.spec)
+        facts |= {
+            "names": subject.names,
+            "normalizes": normalizes(baked),
+            "keeps_state": keeps_state,
+        }
+        facts |= step_model_facts(subject.step_model, subject.obs_spec)
         description = describe(signature, run_module, example, real or None, facts)
+    is_flat = options.flag("flat_inputs", flat_inputs) or bool(signature.state_paths)
     request = ExportRequest(
-        baked,
-        signature,
-        example,
-        description,
-        metadata_texts(metadata, options.flag("comma_separated", comma_separated)),
-        options.flag("flat_inputs", flat_inputs),
-        opset,
+        baked, signature, example, description, texts, is_flat, opset, keeps_state
     )
     with _unchecked_distributions():
         written = _WRITERS[suffix](request)
     with frozen(reference), torch.no_grad():
         for inputs in filter(None, (made_up, real)):
             examples.check(written.run, run_module, inputs, signature)
-    original = copy_without_graphs(module).cpu().eval()
     with frozen(original), torch.no_grad():
         run_original, exact = (
             examples.module_runner(original, signature),
             exact_real or exact_made_up,
         )
         examples.check_rounding(written.run, run_original, exact, signature)
+    _write(path, written.content)
+
+
+def _write(path: files.FilePath, content: bytes) -> None:
     with files.replacing(path) as file:
-        file.write(written.content)
+        file.write(content)
+
+
+def _module_and_info(thing: object) -> tuple[nn.Module, PolicyInfo]:
+    module = uncompiled(module_of(thing))
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"export takes an nn.Module, got {type(module).__name__}.")
+    if isinstance(module, LivePolicy):
+        if module.missing_statistics:
+            raise ValueError(module.missing_statistics)
+        if module.is_recurrent:  # whose own code takes its memory only as NumPy
+            if not is_sb3_model(thing):
+                raise TypeError("This recurrent SB3 model cannot become an agent, or be exported.")
+            module = agent_of_live_model(thing)
+    return module, info_of(module)
+
+
+def _facts_of_export(given: PolicyInfo, known: PolicyInfo) -> dict[str, object]:
+    model = given.step_model or known.step_model
+    spec = None if model is None else to_spec(model.observation_size)
+    facts = {} if spec is None else step_model_facts(model, spec)
+    return {"names": checked_names(given.names or known.names, None, None), **facts}
 
 
 def _require_statistics_in_use(
-    module: nn.Module, signature: Signature, outputs: Callable[[], list[Tensor]]
+    module: nn.Module, spec: Spec, outputs: Callable[[], list[Tensor]]
 ) -> None:
-    whole = module.module if isinstance(module, ActingPart) else module
-    norms = trained_for(actor_norms(whole), signature.spec)
+    while isinstance(module, PassedState):
+        module = cast(nn.Module, module.function)
+    norms = trained_for(
+        actor_norms(module.module if isinstance(module, ActingPart) else module), spec
+    )
     calls = calls_so_far(norms)
     outputs()
     if norms and calls_so_far(norms) == calls and not affect(norms, outputs):
         raise never_called(norms)
 
 
-def _input_spec(module: nn.Module, observation_space: object) -> Spec:
-    if not isinstance(module, nn.Module):
-        raise TypeError(f"export takes an nn.Module, got {type(module).__name__}.")
-    is_live = is_a(module, "LivePolicy")
-    if is_live and module.is_recurrent:
-        raise TypeError("A recurrent SB3 model cannot be exported: its memory would be lost.")
-    if is_live and module.missing_statistics:
-        raise ValueError(module.missing_statistics)
+def _input_spec(module: nn.Module, observation_space: object, known: PolicyInfo) -> Spec:
     if observation_space is not None:
         return to_spec(observation_space)
-    if is_live:
-        return to_spec(module.obs_spec)
-    if (info := info_of(module)).has_spaces:
-        return info.obs_spec
+    if isinstance(module, LivePolicy):
+        return module.obs_spec
+    if known.has_spaces:
+        return known.obs_spec
     if isinstance(module, ObsNorm) and not module._entry_keys():
         return to_spec(module._sample().shape)
     raise TypeError(f"To export a {type(module).__name__}, give its observation_space.")
@@ -192,13 +244,3 @@ def _unchecked_distributions() -> Iterator[None]:
         yield
     finally:
         Distribution.set_default_validate_args(before)
-
-
-def _in_float32(module: nn.Module) -> nn.Module:
-    if halves := {p.dtype for p in module.parameters()} & {torch.float16, torch.bfloat16}:
-        warnings.warn(
-            f"The module is in {halves.pop()}, but is exported as float32. The file takes "
-            "float32 inputs, and its outputs differ from the module's by the rounding it avoids.",
-            stacklevel=3,
-        )
-    return copy_without_graphs(module).cpu().float().eval().requires_grad_(False)

@@ -1,4 +1,4 @@
-"""The JSON that travels in every exported file. docs/deployment.md has its fields."""
+"""The JSON that travels in every exported file. docs/robots.md has its fields."""
 
 import json
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchnorm.exporting.examples import TOLERANCE, outputs_on
 from torchnorm.exporting.signature import Runner, Signature
-from torchnorm.importers.exported import DESCRIPTION_NAME
+from torchnorm.files.exports import DESCRIPTION_NAME
 from torchnorm.info.step_model import StepModel, step_model_section, vector_entries
 from torchnorm.spaces import Spec, flat_name
 
@@ -80,6 +80,8 @@ def describe(
         "batch_size": signature.batch_size,
         "inputs": _tensor_types(signature.input_names, example),
         "outputs": _tensor_types(signature.output_names, run(example)),
+        "state": signature.state_names,
+        "like": signature.like,
         **facts,
     }
     if real is not None:

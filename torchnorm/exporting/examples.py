@@ -3,12 +3,13 @@
 import warnings
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from torchnorm.exporting.baking import held_constant
-from torchnorm.exporting.signature import Input, Runner, Signature, flat_outputs
-from torchnorm.normalizers.inputs import as_tensor
+from torchnorm.exporting.signature import Runner, Signature, flat_outputs
+from torchnorm.normalizers.inputs import CPU, as_tensor
 from torchnorm.normalizers.obs import ObsNorm
 from torchnorm.spaces import path_text, pick
 
@@ -22,7 +23,7 @@ _NOTICEABLE, _WRONG = 1e-3, 1e-2  # of an output, by the rounding of its input
 def around_the_statistics(module: nn.Module, signature: Signature) -> list[Tensor]:
     """Random inputs near the mean. Far from it all values clip, and any export would pass."""
     generator, inputs = torch.Generator().manual_seed(0), []
-    norms = _normalizers_of(signature.inputs, module)
+    norms = _normalizers_of(signature, module)
     for entry, norm in zip(signature.inputs, norms, strict=True):
         shape = _ROWS, *entry.spec.shape
         if entry.spec.kind == "Box":
@@ -39,24 +40,25 @@ def around_the_statistics(module: nn.Module, signature: Signature) -> list[Tenso
     return inputs
 
 
-def _normalizers_of(entries: list[Input], module: nn.Module) -> Iterator[ObsNorm | None]:
+def _normalizers_of(signature: Signature, module: nn.Module) -> Iterator[ObsNorm | None]:
     """For each entry, the normalizer with its key, or else an unused one with its shape."""
-    norms = [norm for norm in module.modules() if isinstance(norm, ObsNorm)]
+    norms, entries = [n for n in module.modules() if isinstance(n, ObsNorm)], signature.inputs
     by_key = {path: leaf for norm in norms for path, leaf in norm._leaves() if path}
     claimed = [by_key.get(entry.path) for entry in entries]
     left = [norm for norm in norms if not norm._entry_keys() and norm not in claimed]
     for entry, own in zip(entries, claimed, strict=True):
-        candidates = [own] if own else left
+        candidates = [own] if own else [] if entry.path in signature.next_outputs else left
         fitting = [norm for norm in candidates if norm._sample().shape == entry.spec.shape]
         left = [norm for norm in left if norm not in fitting[:1]]
         yield fitting[0] if fitting else None
 
 
 def read_observations(observations: object, signature: Signature) -> list[Tensor]:
-    """Entries that the file does not take are left out."""
+    """Entries that the file does not take are left out. A lone entry may come without its dict."""
     inputs: list[Tensor] = []
+    is_bare = len(signature.inputs) == 1 and isinstance(observations, Tensor | np.ndarray)
     for entry in signature.inputs:
-        x = as_tensor(pick(observations, entry.path), torch.device("cpu")).detach()
+        x = as_tensor(observations if is_bare else pick(observations, entry.path), CPU).detach()
         place = f"observations{path_text(entry.path)}"
         rows = len(inputs[0]) if inputs else len(x) if x.ndim else 0
         if not rows or x.shape != (rows, *entry.spec.shape):

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from torchnorm.exporting.signature import ExportRequest, FlatDeployed, Written
-from torchnorm.importers.exported import DESCRIPTION_NAME
+from torchnorm.files.exports import DESCRIPTION_NAME, messages_in
 
 _FIRST_DYNAMO_OPSET = 18  # older ones need torch's tracing exporter
 _TRACING_OPSET = 17
@@ -39,10 +39,11 @@ def to_onnx(request: ExportRequest) -> Written:
     session = runtime.InferenceSession(content, providers=["CPUExecutionProvider"])
 
     def run(inputs: list[Tensor]) -> list[Tensor]:
-        feed = {
-            name: x.numpy() for name, x in zip(request.signature.input_names, inputs, strict=True)
-        }
-        return [torch.tensor(y) for y in session.run(request.signature.output_names, feed)]
+        signature = request.signature
+        feed = dict(
+            zip(signature.input_names, map(Tensor.numpy, signature.turned(inputs)), strict=True)
+        )
+        return signature.turned([*map(torch.tensor, session.run(signature.output_names, feed))])
 
     return Written(content, run)
 
@@ -65,7 +66,7 @@ def _with_dynamo(request: ExportRequest) -> Any:
     signature, batch = request.signature, torch.export.Dim("batch")
     program: Any = torch.onnx.export(
         FlatDeployed(request.module, signature),
-        tuple(request.example),
+        tuple(signature.turned(request.example)),
         dynamo=True,
         dynamic_shapes=None
         if signature.batch_size
@@ -89,7 +90,7 @@ def _with_tracing(request: ExportRequest, onnx: Any) -> Any:
     newer: dict[str, Any] = {"dynamo": False} if torch.__version__ >= "2.5" else {}
     torch.onnx.export(
         FlatDeployed(request.module, signature),
-        tuple(request.example),
+        tuple(signature.turned(request.example)),
         buffer,  # type: ignore[arg-type]
         dynamic_axes=None if signature.batch_size else {name: {0: "batch"} for name in names},
         input_names=signature.input_names,
@@ -99,9 +100,9 @@ def _with_tracing(request: ExportRequest, onnx: Any) -> Any:
     )
     model = onnx.load_from_string(buffer.getvalue())
     del model.graph.input[:]  # it leaves out the ones that the module ignores
-    for name, x in zip(signature.input_names, request.example, strict=True):
+    for name, x in zip(signature.input_names, signature.turned(request.example), strict=True):
         kind = onnx.helper.np_dtype_to_tensor_dtype(x.numpy().dtype)
-        shape = [signature.batch_size or "batch", *x.shape[1:]]
+        shape = [*x.shape] if signature.batch_size else ["batch", *x.shape[1:]]
         model.graph.input.append(onnx.helper.make_tensor_value_info(name, kind, shape))
     return model
 
@@ -126,14 +127,13 @@ def _nodes_in(graph: Any) -> Iterator[Any]:
             yield from _nodes_in(attribute.g)
 
 
-def _remove_stack_traces(message: Any) -> None:
+def _remove_stack_traces(model: Any) -> None:
     """Removes the stack traces, with the user's paths, that torch attaches to every node."""
-    for field, value in message.ListFields():
-        if field.name in ("metadata_props", "doc_string"):
-            message.ClearField(field.name)
-        elif field.message_type is not None:
-            for part in [value] if hasattr(value, "ListFields") else value:
-                _remove_stack_traces(part)
+    for message in messages_in(model):
+        for name in {"metadata_props", "doc_string"} & {
+            field.name for field, _ in message.ListFields()
+        }:
+            message.ClearField(name)
 
 
 def _require_float32(model: object, onnx: Any) -> None:

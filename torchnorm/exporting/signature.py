@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torchnorm._compat.torch_internals import uncompiled
 from torchnorm.spaces import Path, Spec, assemble
 
+_STATE = "the state"  # begins the path of a part that is no entry of the observation
 InputNames = str | Sequence[str] | Mapping[str, str] | None
 
 
@@ -20,22 +21,51 @@ class Input(NamedTuple):
 
 
 class Signature:
-    """Lists of input tensors are in the order of `inputs`."""
+    """Lists of input tensors are in the order of `inputs`, and have the batch first."""
 
-    def __init__(self, spec: Spec, names: InputNames, batch_size: int | None) -> None:
-        self.spec, self.batch_size = spec, batch_size
+    def __init__(
+        self,
+        spec: Spec,
+        names: InputNames,
+        batch_size: int | None,
+        state: Mapping[str, tuple[int, ...]] | None = None,
+        like: str | None = None,
+    ) -> None:
+        """`state` has the shapes of a `PassedState`, whose parts follow the observation."""
+        self.spec, self.batch_size, self.like = spec, batch_size, like
         entries = [Input("/".join(map(str, p)) or "obs", p, leaf) for p, leaf in spec.leaves()]
-        self.inputs = _renamed(entries, names, is_ordered=_has_no_dict(spec))
+        parts = [
+            Input(f"{name}_in", (_STATE, name), Spec("Box", shape))
+            for name, shape in (state or {}).items()
+        ]
+        self.state_paths = [part.path for part in parts]
+        self.inputs = _renamed(entries + parts, names, _has_no_dict(spec) or len(entries) == 1)
         self.output_names: list[str] = []
+        # By an input's path, the place of the output that it takes at the next step.
+        self.next_outputs = {path: i + 1 for i, path in enumerate(self.state_paths)}
 
     @property
     def input_names(self) -> list[str]:
         return [entry.name for entry in self.inputs]
 
     def observation(self, inputs: Sequence[object]) -> Any:
-        """The tensor, dict or tuple that the module takes."""
+        """The tensor, dict or tuple that the module takes, with the state if it has one."""
         by_path = {entry.path: x for entry, x in zip(self.inputs, inputs, strict=True)}
-        return assemble(self.spec, (by_path[path] for path, _ in self.spec.leaves()))
+        obs = assemble(self.spec, (by_path[path] for path, _ in self.spec.leaves()))
+        return (obs, [by_path[path] for path in self.state_paths]) if self.state_paths else obs
+
+    def turned(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Takes inputs or outputs to Isaac Lab's layout, (layers, batch, size), or back from it."""
+        return [
+            x.transpose(0, 1) if self.like and self.state_paths and x.ndim == 3 else x
+            for x in tensors
+        ]
+
+    @property
+    def state_names(self) -> dict[str, str]:
+        """For each input of the state, the output that it takes at the next step."""
+        found = (entry for entry in self.inputs if entry.path in self.next_outputs)
+        return {entry.name: self.output_names[self.next_outputs[entry.path]] for entry in found}
 
     def example(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """A batch to trace with. A size of 1 would be taken for a constant."""
@@ -45,6 +75,8 @@ class Signature:
         keys = [key for key, _ in _tensors_in(output)]
         if names is None:
             names = [key or (f"output_{i}" if i else "action") for i, key in enumerate(keys)]
+            names[0] = "actions" if self.like else names[0]
+            names[1 : 1 + len(self.state_paths)] = [f"{name}_out" for _, name in self.state_paths]
             while set(names) & set(self.input_names):
                 names = [f"{name}_out" if name in self.input_names else name for name in names]
         self.output_names = [names] if isinstance(names, str) else list(names)
@@ -71,7 +103,7 @@ def _renamed(entries: list[Input], names: InputNames, is_ordered: bool) -> list[
     if not isinstance(names, Mapping):
         given = [names] if isinstance(names, str) else list(names)
         # A dict's keys are sorted, so a list in the user's own order would swap inputs.
-        if len(given) != len(entries) or not (is_ordered or len(entries) == 1):
+        if len(given) != len(entries) or not is_ordered:
             raise ValueError(f"Give input_names as a dict from {defaults} to yours, got {names}.")
         names = dict(zip(defaults, given, strict=True))
     if unknown := [name for name in names if name not in defaults]:
@@ -117,8 +149,12 @@ class ActingPart(nn.Module):
         method = getattr(part, "__name__", "") if owner is not part else ""
         self.module, self._path = module, ".".join(filter(None, ("module", paths[0], method)))
 
-    def forward(self, obs: object) -> object:
-        return operator.attrgetter(self._path)(self)(obs)
+    @property
+    def part(self) -> Any:
+        return operator.attrgetter(self._path)(self)
+
+    def forward(self, *arguments: object) -> object:
+        return self.part(*arguments)
 
 
 class Deployed(nn.Module):
@@ -141,7 +177,9 @@ class FlatDeployed(Deployed):
         self.signature = signature
 
     def forward(self, *inputs: Tensor) -> Any:
-        return super().forward(self.signature.observation(inputs))
+        signature = self.signature
+        outputs = super().forward(signature.observation(signature.turned(inputs)))
+        return tuple(signature.turned(outputs)) if isinstance(outputs, tuple) else outputs
 
 
 class ExportRequest(NamedTuple):
@@ -152,6 +190,7 @@ class ExportRequest(NamedTuple):
     metadata: dict[str, str]
     flat_inputs: bool
     opset: int | None
+    keeps_state: bool  # inside a TorchScript file, which then has a `reset()`
 
 
 Runner = Callable[[list[Tensor]], list[Tensor]]

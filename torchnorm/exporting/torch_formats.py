@@ -4,11 +4,10 @@ import contextlib
 import io
 import os
 import warnings
-import zipfile
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from torchnorm.exporting.signature import (
     Deployed,
@@ -19,16 +18,21 @@ from torchnorm.exporting.signature import (
     flat_outputs,
 )
 from torchnorm.files import FilePath
+from torchnorm.files.exports import (
+    DESCRIPTION_NAME,
+    scripted_bytes,
+    scripted_module,
+    without_deprecations,
+)
 from torchnorm.files.kinds import Kind, kind_of
-from torchnorm.importers.exported import DESCRIPTION_NAME
 from torchnorm.spaces import Spec
 
 
 def to_pt2(request: ExportRequest) -> Written:
     batch, buffer = torch.export.Dim("batch"), io.BytesIO()
-    shapes = _arguments(request, [{0: batch} for _ in request.example])
-    if request.flat_inputs:
-        shapes = (shapes,)  # `*inputs` counts as one argument
+    sizes = tuple({0: batch} for _ in request.example)
+    # `*inputs` counts as one argument.
+    shapes = (sizes if request.flat_inputs else request.signature.observation(sizes),)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*_flat_weights")  # nn.GRU's and nn.LSTM's own cache
         program = torch.export.export(
@@ -52,17 +56,65 @@ def to_torchscript(request: ExportRequest) -> Written:
             "TorchScript takes a dict only of tensors, with keys that are strings. "
             "Give flat_inputs=True."
         )
-    buffer = io.BytesIO()
-    with warnings.catch_warnings():
+    with without_deprecations():
         # The file is checked afterwards, with other values and sizes.
-        for category in (torch.jit.TracerWarning, DeprecationWarning, FutureWarning):
-            warnings.simplefilter("ignore", category)
-        traced = torch.jit.trace(
-            _deployed(request), _arguments(request, request.example), check_trace=False
-        )
-        torch.jit.save(traced, buffer, _extra_files={DESCRIPTION_NAME: request.description})
-        content = _without_stack_traces(buffer)
-        return Written(content, _runner(torch.jit.load(io.BytesIO(content)), request))
+        warnings.simplefilter("ignore", torch.jit.TracerWarning)
+        if request.keeps_state:
+            return _with_state_inside(request)
+        arguments = _arguments(request, request.example)
+        traced = torch.jit.trace(_deployed(request), arguments, check_trace=False)
+    content = scripted_bytes(traced, request.description)
+    return Written(content, _runner(scripted_module(content), request))
+
+
+class _OneState(nn.Module):
+    """Takes and gives all parts of the state as one row."""
+
+    def __init__(self, request: ExportRequest) -> None:
+        super().__init__()
+        self.module, self._signature = request.module, request.signature
+        self._shapes = [x.shape for x in request.example[1:]]
+
+    def parts(self, state: Tensor) -> list[Tensor]:
+        parts = state.split([shape.numel() for shape in self._shapes], 1) if self._shapes else []
+        return [x.reshape(shape) for x, shape in zip(parts, self._shapes, strict=True)]
+
+    def forward(self, obs: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        action, *parts = self.module(self._signature.observation([obs, *self.parts(state)]))
+        return action, torch.cat([x.flatten(1) for x in parts], 1) if parts else state.clone()
+
+
+class _Remembering(nn.Module):
+    state: Tensor
+
+    def __init__(self, step: nn.Module, state: Tensor) -> None:
+        super().__init__()
+        self.step = step
+        self.register_buffer("state", state)
+
+    def forward(self, obs: Tensor) -> Tensor:
+        action, state = self.step(obs, self.state)
+        self.state.copy_(state.detach())
+        return action
+
+    @torch.jit.export
+    def reset(self) -> None:
+        self.state.zero_()
+
+
+def _with_state_inside(request: ExportRequest) -> Written:
+    obs, *parts = request.example
+    step = _OneState(request)
+    zeros = torch.zeros(1, sum(x.numel() for x in parts))
+    traced = torch.jit.trace(step, (obs, zeros), check_trace=False)
+    content = scripted_bytes(torch.jit.script(_Remembering(traced, zeros)), request.description)
+    loaded = scripted_module(content)
+
+    def run(inputs: list[Tensor]) -> list[Tensor]:
+        loaded.state.copy_(torch.cat([zeros[:, :0], *(x.flatten(1) for x in inputs[1:])], 1))
+        return [loaded(inputs[0]), *step.parts(loaded.state.clone())]
+
+    return Written(content, run)
 
 
 def require_no_checkpoint(path: FilePath) -> None:
@@ -91,17 +143,11 @@ def _deployed(request: ExportRequest) -> nn.Module:
 
 
 def _arguments(request: ExportRequest, inputs: list[Any]) -> tuple[object, ...]:
-    return tuple(inputs) if request.flat_inputs else (request.signature.observation(inputs),)
+    signature = request.signature
+    return (
+        tuple(signature.turned(inputs)) if request.flat_inputs else (signature.observation(inputs),)
+    )
 
 
 def _runner(loaded: nn.Module, request: ExportRequest) -> Runner:
-    return lambda inputs: flat_outputs(loaded(*_arguments(request, inputs)))
-
-
-def _without_stack_traces(saved: io.BytesIO) -> bytes:
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(saved) as source, zipfile.ZipFile(buffer, "w") as target:
-        for name in source.namelist():
-            if not name.endswith(".debug_pkl"):
-                target.writestr(zipfile.ZipInfo(name), source.read(name))
-    return buffer.getvalue()
+    return lambda x: request.signature.turned(flat_outputs(loaded(*_arguments(request, x))))

@@ -32,7 +32,7 @@ MAX_MEMBERS = 100_000
 _NOT_SAVED_BY_TORCH = "it was not written by torch.save or torchnorm.save."
 _OF_ANOTHER_KIND = {
     Kind.SB3_MODEL: "it is an SB3 model's zip file. torchnorm.load(path) opens it.",
-    Kind.ONNX: "it is an ONNX file, which only `inspect` and `diagnose` open.",
+    Kind.ONNX: "it is an ONNX file. torchnorm.load(path) opens it.",
     Kind.PT2: "it is from torch.export, which only `inspect` and `diagnose` open.",
     Kind.OTHER_ZIP: "it is a zip file, but not torch.save's.",
     Kind.PICKLE: f"{_NOT_SAVED_BY_TORCH} It is a pickle: `torchnorm inspect` shows what "

@@ -10,13 +10,13 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
+from torchnorm.files.exports import DESCRIPTION_NAME, onnx_model
 from torchnorm.files.foreign import MAX_TENSOR_BYTES, ForeignFile
-from torchnorm.files.inert import MAX_BYTES, MAX_OPERATIONS
+from torchnorm.files.inert import MAX_BYTES
 from torchnorm.files.kinds import Kind
 from torchnorm.files.opening import read_member
 from torchnorm.importers.state_dicts import normalizers_among
 
-DESCRIPTION_NAME = "torchnorm.json"
 FORMATS = {Kind.ONNX: "ONNX", Kind.TORCHSCRIPT: "TorchScript", Kind.PT2: "torch.export"}
 _NO_STEP = (
     "no: its input reaches the first layer as it is. Statistics may be folded into that layer"
@@ -38,7 +38,7 @@ class Exported(NamedTuple):
 
 def read_exported(file: BinaryIO, kind: Kind) -> Exported:
     if kind is Kind.ONNX:
-        model = _onnx_model(file)
+        model = onnx_model(file.read(MAX_TENSOR_BYTES + 1))
         text = {entry.key: entry.value for entry in model.metadata_props}.get(DESCRIPTION_NAME)
         answer = _answer_for_onnx(model.graph)
     else:
@@ -100,19 +100,6 @@ def _answer_for_tensors(tensors: Tensors) -> str:
     if not tensors:
         return "cannot tell: its tensors are not listed"
     return "no: it holds only weights and biases. Statistics may be folded into the first layer"
-
-
-def _onnx_model(file: BinaryIO) -> Any:
-    try:
-        import onnx
-    except ImportError as error:
-        raise ImportError("it is an ONNX file, and reading that needs: pip install onnx") from error
-    if len(content := file.read(MAX_TENSOR_BYTES + 1)) > MAX_TENSOR_BYTES:
-        raise ValueError(f"it is past the limit of {MAX_TENSOR_BYTES >> 20} MiB for ONNX.")
-    model = onnx.load_from_string(content)  # which opens no file that the model names
-    if len(model.graph.node) > MAX_OPERATIONS:
-        raise ValueError(f"it is past the limit of {MAX_OPERATIONS} operations.")
-    return model
 
 
 class _Flow(NamedTuple):

@@ -46,15 +46,16 @@ def robot_importer_for(path: FilePath) -> Callable[..., Agent] | None:
     return None
 
 
-def robot_agent_in(path: FilePath) -> dict[str, object]:
+def robot_agent_in(path: FilePath, **given: object) -> dict[str, object]:
     """For `inspect`: how a checkpoint becomes an agent, or why it does not."""
     if (importer := robot_importer_for(path)) is None:
         return {}
     try:
-        agent = importer(path)
+        agent = importer(path, **given)
     except CheckpointError as refusal:
         return {"not_importable": refusal.reason}
-    return {"options": agent._options, "whole_agent": _call_text(importer, path)}
+    arguments = (f"{name}={str(value)!r}" for name, value in given.items())
+    return {"options": agent._options, "whole_agent": _call_text(importer, path, *arguments)}
 
 
 def model_in(path: FilePath) -> Importable:

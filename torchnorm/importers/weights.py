@@ -13,6 +13,13 @@ class Layer(NamedTuple):
     bias: Tensor
 
 
+class Cell(NamedTuple):
+    """One layer of an LSTM or a GRU."""
+
+    from_input: Layer
+    from_state: Layer
+
+
 class Weights:
     """Weights by name. Each is removed when it is used, so that unknown ones are noticed."""
 
@@ -39,6 +46,26 @@ class Weights:
             for name in sorted(names, key=lambda name: (len(name), name))
         ]
 
+    def take_cells(self, prefix: str) -> list[Cell]:
+        """The layers of the `nn.LSTM` or `nn.GRU` that is named `prefix`, if there is one."""
+        cells: list[Cell] = []
+        while f"{prefix}.weight_ih_l{len(cells)}" in self._left:
+            ends = (f"{side}_l{len(cells)}" for side in ("ih", "hh"))
+            cells.append(
+                Cell(
+                    *(
+                        Layer(*(self.take(f"{prefix}.{part}_{end}") for part in Layer._fields))
+                        for end in ends
+                    )
+                )
+            )
+        return cells
+
+    def discard(self, *prefixes: str) -> None:
+        """Passes over networks that do not act."""
+        starts = tuple(f"{prefix}." for prefix in prefixes)
+        self._left = {key: value for key, value in self._left.items() if not key.startswith(starts)}
+
     def require_all_used(self) -> None:
         if self._left:
             raise ValueError(f"it has weights that no stock policy has: {next(iter(self._left))}.")
@@ -52,3 +79,40 @@ def mlp_state(name: str, layers: list[Layer]) -> ByName:
 
 def hidden_sizes(layers: list[Layer]) -> list[int]:
     return [len(layer.bias) for layer in layers[:-1]]
+
+
+class Recurrent(NamedTuple):
+    """The layers of a recurrent actor, in the order in which they run."""
+
+    before: list[Layer]
+    cells: list[Cell]
+    layer_norm: Layer | None
+    after: list[Layer]
+
+    @property
+    def first_layer(self) -> Layer:
+        return self.before[0] if self.before else self.cells[0].from_input
+
+    def options(self) -> dict[str, object]:
+        """Gives the arguments of a `RecurrentAgent` that the shapes decide."""
+        gates, size = self.cells[0].from_state.weight.shape
+        if not self.after or gates not in (3 * size, 4 * size):
+            raise ValueError("its recurrent network is no LSTM or GRU with linear layers after it.")
+        return {
+            "rnn_type": "lstm" if gates == 4 * size else "gru",
+            "rnn_size": size,
+            "rnn_layers": len(self.cells),
+            "sizes_before": [len(layer.bias) for layer in self.before],
+            "layer_norm": self.layer_norm is not None,
+            "hidden_sizes": hidden_sizes(self.after),
+        }
+
+    def state(self) -> ByName:
+        """Gives the weights under the agent's names."""
+        state = mlp_state("actor.before", self.before) | mlp_state("actor.layers", self.after)
+        layers = {} if self.layer_norm is None else {"layer_norm": self.layer_norm}
+        for i, cell in enumerate(self.cells):
+            layers |= {f"cells.{i}.{name}": layer for name, layer in cell._asdict().items()}
+        for name, layer in layers.items():
+            state |= {f"actor.{name}.{part}": value for part, value in layer._asdict().items()}
+        return state

@@ -4,13 +4,17 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from torch import nn
+
 from torchnorm.envs.record import Record, with_arguments, without_texts
 from torchnorm.features import Features, Names, checked_names
+from torchnorm.files import archive
 from torchnorm.info.probe import Probe, probe_if_usable, read_probe
-from torchnorm.info.step_model import StepModel, step_model_in, vector_entries
+from torchnorm.info.step_model import StepModel, step_model_in, step_model_section, vector_entries
 from torchnorm.spaces import Spec
 
 UNKNOWN_SPACE = Spec("Unknown")
+_CARRIED = "_torchnorm_info"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,3 +82,16 @@ class PolicyInfo:
         )
         step_model = step_model_in(sections) or info.step_model
         return dataclasses.replace(info, names=names, probe=probe, step_model=step_model)
+
+
+def carry(module: nn.Module, names: Names | None, step_model: StepModel | None) -> None:
+    """Lets a user's module take these from one file to the next, as text that any copy has."""
+    sections = {"names": names} | step_model_section(step_model)
+    vars(module).pop(_CARRIED, None)
+    if any(sections.values()):
+        vars(module)[_CARRIED] = archive.to_text(sections)
+
+
+def carried_by(module: nn.Module) -> PolicyInfo:
+    text = vars(module).get(_CARRIED)
+    return PolicyInfo().completed_by(archive.from_text(text) if text else {}, needs_probe=False)

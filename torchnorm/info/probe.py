@@ -33,6 +33,12 @@ class Trace:
     def can_be_replayed(self) -> bool:
         return bool(self.seeds[0] != NO_RESET)
 
+    @property
+    def starts(self) -> Tensor:
+        """Flags the rows at which a policy's memory is reset."""
+        after_an_end = torch.cat([self.ended.new_ones(1), self.ended[:-1]])
+        return (self.seeds != NO_RESET) | after_an_end.bool()
+
     def batch(self, obs_spec: Spec) -> Any:
         return assemble(obs_spec, (entry.clone() for entry in self.observations))
 
@@ -45,6 +51,7 @@ class Probe:
     is_coarse: bool  # computed with less than float32's precision; files store this name
     recent_return: float | None
     return_is_from_training: bool  # and so from sampled actions
+    is_in_time_order: bool = False  # the policy has kept its memory from row to row
 
     def to_plain(self) -> dict[str, object]:
         return {"version": VERSION, **vars(self), "trace": vars(self.trace)}

@@ -13,7 +13,7 @@ from torchnorm.info.policy_info import PolicyInfo
 from torchnorm.normalizers.base import frozen, in_eval_mode, normalizers_in
 from torchnorm.normalizers.inputs import CPU, Observation
 from torchnorm.normalizers.obs import ObsNorm
-from torchnorm.spaces import Path, Spec
+from torchnorm.spaces import Path, Spec, map_entries
 
 Norms = dict[Path, ObsNorm]  # by the entry of the observation
 
@@ -30,6 +30,7 @@ class Policy(abc.ABC):
     """`as_policy` makes one. `module` holds its weights, if it is known to have any."""
 
     can_act = True
+    has_memory = False  # as far as is known. Some policies show it only at their first call
     missing_statistics: str | None = None  # why it needs an environment that normalizes, if so
 
     def __init__(self, module: nn.Module | None, info: PolicyInfo) -> None:
@@ -55,6 +56,15 @@ class Policy(abc.ABC):
     def outputs_for(self, obs: Observation) -> Decision:
         """Gives the actions with all their scores, for rows that do not follow from each other."""
         return self.act(obs)
+
+    def outputs_in_time_order(self, obs: Observation, starts: Tensor) -> Decision:
+        """Does the same for one environment's rows, and resets the memory where `starts` says."""
+        decisions, state = [], None
+        for i, is_start in enumerate(starts.tolist()):
+            row = rows_of(obs, slice(i, i + 1), self.info.obs_spec)
+            actions, scores, state = self.act(row, state, starts[i : i + 1] if is_start else None)
+            decisions.append(Decision(actions.clone(), scores))  # it may reuse its output
+        return joined_decisions(decisions)
 
     @property
     def has_low_precision(self) -> bool:
@@ -86,6 +96,17 @@ class Policy(abc.ABC):
                 with contextlib.suppress(NotImplementedError):  # torch.export's have no modes
                     stack.enter_context(in_eval_mode(self.module))
             yield
+
+
+def rows_of(obs: Observation, rows: slice, spec: Spec) -> Any:
+    return map_entries(lambda entry: entry[rows], obs, spec)
+
+
+def joined_decisions(decisions: list[Decision]) -> Decision:
+    """Puts their rows together. The state is the list of theirs."""
+    actions, scores, states = zip(*decisions, strict=True)
+    all_scores = None if any(one is None for one in scores) else torch.cat(scores)
+    return Decision(torch.cat(actions), all_scores, [*states])
 
 
 def lone_normalizer(module: object) -> Norms:

@@ -8,20 +8,25 @@ from torch import nn
 from torchnorm import options
 from torchnorm._compat.torch_internals import uncompiled
 from torchnorm.agents.base import Agent
+from torchnorm.agents.recurrent import RecurrentAgent
 from torchnorm.envs.simulators import require_known, spaces_of
 from torchnorm.envs.stack import is_a, normalizing_layers
 from torchnorm.importers.sb3.live import LivePolicy
-from torchnorm.info.policy_info import PolicyInfo
+from torchnorm.info.policy_info import PolicyInfo, carried_by
 from torchnorm.info.step_model import step_model_of
 from torchnorm.policy.base import Policy
 from torchnorm.policy.kinds import (
     AbsentPolicy,
-    Act,
     AgentPolicy,
     FunctionPolicy,
     ModulePolicy,
+    RecurrentAgentPolicy,
     SB3Policy,
+    SteppingPolicy,
 )
+from torchnorm.policy.onnx_policy import OnnxPolicy
+from torchnorm.policy.users_code import Act
+from torchnorm.spaces import Spec
 
 
 class SB3Model(Protocol):
@@ -41,7 +46,10 @@ def info_of(module: object) -> PolicyInfo:
     if isinstance(module, Agent):
         spaces = module._actor_spec, module._action_spec
         return PolicyInfo(*spaces, module.names, module._env_record, None, module.step_model)
-    return PolicyInfo(step_model=step_model_of(module) if isinstance(module, nn.Module) else None)
+    if not isinstance(module, nn.Module):
+        return PolicyInfo()
+    carried = carried_by(module)
+    return dataclasses.replace(carried, step_model=step_model_of(module) or carried.step_model)
 
 
 def is_behind_its_wrapper(module: object, env: object) -> bool:
@@ -60,7 +68,7 @@ def as_policy(
     deterministic: bool = True,
     uses_masks: bool = False,
 ) -> Policy:
-    """Makes a policy of an agent, a module, a module's method, an SB3 model or a function.
+    """Makes a policy of an agent, a module or its method, an export, an SB3 model or a function.
 
     Args:
         thing: One of those. With `info` it may be None, as for a file without a module.
@@ -82,11 +90,15 @@ def as_policy(
         info = dataclasses.replace(info_of(thing), is_behind_wrapper=is_wrapped)
     if is_absent and part is None:
         return AbsentPolicy(None, info)
+    is_whole = part is None or any(part == getattr(thing, name, None) for name in ("act", "step"))
     if isinstance(thing, Agent):
-        info = info.with_spaces(thing._actor_spec, thing._action_spec)
-        if part is None or part == thing.act:
-            return AgentPolicy(thing, thing, info, deterministic)
+        info = info.with_spaces(_as_the_env_gives(thing._actor_spec, env), thing._action_spec)
+        if is_whole:
+            kind = RecurrentAgentPolicy if isinstance(thing, RecurrentAgent) else AgentPolicy
+            return kind(thing, thing, info, deterministic)
     info = info if info.has_spaces else info.with_spaces(*spaces_of(env))
+    if is_whole and isinstance(thing, OnnxPolicy):
+        return SteppingPolicy(thing, thing, info, deterministic)
     if part is None and isinstance(thing, LivePolicy):
         return SB3Policy(thing, info, deterministic, env if uses_masks else None)
     if isinstance(thing, nn.Module):
@@ -100,6 +112,12 @@ def as_policy(
     raise TypeError(
         f"Expected an agent, a module, or a function without policy=; got {type(thing).__name__}."
     )
+
+
+def _as_the_env_gives(spec: Spec, env: object) -> Spec:
+    """An agent with one group also plays where that group is the whole observation."""
+    is_bare = env is not None and len(spec.entries) == 1 and not spaces_of(env)[0].is_nested
+    return spec.entries[0][1] if is_bare else spec
 
 
 def _module_policy(

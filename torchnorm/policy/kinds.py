@@ -1,4 +1,4 @@
-"""The kinds of `Policy`: for a module, an agent, an SB3 model and a plain function."""
+"""The kinds of `Policy`: for a module, an agent, an ONNX file, an SB3 model and a function."""
 
 import contextlib
 import inspect
@@ -11,9 +11,11 @@ from torch import Tensor, nn
 from torch.distributions import Categorical, Distribution
 
 from torchnorm.agents.base import Agent
+from torchnorm.agents.stepping import without_past
 from torchnorm.envs.simulators import device_of
 from torchnorm.envs.source import action_array
 from torchnorm.envs.stack import attribute
+from torchnorm.features import ACTOR_GROUPS
 from torchnorm.generators import own_randomness
 from torchnorm.importers.sb3.live import LivePolicy
 from torchnorm.info.policy_info import PolicyInfo
@@ -21,37 +23,71 @@ from torchnorm.normalizers.inputs import CPU, Observation, as_tensor
 from torchnorm.normalizers.roles import actor_norms, affect, calls_so_far, never_called, trained_for
 from torchnorm.normalizers.stats import magnifies_rounding
 from torchnorm.policy.base import Decision, Norms, Policy, lone_normalizer, norms_that_fit
-from torchnorm.policy.resets import MemoryReset
+from torchnorm.policy.onnx_policy import OnnxPolicy
+from torchnorm.policy.passed_state import PassedState, find_passed_state
+from torchnorm.policy.users_code import Act, UsersPolicy
 from torchnorm.spaces import Spec, assemble, is_finite, map_entries, pick
 
-Act = Callable[[Any], object]
 Form = Callable[[Tensor], Tensor | np.ndarray]
 
 
-class ModulePolicy(Policy):
+def actor_group(spec: Spec) -> Spec:
+    """Gives a dict with only the entry that Isaac Lab's and mjlab's exported policies take."""
+    entries = tuple(entry for entry in spec.entries if entry[0] in ACTOR_GROUPS)
+    return Spec("Dict", entries=entries) if len(entries) == 1 else spec
+
+
+def takes_one_tensor(function: object) -> bool:
+    """Tells whether an exported policy has a single input for the observation."""
+    if isinstance(function, OnnxPolicy):
+        return not function._obs_spec.is_nested
+    method = getattr(function, "forward", function)
+    arguments = method.schema.arguments if isinstance(method, torch.ScriptMethod) else []
+    return [argument.type.kind() for argument in arguments[1:]] == ["TensorType"]
+
+
+class ModulePolicy(UsersPolicy):
     """`function` is the part of the module that acts. It gets batches of tensors."""
 
     def __init__(
         self, module: nn.Module | None, function: Act, info: PolicyInfo, deterministic: bool
     ) -> None:
-        super().__init__(module, info)
-        self._function, self._deterministic = function, deterministic
-        self._reset = MemoryReset(function, module)
-        self._form: Form | None = None  # of Box entries, once a call has shown it
+        self._takes_one_tensor = takes_one_tensor(function)
+        if self._takes_one_tensor:
+            info = info.with_spaces(actor_group(info.obs_spec), info.action_spec)
+        super().__init__(module, function, info, deterministic)
+        self._form: Form = self._rounded  # of Box entries
+        self._passed_state: PassedState | None = None
+        self._is_checked = False
 
-    @torch.no_grad()
-    def act(self, obs: Observation, state: object = None, starts: Tensor | None = None) -> Decision:
-        decision = (self._decide if self._form else self._decide_with_checks)(obs, starts)
+    def require_fit(self, obs_spec: Spec, action_spec: Spec) -> None:
+        super().require_fit(
+            actor_group(obs_spec) if self._takes_one_tensor else obs_spec, action_spec
+        )
+
+    def _act_at_once(self, obs: Observation, state: Any, starts: Tensor | None) -> Decision:
+        decision = (self._decide if self._is_checked else self._decide_with_checks)(
+            obs, state, starts
+        )
+        self._is_checked = True
         if isinstance(obs, list):
-            return Decision(
-                [action_array(decision.actions, self.info.action_spec)[0]], decision.scores
+            return decision._replace(
+                actions=[action_array(decision.actions, self.info.action_spec)[0]]
             )
         return decision
 
-    def _decide(self, obs: Observation, starts: Tensor | None) -> Decision:
-        self._reset(starts, self.device)
-        batch, rows = self._as_the_module_takes(obs, self._form or self._rounded)
-        return _decision(self._function(batch), rows, self.info.action_spec, self._deterministic)
+    def _decide(self, obs: Observation, state: Any, starts: Tensor | None) -> Decision:
+        self._memory.reset(starts, self.device)
+        batch, rows = self._as_the_module_takes(obs, self._form)
+        if (passed := self._passed_state) is None:
+            output = self._function(batch)
+        else:
+            state = state or passed.zeros(rows, dtype=self.dtype, device=self.device)
+            if starts is not None:
+                state = [x.index_fill(0, starts.nonzero()[:, 0].to(x.device), 0) for x in state]
+            output, *state = passed((batch, state))
+        decision = _decision(output, rows, self.info.action_spec, self._deterministic)
+        return decision._replace(state=state) if state else decision
 
     def _as_the_module_takes(self, obs: Any, form: Form) -> tuple[Any, int]:
         """Gives the batch on the module's device, and the number of rows."""
@@ -62,7 +98,8 @@ class ModulePolicy(Policy):
             entries.append(
                 form(entry) if leaf.kind == "Box" else entry.to(self.device, torch.int64)
             )
-        return assemble(spec, iter(entries)), len(entries[0])
+        is_bare = self._takes_one_tensor and len(entries) == 1
+        return entries[0] if is_bare else assemble(spec, iter(entries)), len(entries[0])
 
     def _rounded(self, entry: Tensor) -> Tensor:
         return entry.to(self.device, self.dtype)
@@ -76,19 +113,23 @@ class ModulePolicy(Policy):
         exact = self._exact(entry)
         return exact.cpu().numpy() if exact.dtype == torch.float64 else exact
 
-    def _decide_with_checks(self, obs: Observation, starts: Tensor | None) -> Decision:
-        """Finds how the module takes exact values, and refuses one that skips its statistics."""
+    def _decide_with_checks(self, obs: Observation, state: Any, starts: Tensor | None) -> Decision:
+        """Finds how it takes a state and exact values. Refuses it if it skips its statistics."""
+        if not self._memory.has_reset:
+            batch, _ = self._as_the_module_takes(obs, self._rounded)
+            self._passed_state = find_passed_state(self._function, self.module, batch)
+            self.has_memory = self._passed_state is not None
         norms = {} if self.module is None else actor_norms(self.module)
         norms, self._form = trained_for(norms, self.info.obs_spec), self._rounded
 
         def outputs() -> list[Tensor]:
-            actions, scores, _ = self._decide(obs, starts)
+            actions, scores, _ = self._decide(obs, state, starts)
             return [actions] if scores is None else [actions, scores]
 
         if any(magnifies_rounding(norm, self.dtype) for norm in norms):
             with own_randomness():
                 self._take_first_form_that_works(outputs)
-        calls, decision = calls_so_far(norms), self._decide(obs, starts)
+        calls, decision = calls_so_far(norms), self._decide(obs, state, starts)
         is_called, is_behind_wrapper = calls_so_far(norms) > calls, self.info.is_behind_wrapper
         if is_called and is_behind_wrapper:
             raise ValueError(
@@ -99,7 +140,7 @@ class ModulePolicy(Policy):
             return decision
         if not affect(norms, outputs):
             raise never_called(norms)
-        return self._decide(obs, starts)  # which resets a memory again
+        return self._decide(obs, state, starts)  # which resets a memory again
 
     def _take_first_form_that_works(self, call: Callable[[], object]) -> None:
         """A module that takes neither exact form can only have been trained on rounded values."""
@@ -122,7 +163,7 @@ class AgentPolicy(ModulePolicy):
     takes_raw_values = True
 
     def act(self, obs: Observation, state: object = None, starts: Tensor | None = None) -> Decision:
-        self._reset(starts, self.device)
+        self._memory.reset(starts, self.device)
         agent, deterministic = self.module, self._deterministic
         actions: object
         if isinstance(obs, list):
@@ -147,7 +188,42 @@ class AgentPolicy(ModulePolicy):
         return Decision(self.module._quick_action(obs), self.module._actor_output(obs))
 
     def require_fit(self, obs_spec: Spec, action_spec: Spec) -> None:
+        own = self.module._actor_spec
+        if len(own.entries) == 1 and not obs_spec.is_nested:
+            obs_spec = Spec(own.kind, entries=((own.entries[0][0], obs_spec),))
         self.module._require_fit(obs_spec, action_spec, actor_only=True)
+
+    def entry_norms(self) -> Norms:
+        own, norms = self.module._actor_spec, lone_normalizer(self.module)
+        if own.is_nested and not self.info.obs_spec.is_nested:
+            return dict(zip([()], norms_that_fit(norms, own).values(), strict=False))
+        return super().entry_norms()
+
+
+class SteppingPolicy(ModulePolicy):
+    """For a module with `step`, whose own state it leaves alone."""
+
+    module: Any
+
+    def act(self, obs: Observation, state: Any = None, starts: Tensor | None = None) -> Decision:
+        is_one = isinstance(obs, list)
+        if state is not None and starts is not None:
+            state = None if is_one else without_past(state, starts)
+        given = obs[0] if isinstance(obs, list) else obs
+        if self._takes_one_tensor and len(leaves := self.info.obs_spec.leaves()) == 1:
+            given = pick(given, leaves[0][0])
+        actions, state = self.module.step(given, state, self._deterministic)
+        rows = 1 if is_one else len(state)
+        output = torch.as_tensor(np.asarray(actions)[None] if is_one else actions)
+        actions, scores, _ = _decision(output, rows, spec := self.info.action_spec, True)
+        if np.isnan(state).any():  # which an argmax would hide
+            scores = torch.from_numpy(state).reshape(rows, -1)
+        actions = [action_array(actions, spec)[0]] if is_one else actions.to(self.device)
+        return Decision(actions, scores, state)
+
+
+class RecurrentAgentPolicy(SteppingPolicy, AgentPolicy):
+    outputs_for = Policy.outputs_for
 
 
 class SB3Policy(ModulePolicy):
@@ -160,6 +236,7 @@ class SB3Policy(ModulePolicy):
     ) -> None:
         super().__init__(live, live, info, deterministic)
         self._env, self._form, self.missing_statistics = env, self._exact, live.missing_statistics
+        self.has_memory, self._is_checked, self._takes_batches = live.is_recurrent, True, True
         is_maskable = "action_masks" in inspect.signature(live.policy.predict).parameters
         self._takes_masks = is_maskable and env is not None
 
@@ -188,18 +265,15 @@ class AbsentPolicy(Policy):
         raise TypeError("The file's policy cannot be built. Give into= or policy=.")
 
 
-class FunctionPolicy(Policy):
+class FunctionPolicy(UsersPolicy):
     """A function gets what the environment gives."""
 
     def __init__(self, function: Act, info: PolicyInfo, deterministic: bool, env: object) -> None:
-        super().__init__(None, info)
-        self._function, self._deterministic = function, deterministic
-        self._reset = MemoryReset(function, None)
+        super().__init__(None, function, info, deterministic)
         self._takes_tensors, self.device = device_of(env) is not None, device_of(env) or CPU
 
-    @torch.no_grad()
-    def act(self, obs: Observation, state: object = None, starts: Tensor | None = None) -> Decision:
-        self._reset(starts, self.device)
+    def _act_at_once(self, obs: Observation, state: None, starts: Tensor | None) -> Decision:
+        self._memory.reset(starts, self.device)
         if isinstance(obs, list):
             return Decision([self._action_for(obs[0])])
         spec = self.info.obs_spec

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torchnorm.envs.source import Seeded, Transition, action_array, tensor_dtype
 from torchnorm.info.probe import MAX_BYTES, MAX_ROWS, NO_RESET, Probe, Trace, read_probe
-from torchnorm.policy.base import Policy
+from torchnorm.policy.base import Decision, Policy
 from torchnorm.spaces import Spec, is_finite, map_entries, pick
 
 _BYTES_PER_TENSOR = 512  # what the container adds
@@ -19,18 +19,28 @@ _BYTES_PER_TENSOR = 512  # what the container adds
 
 def _make_probe(trace: Trace, policy: Policy, recent_return: float, from_training: bool) -> Probe:
     with policy.without_learning():
-        first, second = (policy.outputs_for(trace.batch(policy.info.obs_spec)) for _ in range(2))
+        first, second = (outputs_along(trace, policy, policy.has_memory) for _ in range(2))
     actions: Tensor | None = _as_the_env_takes(first.actions, policy.info.action_spec)
     scores = None if first.scores is None else first.scores.to("cpu", torch.float32, copy=True)
     if not torch.allclose(first.actions.double(), second.actions.double(), 1e-5, 1e-7):
         actions = scores = None
         warnings.warn(
             "The policy gives NaN, or other actions each time for the same observations, so "
-            "`verify` will not be able to check it. Let it give its mean or a Distribution.",
+            "`verify` will not be able to check it. Let it give its mean or a Distribution, and "
+            "let a reset() clear any memory.",
             stacklevel=4,
         )
     known_return = recent_return if math.isfinite(recent_return) else None
-    return Probe(trace, actions, scores, policy.has_low_precision, known_return, from_training)
+    facts = policy.has_low_precision, known_return, from_training, policy.has_memory
+    return Probe(trace, actions, scores, *facts)
+
+
+def outputs_along(trace: Trace, policy: Policy, in_time_order: bool) -> Decision:
+    """Gives the policy's outputs for a trace. Unless `in_time_order`, each row starts anew."""
+    obs, starts = trace.batch(policy.info.obs_spec), trace.starts
+    if in_time_order or policy.has_memory:
+        return policy.outputs_in_time_order(obs, starts | (not in_time_order))
+    return policy.outputs_for(obs)
 
 
 def _as_the_env_takes(actions: Tensor, spec: Spec) -> Tensor:

@@ -1,4 +1,4 @@
-"""Reads torchnorm's own files, other programs' checkpoints, and exported policies."""
+"""Reads torchnorm's own files, and other programs' checkpoints."""
 
 import contextlib
 import copy
@@ -12,34 +12,30 @@ from torch import Tensor, nn
 from torchnorm import files
 from torchnorm._compat.torch_internals import uncompiled, uncompiled_key
 from torchnorm.agents.base import Agent, agent_in, restore_agent, unpack
-from torchnorm.features import checked_names
 from torchnorm.files import archive
 from torchnorm.files.foreign import ForeignFile
 from torchnorm.files.inert import class_name
 from torchnorm.files.kinds import TORCH_ZIPS, Kind
 from torchnorm.files.loop_state import restoring_state
-from torchnorm.importers.exported import FORMATS, read_exported
 from torchnorm.importers.survey import (
     any_statistics,
     robot_agent_in,
     robot_importer_for,
     statistics_in,
 )
-from torchnorm.info.policy_info import PolicyInfo
+from torchnorm.info.policy_info import PolicyInfo, carry
 from torchnorm.info.step_model import step_model_in
 from torchnorm.policy.conversion import info_of
-from torchnorm.saving.saved_file import SavedFile, Summary
+from torchnorm.saving.exported_files import export_in
+from torchnorm.saving.saved_file import OpenOptions, SavedFile, Summary
 from torchnorm.saving.summaries import summarize, with_imports
-from torchnorm.spaces import to_spec
 
 
 class Checkpoint(SavedFile):
     """A file from `torchnorm.save` or `torch.save`, or one of rsl_rl, skrl or rl_games."""
 
-    def __init__(
-        self, path: files.FilePath, kind: Kind, into: nn.Module | None, needs_probe: bool
-    ) -> None:
-        self._path, self._kind, self._into, self._needs_probe = path, kind, into, needs_probe
+    def __init__(self, path: files.FilePath, kind: Kind, options: OpenOptions) -> None:
+        self._path, self._kind, self._options, self._into = path, kind, options, options.into
 
     @functools.cached_property
     def _content(self) -> Any:
@@ -49,10 +45,13 @@ class Checkpoint(SavedFile):
         except files.CheckpointError:
             if (importer := robot_importer_for(self._path)) is None:
                 raise
-            return importer(self._path)
-        is_foreign = isinstance(content, dict) and not archive.is_ours(content)
-        importer = robot_importer_for(self._path) if is_foreign else None
-        return content if importer is None else importer(self._path)
+        else:
+            is_foreign = isinstance(content, dict) and not archive.is_ours(content)
+            if (importer := robot_importer_for(self._path) if is_foreign else None) is None:
+                with files.blaming(self._path):
+                    self._options.require_none_for_an_importer()
+                return content
+        return importer(self._path, **self._options.for_an_importer())
 
     @property
     def _sections(self) -> Mapping[str, Any]:
@@ -61,27 +60,34 @@ class Checkpoint(SavedFile):
     @functools.cached_property
     def module(self) -> nn.Module:
         with files.blaming(self._path):
-            if self._into is None:
+            if self._into is None and "export" not in self._sections:
                 return agent_in(self._content)
             module: nn.Module = uncompiled(self._into)
             if isinstance(module, Agent):
                 restore_agent(module, self._content)
+                return module
+            known = self._sections.get("names"), step_model_in(self._sections)
+            if module is None:
+                module = export_in(self._sections["export"], self._options.runs_code)
             else:
                 _fill(module, unpack(self._content)[1])
+            carry(module, *known)
             return module
 
     @property
     def module_if_any(self) -> nn.Module | None:
         has_info = self._sections.keys() & {"environment", "step_model"}
         if has_info and self._into is None and self._sections["agent"]["description"] is None:
-            return None
+            held = self._sections.get("export")
+            if held is None or (held["format"] != "ONNX" and not self._options.runs_code):
+                return None
         return self.module
 
     @functools.cached_property
     def info(self) -> PolicyInfo:
         known = info_of(self.module_if_any)
         with files.blaming(self._path):
-            return known.completed_by(self._sections, self._needs_probe)
+            return known.completed_by(self._sections, self._options.needs_probe)
 
     @contextlib.contextmanager
     def restoring_loop(self, state: dict[Any, Any]) -> Iterator[None]:
@@ -102,11 +108,15 @@ class Checkpoint(SavedFile):
         except files.CheckpointError as refusal:
             if self._kind not in (Kind.PICKLE, *TORCH_ZIPS):
                 raise
-            return self._summary_without_torch_load(refusal) | robot_agent_in(path)
+            return self._summary_without_torch_load(refusal) | robot_agent_in(
+                path, **self._options.for_an_importer()
+            )
         if archive.is_ours(content) or isinstance(content, nn.Module):
             return summarize(content)
         found = statistics_in(path, content, torch.as_tensor)
-        return with_imports(summarize(content), found) | robot_agent_in(path)
+        return with_imports(summarize(content), found) | robot_agent_in(
+            path, **self._options.for_an_importer()
+        )
 
     def _summary_without_torch_load(self, refusal: Exception) -> Summary:
         """Describes a file that `torch.load` would not open safely, without running anything."""
@@ -124,41 +134,6 @@ class Checkpoint(SavedFile):
             held = class_name(foreign.content)
             raise ValueError(f"its {held} holds no tensors and no statistics.")
         raise refusal
-
-
-class ExportedFile(Checkpoint):
-    """An ONNX, torch.export or TorchScript file. All but `inspect` and `diagnose` refuse it."""
-
-    def for_diagnosis(self) -> tuple[None, PolicyInfo]:
-        with files.blaming(self._path), files.open_for_reading(self._path) as file:
-            description = read_exported(file, self._kind).description
-            if (model := step_model_in(description)) is None:
-                raise ValueError(
-                    "it holds no step model. Export a trainer's file, or one from "
-                    "torchnorm.save(env=). With the checkpoint itself, diagnose can compare means "
-                    "and variances."
-                )
-            shapes = description["step_model"]["entries"]
-            spaces = to_spec(shapes.get("", shapes)), to_spec(model.action_size)
-            names = checked_names(description.get("names"), *spaces)
-        return None, PolicyInfo(*spaces, names, step_model=model)
-
-    def summary(self) -> Summary:
-        found = []
-        with files.open_for_reading(self._path) as file:
-            has_normalizer, description = read_exported(file, self._kind)
-            if self._kind is Kind.TORCHSCRIPT:
-                file.seek(0)
-                scripted = ForeignFile(file)
-                found = statistics_in(self._path, scripted.content, scripted.tensor)
-        summary = {
-            "contents": f"{FORMATS[self._kind]} export",
-            "normalizer_inside": has_normalizer,
-            **{name: description.get(name) for name in ("inputs", "outputs", "metadata")},
-            "names": checked_names(description.get("names"), None, None),
-            "normalizers": {},
-        }
-        return with_imports(summary, found)
 
 
 def _fill(module: nn.Module, state: Mapping[str, Tensor]) -> None:

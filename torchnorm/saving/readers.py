@@ -9,11 +9,12 @@ from torchnorm import files
 from torchnorm.files.kinds import Kind, kind_of
 from torchnorm.importers.exported import FORMATS
 from torchnorm.policy.conversion import is_sb3_model
-from torchnorm.saving.checkpoints import Checkpoint, ExportedFile
-from torchnorm.saving.saved_file import SavedFile
+from torchnorm.saving.checkpoints import Checkpoint
+from torchnorm.saving.exported_files import ExportedFile
+from torchnorm.saving.saved_file import OpenOptions, SavedFile
 from torchnorm.saving.sb3_reader import LiveSB3Model, SB3Zip
 
-Reader = Callable[[files.FilePath, Kind, nn.Module | None, bool], SavedFile]
+Reader = Callable[[files.FilePath, Kind, OpenOptions], SavedFile]
 READERS: dict[Kind, Reader] = {
     **dict.fromkeys(Kind, Checkpoint),
     **dict.fromkeys(FORMATS, ExportedFile),
@@ -21,19 +22,15 @@ READERS: dict[Kind, Reader] = {
 }
 
 
-def open_file(source: Any, into: nn.Module | None = None, needs_probe: bool = False) -> SavedFile:
-    """Reads a file, or a live SB3 model.
-
-    Args:
-        source: The path, or the model.
-        into: The module to fill, in place of building an agent.
-        needs_probe: Whether a probe that cannot be used is an error. Otherwise it is left out, with
-            a warning.
-    """
+def open_file(
+    source: Any, into: nn.Module | None = None, needs_probe: bool = False, **others: Any
+) -> SavedFile:
+    """Reads a file, or a live SB3 model. The other arguments are the fields of `OpenOptions`."""
     if into is not None and not isinstance(into, nn.Module):
         raise TypeError(f"into= takes an nn.Module, got {type(into).__name__}.")
+    options = OpenOptions(into, needs_probe, **others)
     if is_sb3_model(source):
-        return LiveSB3Model(source, into, needs_probe)
+        return LiveSB3Model(source, options)
     with files.blaming(source), files.open_for_reading(source) as file:
         kind = kind_of(file)
-    return READERS[kind](source, kind, into, needs_probe)
+    return READERS[kind](source, kind, options)

@@ -2,14 +2,38 @@
 
 import abc
 import contextlib
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
+from torchnorm.importers.robots.runs import GivenConfig
 from torchnorm.info.policy_info import PolicyInfo
 
 Summary = dict[str, object]  # what `inspect` shows, as plain data
+
+
+@dataclasses.dataclass(frozen=True)
+class OpenOptions:
+    """What a reader is told besides the file."""
+
+    into: nn.Module | None = None  # to fill, in place of building an agent
+    needs_probe: bool = False  # else one that cannot be used is left out, with a warning
+    config: GivenConfig = None
+    activation: str | None = None
+    runs_code: bool = False  # that of TorchScript
+
+    def for_an_importer(self) -> dict[str, Any]:
+        given = {"config": self.config, "activation": self.activation}
+        return {name: value for name, value in given.items() if value is not None}
+
+    def require_none_for_an_importer(self) -> None:
+        for name in self.for_an_importer():
+            raise ValueError(
+                f"only a checkpoint of rsl_rl, skrl or rl_games takes {name}= or --{name}, and "
+                "this is none. Leave it out."
+            )
 
 
 class SavedFile(abc.ABC):

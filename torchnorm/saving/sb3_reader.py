@@ -1,6 +1,5 @@
 """Reads an SB3 model, live or as its zip, with the probe that torchnorm's adapter has put in it."""
 
-import contextlib
 import functools
 import os
 import tempfile
@@ -20,7 +19,7 @@ from torchnorm.importers.sb3.saved_model import PROBE, SavedModel
 from torchnorm.importers.survey import model_in, unconverted_model
 from torchnorm.info.policy_info import PolicyInfo
 from torchnorm.policy.conversion import info_of
-from torchnorm.saving.saved_file import SavedFile, Summary
+from torchnorm.saving.saved_file import OpenOptions, SavedFile, Summary
 from torchnorm.saving.summaries import summarize, with_imports
 from torchnorm.warning_classes import MissingStatisticsWarning
 
@@ -29,12 +28,14 @@ class _SB3Model(SavedFile):
     _probe_text: object  # None if it has no probe
     _steps: object
 
-    def __init__(self, name: files.FilePath, into: nn.Module | None, needs_probe: bool) -> None:
-        if into is not None:
+    def __init__(self, name: files.FilePath, options: OpenOptions) -> None:
+        if options.into is not None:
             raise TypeError(
                 "An SB3 model brings its own policy. Leave out into=, or a command's --policy."
             )
-        self._name, self._needs_probe = name, needs_probe
+        with files.blaming(name):
+            options.require_none_for_an_importer()
+        self._name, self._needs_probe = name, options.needs_probe
 
     @functools.cached_property
     def _sections(self) -> dict[str, object]:
@@ -66,10 +67,8 @@ class _SB3Model(SavedFile):
 
 
 class SB3Zip(_SB3Model):
-    def __init__(
-        self, path: files.FilePath, kind: Kind, into: nn.Module | None, needs_probe: bool
-    ) -> None:
-        super().__init__(path, into, needs_probe)
+    def __init__(self, path: files.FilePath, kind: Kind, options: OpenOptions) -> None:
+        super().__init__(path, options)
         with files.blaming(path), files.open_for_reading(path) as file:
             model = SavedModel(file)
             self._probe_text = model.json_value(PROBE)
@@ -130,8 +129,8 @@ class SB3Zip(_SB3Model):
 class LiveSB3Model(_SB3Model):
     """Its module shares the model's own policy."""
 
-    def __init__(self, model: Any, into: nn.Module | None, needs_probe: bool) -> None:
-        super().__init__("the model", into, needs_probe)
+    def __init__(self, model: Any, options: OpenOptions) -> None:
+        super().__init__("the model", options)
         self._model = model
         self._probe_text, self._steps = getattr(model, PROBE, None), model.num_timesteps
 
@@ -145,16 +144,26 @@ class LiveSB3Model(_SB3Model):
 
     def load(self) -> nn.Module:
         """Gives an agent with a copy of its weights, or `module` if it cannot become one."""
-        if self.module.missing_statistics:
-            raise ValueError(self.module.missing_statistics)
-        with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
-            warnings.simplefilter("ignore", MissingStatisticsWarning)  # it has none
-            self._model.save(path := os.path.join(folder, "model.zip"))
-            with contextlib.suppress(files.CheckpointError):
-                if (wrapper := self._model.get_vec_normalize_env()) is not None:
-                    return agent_from_sb3(path, wrapper)
-                return SB3Zip(path, Kind.SB3_MODEL, None, False).module
-        return self.module
+        try:
+            return agent_of_live_model(self._model)
+        except files.CheckpointError:
+            return self.module
 
     def summary(self) -> Summary:
         raise TypeError("Only a file can be inspected. Save the model first.")
+
+
+def agent_of_live_model(model: Any) -> Agent:
+    """Gives an agent with a copy of the model's weights and statistics."""
+    if missing := LivePolicy(model).missing_statistics:
+        raise ValueError(missing)
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
+        warnings.simplefilter("ignore", MissingStatisticsWarning)  # it has none
+        model.save(path := os.path.join(folder, "model.zip"))
+        try:
+            if (wrapper := model.get_vec_normalize_env()) is not None:
+                return agent_from_sb3(path, wrapper)
+            return SB3Zip(path, Kind.SB3_MODEL, OpenOptions()).module
+        except files.CheckpointError as refusal:
+            with files.blaming("the model"):
+                raise ValueError(refusal.reason) from None

@@ -1,5 +1,6 @@
 """Describes a checkpoint's content as plain data, for `inspect`."""
 
+import io
 import urllib.parse
 from typing import Any
 
@@ -10,6 +11,8 @@ from torchnorm.envs.record import record_text
 from torchnorm.features import checked_names
 from torchnorm.files import archive
 from torchnorm.files.foreign import entries_of
+from torchnorm.files.kinds import kind_of
+from torchnorm.importers.exported import read_exported
 from torchnorm.importers.survey import Importable
 from torchnorm.kernels import slots
 from torchnorm.kernels.interface import MOMENTS
@@ -45,6 +48,12 @@ def summarize(content: Any) -> dict[str, object]:
         summary |= _environment(played, played["record"])
     if sections:
         summary["contents"] = "agent" if description else "module"
+        if held := content.get("export"):
+            summary["contents"], file = (
+                f"{held['format']} policy",
+                io.BytesIO(held["content"].numpy()),
+            )
+            summary["normalizer_inside"] = read_exported(file, kind_of(file)).normalizer
         summary["format_version"] = content[archive.MARKER]
         if probe := content.get("probe"):
             steps = len(probe["trace"]["seeds"])

@@ -10,6 +10,7 @@ import warnings
 from collections import OrderedDict
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from torch import nn
 
 from torchnorm import files, options
@@ -31,6 +32,7 @@ from torchnorm.info.step_model import (
     StepModel,
     joined_vectors,
     new_step_model,
+    step_model_of,
     step_model_section,
     vector_entries,
 )
@@ -38,10 +40,12 @@ from torchnorm.normalizers.base import normalizers_in
 from torchnorm.normalizers.inputs import CPU
 from torchnorm.normalizers.state import check_state
 from torchnorm.policy.base import Policy
-from torchnorm.policy.conversion import as_policy, info_of
-from torchnorm.policy.kinds import Act
+from torchnorm.policy.conversion import SB3Model, as_policy, info_of, is_sb3_model
 from torchnorm.policy.playing import play, require_playable, source_for, steps_in
 from torchnorm.policy.recording import Recorder, probe_sections
+from torchnorm.policy.users_code import Act
+from torchnorm.saving.exported_files import export_section
+from torchnorm.saving.sb3_reader import agent_of_live_model
 from torchnorm.spaces import Spec, is_finite
 
 if TYPE_CHECKING:
@@ -54,14 +58,14 @@ NOISE_LEVELS = 0.1, 0.3, 1.0  # for a third of the steps each
 
 
 def save(
-    agent_or_trainer: "nn.Module | Trainer",
+    agent_or_trainer: "nn.Module | Trainer | SB3Model",
     path: files.FilePath,
     *,
     env: object = None,
     policy: Act | None = None,
     state: dict[Any, Any] | None = None,
     names: Names | None = None,
-    step_model: bool = True,
+    step_model: bool | int = True,
     overwrite: bool = False,
 ) -> None:
     """Save an agent, a trainer or any module in one file. A failed save leaves an old file intact.
@@ -70,7 +74,8 @@ def save(
     environment, with the policy's actions for them, which `verify` replays later.
 
     Args:
-        agent_or_trainer: An agent, a trainer, or any `nn.Module`.
+        agent_or_trainer: An agent, a trainer, a live SB3 model, or any `nn.Module`. Of ONNX and
+            TorchScript, the file holds the whole export.
         path: The file to write. An agent or a module is written as safetensors if the name ends in
             `.safetensors`, and otherwise in torch's format.
         env: Gives an agent's or a module's file a probe too: an id, an environment, or a function
@@ -85,11 +90,14 @@ def save(
         names: The names of features and actions to store. By default an agent's own, or else those
             of `env`.
         step_model: With `env`, also play up to 2000 steps with noise on the actions, to fit a
-            `StepModel`. One that is from training in this environment is kept instead.
+            `StepModel`. One that is from training in this environment is kept instead. An int is
+            the number of steps to play in any case.
         overwrite: Replace a file that holds more than the new one will: a trainer's run, a `state`
             with an optimizer, or another library's checkpoint.
     """
     source = uncompiled(agent_or_trainer)
+    if is_sb3_model(source):
+        source = agent_of_live_model(source)
     if policy is not None and env is None:
         raise TypeError("policy= is only used to record steps for verify. Give env= too.")
     if not options.flag("overwrite", overwrite):
@@ -97,9 +105,10 @@ def save(
         _require_nothing_lost(path, "trainer" if is_run else None if state is None else "loop")
     if isinstance(source, nn.Module):
         _require_loadable_statistics(source)
-        fits_step_model = env is not None and options.flag("step_model", step_model)
+        is_flag = isinstance(step_model, bool | np.bool_)
+        fit = (options.flag if is_flag else options.count_or_zero)("step_model", step_model)
         loop, large = (None, None) if state is None else pack_state(state)
-        sections = _module_sections(source, names, env, policy, fits_step_model)
+        sections = _module_sections(source, names, env, policy, fit)
         archive.write(path, sections if state is None else {**sections, "loop": loop}, large)
     elif not is_a(source, "Trainer") or not is_from(source, "torchnorm"):
         raise TypeError(f"torchnorm.save takes a module or a trainer, got {type(source).__name__}.")
@@ -143,7 +152,7 @@ def _require_loadable_statistics(module: nn.Module) -> None:
 
 
 def _module_sections(
-    module: nn.Module, names: Names | None, env: object, part: Act | None, fits_step_model: bool
+    module: nn.Module, names: Names | None, env: object, part: Act | None, fit: bool | int
 ) -> dict[str, object]:
     """Gives the module's state, and with `env` also what playing in that shows."""
     agent, info = module if isinstance(module, Agent) else None, info_of(module)
@@ -157,14 +166,17 @@ def _module_sections(
             require_playable(policy := as_policy(module, part, env=made), made)
             names = _names_in(made, policy, spaces[0] or policy.info.obs_spec, names)
             sections |= _played_sections(policy, made)
-            is_known = model and model.count and not difference(info.record, record_of(made))
-            if fits_step_model and not is_known:
-                model = _fitted_step_model(policy, made)
+            is_own = model is not None and model is step_model_of(module)  # not from a file
+            is_known = (
+                is_own and model and model.count and not difference(info.record, record_of(made))
+            )
+            if fit and not (is_known and fit is True):
+                model = _fitted_step_model(policy, made, None if fit is True else fit)
     if agent is not None:
         sections["agent"]["description"]["names"] = names
     elif names is not None:
         sections["names"] = names
-    return sections | step_model_section(model)
+    return sections | step_model_section(model) | export_section(module)
 
 
 def _content_of(module: nn.Module) -> dict[str, object]:
@@ -212,7 +224,7 @@ def _played_sections(policy: Policy, env: object) -> dict[str, object]:
     return info.environment_section() | probe_sections(trace, policy, mean_return, False)
 
 
-def _fitted_step_model(policy: Policy, env: object) -> StepModel | None:
+def _fitted_step_model(policy: Policy, env: object, total_steps: int | None) -> StepModel | None:
     if (model := new_step_model(policy.info.obs_spec, policy.info.action_spec)) is None:
         return None
     vectors = vector_entries(policy.info.obs_spec)
@@ -220,7 +232,7 @@ def _fitted_step_model(policy: Policy, env: object) -> StepModel | None:
         source = source_for(env, policy)
         envs = min(source.num_envs, MOST_ENVS_TO_FIT)
         steps = max(STEPS_PER_COLUMN * len(model.mean) // envs, LEAST_STEPS_TO_FIT)
-        steps = min(steps, MOST_STEPS_TO_FIT)
+        steps = min(steps, MOST_STEPS_TO_FIT) if total_steps is None else total_steps // envs + 1
         noise = (NOISE_LEVELS[step * len(NOISE_LEVELS) // steps] for step in range(steps))
         played = itertools.islice(play(source, policy, noise), steps)
         observations, actions, ended = steps_in(played, vectors, envs)

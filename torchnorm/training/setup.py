@@ -11,6 +11,7 @@ from torch import nn
 
 from torchnorm._compat.torch_internals import uncompiled
 from torchnorm.agents.base import Agent
+from torchnorm.agents.recurrent import RecurrentAgent
 from torchnorm.envs import making
 from torchnorm.envs.batch import BatchSource, Training
 from torchnorm.envs.making import MakeEnv
@@ -134,6 +135,11 @@ def _warn_about_placeholder_bounds(agent: Agent, options: Mapping[str, object]) 
 
 def checked_agent(given: nn.Module, kind: type[AgentT], envs: Environments) -> AgentT:
     agent = uncompiled(given)
+    if isinstance(agent, RecurrentAgent):
+        raise TypeError(
+            "A RecurrentAgent cannot be trained here, since no trainer keeps a memory. Train it in "
+            "the library that it came from, and import it again."
+        )
     if not isinstance(agent, kind):
         raise TypeError(f"agent must be a {kind.__name__}, got {type(agent).__name__}.")
     agent._require_fit(envs.obs_spec, envs.action_spec)

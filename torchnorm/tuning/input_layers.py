@@ -9,11 +9,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from torchnorm import options
 from torchnorm._compat.torch_internals import uncompiled, uncompiled_key
 from torchnorm.agents.base import Agent
 from torchnorm.agents.encoders import Encoder, LayoutEncoder
 from torchnorm.agents.networks import Network
 from torchnorm.agents.off_policy import TwinCritic
+from torchnorm.agents.recurrent_network import RecurrentNetwork
 from torchnorm.features import feature_names
 from torchnorm.normalizers.concat import ConcatObs
 from torchnorm.normalizers.obs import ObsNorm
@@ -100,7 +102,7 @@ class Inputs:
 def inputs_of(module: nn.Module, layers: Layers, key: Hashable = None) -> Inputs:
     """`key` is the entry that named layers read, if no `ConcatObs` joins the entries."""
     if not isinstance(module := uncompiled(module), nn.Module):
-        raise TypeError(f"Expected an agent or an nn.Module, got {type(module).__name__}.")
+        raise options.not_a_module(module)
     agent = module if isinstance(module, Agent) else None
     norm = _only_normalizer(module) if agent is None else agent.obs_norm
     leaves, names = _leaves(agent, norm), {layer: n for n, layer in module.named_modules()}
@@ -154,14 +156,20 @@ def _only_normalizer(module: nn.Module) -> ObsNorm:
 
 def _agents_readers(agent: Agent, names: dict[nn.Module, str]) -> Iterator[Reader | nn.Module]:
     """Yields readers, and networks whose readers must be named. So does the next function."""
-    for network in map(uncompiled, (agent.actor, agent.critic)):
-        if not isinstance(network, Network | TwinCritic):
+    for network in (uncompiled(getattr(agent, role)) for role in agent._ROLES):
+        if isinstance(network, RecurrentNetwork):
+            firsts = network.input_layers()
+        elif isinstance(network, Network | TwinCritic):
+            heads: Any = network.heads if isinstance(network, TwinCritic) else [network.layers]
+            firsts = [(head[0], 0) for head in heads]
+        else:
             yield network
             continue
-        heads: Any = network.heads if isinstance(network, TwinCritic) else [network.layers]
-        for first in (head[0] for head in heads):
-            is_known = isinstance(first, nn.Linear) and isinstance(network.encoder, Joiner)
-            yield Reader(names[first], first, network.encoder) if is_known else network  # type: ignore[arg-type]
+        for first, start in firsts:
+            if isinstance(first, nn.Linear) and isinstance(network.encoder, Joiner):
+                yield Reader(names[first], first, network.encoder, start)
+            else:
+                yield network
 
 
 def _readers_in_sequences(

@@ -10,6 +10,7 @@ from typing import NoReturn, TypeVar
 
 from torch import Tensor, nn
 
+from torchnorm.info.policy_info import carry
 from torchnorm.info.step_model import MAX_COLUMNS, StepModel, new_step_model, vector_entries
 from torchnorm.normalizers.base import learned_buffers
 from torchnorm.normalizers.concat import ConcatObs
@@ -102,6 +103,7 @@ def _apply(inputs: Inputs, changes: Changes) -> list[str]:
             agent.names, agent._env_record = design.names, None
         for reader, columns in zip(inputs.readers, old_columns, strict=True):
             _change_layer(reader, columns, reader.columns(inputs.leaves), changes)
+        carry(inputs.module, None, None)  # what its file knew is about the old features
         if not _follow_with_step_models(inputs, old_vectors, changes):
             remarks.append(_NO_STEP_MODEL)
     for path in changes.keys() & inputs.leaf_norms.keys():

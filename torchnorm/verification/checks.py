@@ -6,8 +6,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-from torch import Tensor, nn
+from torch import nn
 
 from torchnorm.diagnosis.checks import diagnose_log
 from torchnorm.diagnosis.explanations import YOUNG_SAMPLES
@@ -16,20 +15,19 @@ from torchnorm.envs.making import MakeEnv, is_env_maker, opened
 from torchnorm.envs.names import names_in
 from torchnorm.envs.record import difference, record_of
 from torchnorm.envs.simulators import is_batched, spaces_of
-from torchnorm.envs.source import action_array
 from torchnorm.envs.stack import normalized_by
 from torchnorm.features import moved_names, name_pairs
 from torchnorm.files import FilePath
-from torchnorm.info.probe import Probe
 from torchnorm.normalizers.base import normalizers_in
 from torchnorm.policy.base import Policy
 from torchnorm.policy.conversion import SB3Model, as_policy
-from torchnorm.policy.kinds import Act
 from torchnorm.policy.playing import play, require_statistics_once, source_for, steps_in
+from torchnorm.policy.users_code import Act
 from torchnorm.report import Finding, Report, Subject, listing, passed, unchecked
 from torchnorm.saving.readers import open_file
 from torchnorm.saving.saved_file import SavedFile
 from torchnorm.spaces import entry_text
+from torchnorm.verification.actions import check_actions
 from torchnorm.verification.column_changes import already_normalized
 from torchnorm.verification.comparison import check_environment
 
@@ -37,8 +35,6 @@ _NO_PROBE = unchecked(
     Subject.POLICY,
     "The policy: the file has no probe. torchnorm.save(agent, path, env=env) makes one.",
 )
-TOLERANCE, COARSE_TOLERANCE = 1e-4, 3e-2  # as shares of the largest output
-TIES = 1 / 16  # the share of discrete actions that rounding may flip, while their scores match
 # Where it cannot replay, it plays within these limits, with this noise on the actions.
 SINGLE_STEPS, BATCH_STEPS, MOST_ENVS, MAX_VALUES, NOISE = 1000, 200, 32, 1 << 23, 0.3
 
@@ -123,7 +119,7 @@ def verify_policy(saved: SavedFile, policy: Policy) -> Report:
         return Report._of(_NO_PROBE)
     if saved.why_not_comparable:
         return Report._of(unchecked(Subject.POLICY, f"The policy: {saved.why_not_comparable}"))
-    return _check_actions(saved.info.probe, policy)
+    return check_actions(saved.info.probe, policy)
 
 
 def verify_environment(
@@ -173,47 +169,6 @@ def _check_steps(policy: Policy, env: object, recipe: MakeEnv | str | None) -> R
             return report
         reason = "it does not repeat itself from a seed"
     return Report._of(unchecked(Subject.REPLAY, f"The environment, step by step: {reason}."))
-
-
-def _check_actions(probe: Probe, policy: Policy) -> Report:
-    if probe.policy_actions is None:
-        reason = "The policy, which did not repeat itself when it was saved."
-        return Report._of(unchecked(Subject.POLICY, reason))
-    with policy.without_learning():
-        decision = policy.outputs_for(probe.trace.batch(policy.info.obs_spec))
-    tolerance = COARSE_TOLERANCE if probe.is_coarse or policy.has_low_precision else TOLERANCE
-    recorded = _rows(probe.policy_actions)
-    actions = action_array(decision.actions, policy.info.action_spec).reshape(recorded.shape)
-    scores_differ, allowed = False, 0.0
-    then, now = probe.policy_scores, decision.scores
-    if then is not None and now is not None and then.shape == now.shape:
-        scores_differ, allowed = any(_differing(_rows(then), _rows(now), tolerance)), TIES
-    if policy.info.action_spec.kind == "Box":
-        differs, allowed = _differing(recorded, actions, tolerance), 0.0
-    else:
-        differs = (recorded != actions).any(1)
-    if differs.mean() > allowed:
-        found = (
-            f"The policy gives other actions on {differs.sum()} of {len(differs)} recorded "
-            f"observations, by up to {np.abs(recorded - actions).max():.3g}."
-        )
-    elif scores_differ:
-        found = "The policy's outputs differ from the recorded ones, though its best actions agree."
-    else:
-        return Report._of(
-            passed(Subject.POLICY, f"The policy gives the {len(differs)} recorded actions.")
-        )
-    advice = "Its weights are the file's, so look for changed code, such as another activation."
-    return Report((Finding("different_actions", f"{found} {advice}"),))
-
-
-def _rows(values: Tensor) -> np.ndarray:
-    return values.double().cpu().reshape(len(values), -1).numpy()
-
-
-def _differing(recorded: np.ndarray, found: np.ndarray, tolerance: float) -> np.ndarray:
-    largest = np.abs(recorded[np.isfinite(recorded)]).max(initial=0)  # a masked logit is -inf
-    return np.asarray(~np.isclose(found, recorded, 0, tolerance * largest + 1e-7).all(1))
 
 
 def _check_by_playing(policy: Policy, env: object) -> Report:

@@ -1,1 +1,1 @@
-"""The feed-forward policies of rsl_rl, skrl and rl_games, as Isaac Lab and mjlab train them."""
+"""The policies of rsl_rl, skrl and rl_games, as Isaac Lab and mjlab train them."""

@@ -1,6 +1,7 @@
 """Builds one agent from the networks that any of the three libraries has saved."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Mapping
 from typing import Any
@@ -9,9 +10,10 @@ import torch
 from torch import Tensor
 
 from torchnorm import options
-from torchnorm.agents import PPOAgent
+from torchnorm.agents import PPOAgent, RecurrentAgent
+from torchnorm.agents.base import Agent
 from torchnorm.features import Names, feature_names
-from torchnorm.importers.weights import Layer, hidden_sizes, mlp_state
+from torchnorm.importers.weights import ByName, Layer, Recurrent, hidden_sizes, mlp_state
 from torchnorm.normalizers.obs import ObsNorm
 from torchnorm.normalizers.stats import centre_and_divisor
 from torchnorm.spaces import to_spec
@@ -55,7 +57,7 @@ class Mlp:
         return torch.cat([every[places[str(group)]] for group, _ in ordered])
 
 
-def scaled_output(mlp: Mlp, factor: Tensor | float, offset: Tensor | float = 0.0) -> Mlp:
+def _scaled_output(mlp: Mlp, factor: Tensor | float, offset: Tensor | float = 0.0) -> Mlp:
     weight, bias = mlp.layers[-1]
     last = Layer(weight * factor, bias * factor + offset)
     return dataclasses.replace(mlp, layers=[*mlp.layers[:-1], last])
@@ -65,8 +67,8 @@ def in_raw_values(critic: Mlp, value_norm: ObsNorm | None, reward_scale: float |
     """For a critic that predicts normalized values of scaled rewards."""
     if value_norm is not None:
         centre, divisor = centre_and_divisor(value_norm)
-        critic = scaled_output(critic, divisor, centre)
-    return scaled_output(critic, 1 / (reward_scale or 1))
+        critic = _scaled_output(critic, divisor, centre)
+    return _scaled_output(critic, 1 / (reward_scale or 1))
 
 
 def group_sizes(actor: Mlp, critic: Mlp, given: Sizes | None, names: Names | None) -> Sizes:
@@ -92,16 +94,22 @@ def group_sizes(actor: Mlp, critic: Mlp, given: Sizes | None, names: Names | Non
 
 
 def build_agent(
-    actor: Mlp, critic: Mlp, log_std: Tensor, sizes: Sizes, names: Names | None, **chosen: Any
+    actor: Mlp,
+    critic: Mlp | None,
+    log_std: Tensor,
+    sizes: Sizes,
+    names: Names | None,
+    **chosen: Any,
 ) -> PPOAgent:
-    """`chosen` are further arguments of the agent."""
-    actions = len(actor.layers[-1].bias)
-    if log_std.shape != (actions,) or len(critic.layers[-1].bias) != 1:
+    """`chosen` are further arguments of the agent. Without a critic, it gets an untrained one."""
+    actions, has_critic, critic = len(actor.layers[-1].bias), critic is not None, critic or actor
+    if log_std.shape != (actions,) or (has_critic and len(critic.layers[-1].bias) != 1):
         raise ValueError("its outputs are not one mean for each action, and one value.")
     # An agent normalizes each group in one way. Where the networks differ, that is the actor's.
     owners = {group: mlp for mlp in (critic, actor) for group in mlp.groups}
     normalized = [group for group, mlp in owners.items() if mlp.norm is not None]
     with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)  # for a new critic
         agent = PPOAgent(
             sizes,
             actions,
@@ -116,21 +124,58 @@ def build_agent(
             **chosen,
         )
     for group in normalized:
-        source = owners[group].norm
-        assert agent.obs_norm is not None and source is not None
-        place = owners[group].places(sizes)[group]
-        state = {k: v if k == "settings" else v[place] for k, v in source.state_dict().items()}
-        agent.obs_norm[group].load_state_dict(state)
-
+        _copy_statistics(owners[group], group, sizes, agent)
     weights = {"actions.log_std": log_std}
-    for role, mlp in ("actor", actor), ("critic", _reading_as(actor, critic, sizes)):
+    networks = {"critic": _reading_as(actor, critic, sizes)} if has_critic else {}
+    for role, mlp in {"actor": actor, **networks}.items():
         first = mlp.layers[0]._replace(weight=mlp.layers[0].weight[:, mlp.columns(sizes)])
         weights |= mlp_state(f"{role}.layers", [first, *mlp.layers[1:]])
-    for name, parameter in agent.named_parameters():
-        if not parameter.detach().copy_(weights[name]).isfinite().all():
-            raise ValueError(f"its weights for {name} hold NaN or infinity.")
+    _copy_weights(weights, agent)
     agent.names = names
     return agent
+
+
+def build_recurrent_agent(
+    network: Recurrent,
+    inputs: Mlp,
+    log_std: Tensor,
+    sizes: Sizes,
+    names: Names | None,
+    **chosen: Any,
+) -> RecurrentAgent:
+    """`inputs` is the network's first layer, with the groups that it takes and their statistics."""
+    chosen |= network.options() | {"actor_keys": inputs.groups, "action_mapping": "clip"}
+    build = functools.partial(
+        RecurrentAgent, sizes, len(log_std), normalize_obs=inputs.norm is not None, **chosen
+    )
+    weights = network.state() | {"actions.log_std": log_std}
+    with torch.device("meta"):  # so that damaged shapes allocate nothing
+        wanted = {name: weight.shape for name, weight in build().named_parameters()}
+    if wanted != {name: weight.shape for name, weight in weights.items()}:
+        raise ValueError("its weights are not those of layers that follow each other.")
+    with torch.random.fork_rng(devices=[]):
+        agent = build()
+    for group in inputs.groups if inputs.norm is not None else ():
+        _copy_statistics(inputs, group, sizes, agent)
+    _copy_weights(weights, agent)
+    for layer, start in agent.actor.input_layers():
+        weight = layer.weight.detach()[:, start : start + inputs.inputs]
+        weight.copy_(weight[:, inputs.columns(sizes)])
+    agent.names = names
+    return agent
+
+
+def _copy_statistics(source: Mlp, group: str, sizes: Sizes, agent: Agent) -> None:
+    assert agent.obs_norm is not None and source.norm is not None
+    place = source.places(sizes)[group]
+    state = {k: v if k == "settings" else v[place] for k, v in source.norm.state_dict().items()}
+    agent.obs_norm[group].load_state_dict(state)
+
+
+def _copy_weights(weights: ByName, agent: Agent) -> None:
+    for name, weight in weights.items():
+        if not agent.get_parameter(name).detach().copy_(weight).isfinite().all():
+            raise ValueError(f"its weights for {name} hold NaN or infinity.")
 
 
 def _formula(mlp: Mlp) -> tuple[Tensor, Tensor]:

@@ -1,23 +1,29 @@
-"""The checkpoints of rsl_rl 2 to 6."""
+"""The checkpoints of rsl_rl 1 to 6."""
 
 import math
-import reprlib
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from torchnorm import files, options
-from torchnorm.agents import PPOAgent
+from torchnorm.agents import PPOAgent, RecurrentAgent
 from torchnorm.features import Names, feature_names
 from torchnorm.importers.robots import building
 from torchnorm.importers.robots.building import Mlp, Sizes
-from torchnorm.importers.robots.runs import Config, GivenConfig, Run, opened_run
-from torchnorm.importers.weights import Weights, hidden_sizes
+from torchnorm.importers.robots.runs import Config, GivenConfig, Run, one_activation, opened_run
+from torchnorm.importers.weights import Cell, Layer, Recurrent, Weights, hidden_sizes
 
 _SAME_NAMES = "elu", "selu", "relu", "tanh", "sigmoid", "softplus", "gelu", "mish"
 _ACTIVATIONS = {name: name for name in _SAME_NAMES}
 _ACTIVATIONS |= {"crelu": "celu", "lrelu": "leaky_relu", "swish": "silu"}
-_MODELS = ["MLPModel", "rsl_rl.models:MLPModel", "torchnorm.adapters.rsl_rl:MLPModel"]
+_MODELS = [
+    f"{place}{name}"
+    for name in ("MLPModel", "RNNModel")
+    for place in ("", "rsl_rl.models:", "torchnorm.adapters.rsl_rl:")
+]
+_POLICIES = [f"{a}{b}" for a in ("ActorCritic", "StudentTeacher") for b in ("", "Recurrent")]
+_STUDENT_STD = 0.1  # for one that has none: what rsl_rl's students start with
 _COUNTS = {
     "num_steps": "num_steps_per_env",
     "num_minibatches": "algorithm.num_mini_batches",
@@ -33,38 +39,45 @@ _NUMBERS = {
 }
 
 
-class _Places(NamedTuple):
-    """Where one network is: in the checkpoint, and then in the config."""
+class _Keys(NamedTuple):
+    """Where one network is in the checkpoint."""
 
+    owner: str
     layers: str
+    memory: str
     normalizers: tuple[str, ...]
+
+
+class _Settings(NamedTuple):
+    """Where it is in the config, which may be from another version than the checkpoint."""
+
     hidden_dims: str
     normalization: str
     activation: str
     groups: str
 
 
-def _since_4(role: str) -> _Places:
-    return _Places(
-        layers=f"{role}_state_dict.mlp",
-        normalizers=(f"{role}_state_dict.obs_normalizer",),
-        hidden_dims=f"{role}.hidden_dims",
-        normalization=f"{role}.obs_normalization",
-        activation=f"{role}.activation",
-        groups=f"obs_groups.{role}",
+def _keys(run: Run, role: str) -> _Keys:
+    if not run.tensors(owner := "model_state_dict"):  # since version 4
+        owner = f"{role}_state_dict"
+        return _Keys(owner, f"{owner}.mlp", f"{owner}.rnn.rnn", (f"{owner}.obs_normalizer",))
+    in_runner = ["privileged_obs", "critic_obs"] if role == "critic" else ["obs"]
+    normalizers = f"{owner}.{role}_obs_normalizer", *(f"{n}_norm_state_dict" for n in in_runner)
+    return _Keys(owner, f"{owner}.{role}", f"{owner}.memory_{role[0]}.rnn", normalizers)
+
+
+def _settings(run: Run, role: str) -> _Settings:
+    """Isaac Lab's configs have a section for each version, and leave the other one empty."""
+    has_new, has_old = (run.config.get(f"{name}.activation") for name in (role, "policy"))
+    is_new = (
+        bool(has_new) if bool(has_new) != bool(has_old) else not run.tensors("model_state_dict")
     )
-
-
-def _before_4(role: str) -> _Places:
-    in_runner = ["obs"] if role == "actor" else ["privileged_obs", "critic_obs"]
-    in_model = f"model_state_dict.{role}_obs_normalizer"
-    return _Places(
-        layers=f"model_state_dict.{role}",
-        normalizers=(in_model, *(f"{name}_norm_state_dict" for name in in_runner)),
-        hidden_dims=f"policy.{role}_hidden_dims",
-        normalization=f"policy.{role}_obs_normalization",
-        activation="policy.activation",
-        groups="obs_groups.policy" if role == "actor" else "obs_groups.critic",
+    start = f"{role}." if is_new else f"policy.{role}_"
+    return _Settings(
+        f"{start}hidden_dims",
+        f"{start}obs_normalization",
+        f"{role if is_new else 'policy'}.activation",
+        f"obs_groups.{role if is_new or role == 'critic' else 'policy'}",
     )
 
 
@@ -75,118 +88,134 @@ def agent_from_rsl_rl(
     activation: str | None = None,
     group_sizes: Sizes | None = None,
     names: Names | None = None,
-) -> PPOAgent:
-    """Import a feed-forward policy of rsl_rl 2 to 6 as an agent that gives the same actions.
+) -> PPOAgent | RecurrentAgent:
+    """Import a policy or a distilled student of rsl_rl as an agent that gives the same actions.
 
-    Its observation is a dict of the groups in `obs_groups`. A trainer that is given the agent goes
-    on with the run's hyperparameters, learning rate and Adam state. No code in the files is run.
+    Its observation is a dict of the groups in `obs_groups`. A trainer that is given a feed-forward
+    policy goes on with the run's hyperparameters, learning rate and Adam state. No code in the
+    files is run.
 
     Args:
         path: A `model_N.pt`.
-        config: The run's config, as a file or a dict. By default `params/agent.yaml` beside `path`.
+        config: The run's config, as a file or a dict. By default `params/agent.yaml` or
+            `agent.yaml` beside `path`.
         activation: In place of a config, rsl_rl's name of the hidden layers' activation. The groups
             are then `policy` and `critic`, and actions are not clipped.
         group_sizes: The number of features of each group, where a network takes several.
         names: The names of features and actions, as `torchnorm.names_of` gives them.
     """
-    with opened_run("rsl_rl", path, config, needs_config=activation is None) as run:
-        _require_gaussian_mlp(run)
-        is_old = bool(run.tensors("model_state_dict"))
-        owners = ["model_state_dict"] if is_old else ["actor_state_dict", "critic_state_dict"]
-        places = list(map(_before_4 if is_old else _since_4, ("actor", "critic")))
-        weights = run.weights(*owners)
-        spread, log_std = _standard_deviation(weights, owners[0])
-        log_std = _within_its_range(log_std, run.config)
-        actor = _network(run, weights, places[0], None, names)
-        critic = _network(run, weights, places[1], actor, names)
-        weights.require_all_used()
-        sizes = building.group_sizes(actor, critic, group_sizes, names)
-        agent = building.build_agent(
-            actor,
-            critic,
-            log_std,
-            sizes,
-            names,
-            activation=_activation(run, places, activation),
-            clip_actions=run.config.limit("clip_actions"),
+    with opened_run("rsl_rl", path, config) as run:
+        is_student = bool(
+            run.tensors("student_state_dict") or run.tensors("model_state_dict.student")
         )
-        is_learned = run.config.get("actor.distribution_cfg.learn_std") is not False
-        agent.actions.requires_grad_(is_learned)
-        averages = _adam_averages(run, owners, spread)
-        for role, mlp, where in zip(("actor", "critic"), (actor, critic), places, strict=True):
-            averages = _under_our_names(averages, where.layers, role, mlp.columns(sizes))
-        is_whole = actor.norm is None or critic.norm is not None  # else a layer was rescaled
-        agent._inheritance = {
-            "hyperparameters": _hyperparameters(run),
-            "adam": averages if is_whole else {},
-            "simulator": _simulator_state(run),
+        role = "student" if is_student else "actor"
+        keys, critic_keys = _keys(run, role), _keys(run, "critic")
+        owners = [*dict.fromkeys([keys.owner, critic_keys.owner])]
+        weights = run.weights(*owners)
+        _require_stock_models(run.config, role)
+        cells, layers = weights.take_cells(keys.memory), weights.take_layers(keys.layers)
+        spread, log_std = _standard_deviation(weights, keys.owner, layers, is_student)
+        log_std = _within_its_range(log_std, run.config, role)
+        has_critic = not (cells or is_student)
+        critic_layers = weights.take_layers(critic_keys.layers)
+        if not has_critic:
+            teacher = _keys(run, "teacher")
+            weights.discard(critic_keys.memory, teacher.layers, teacher.memory)
+        weights.require_all_used()
+
+        actor = _network(run, role, layers, cells, names)
+        critic = (
+            _as_the_critic(run, _network(run, "critic", critic_layers, [], names), actor)
+            if has_critic
+            else None
+        )
+        sizes = building.group_sizes(actor, critic or actor, group_sizes, names)
+        roles = [role, "critic"] if has_critic else [role]
+        stated = [
+            run.config.activation(_settings(run, one).activation, _ACTIVATIONS) for one in roles
+        ]
+        chosen = {
+            "activation": _ACTIVATIONS[one_activation(stated, activation, _ACTIVATIONS)],
+            "clip_actions": run.config.limit("clip_actions"),
         }
+        if cells:
+            network = Recurrent([], cells, None, layers)
+            return building.build_recurrent_agent(network, actor, log_std, sizes, names, **chosen)
+        agent = building.build_agent(actor, critic, log_std, sizes, names, **chosen)
+        agent.actions.requires_grad_(
+            run.config.get(f"{role}.distribution_cfg.learn_std") is not False
+        )
+        if critic is not None:
+            averages = _adam_averages(run, owners, spread)
+            for name, mlp, where in ("actor", actor, keys), ("critic", critic, critic_keys):
+                averages = _under_our_names(averages, where.layers, name, mlp.columns(sizes))
+            is_whole = actor.norm is None or critic.norm is not None  # else a layer was rescaled
+            agent._inheritance = {
+                "hyperparameters": _hyperparameters(run),
+                "adam": averages if is_whole else {},
+                "simulator": _simulator_state(run),
+            }
         return agent
 
 
-def _require_gaussian_mlp(run: Run) -> None:
-    if run.tensors("student_state_dict") or run.tensors("model_state_dict.student"):
-        raise ValueError("it is a student from distillation, and only PPO's policies are imported.")
-    run.weights("model_state_dict", "actor_state_dict")  # which names a recurrent policy as that
-    config, gaussian = run.config, "GaussianDistribution"
+def _require_stock_models(config: Config, actor: str) -> None:
+    gaussian = "GaussianDistribution"
     config.choice(
-        "actor.distribution_cfg.class_name", [gaussian, f"rsl_rl.modules:{gaussian}"], gaussian
+        f"{actor}.distribution_cfg.class_name", [gaussian, f"rsl_rl.modules:{gaussian}"], gaussian
     )
-    # Isaac Lab's configs have a section for each version, and leave the other one empty.
-    config.choice("policy.class_name", ["ActorCritic"], "ActorCritic")
-    for role in ("actor", "critic"):
+    config.choice("policy.class_name", _POLICIES, _POLICIES[0])
+    for role in (actor, "critic"):
         config.choice(f"{role}.class_name", _MODELS, _MODELS[0])
         if config.get(f"{role}.network_cfg") is not None:
             raise config.refusal(f"{role}.network_cfg", "only the stock MLP")
 
 
-def _standard_deviation(weights: Weights, owner: str) -> tuple[str, Tensor]:
+def _standard_deviation(
+    weights: Weights, owner: str, layers: list[Layer], is_student: bool
+) -> tuple[str, Tensor]:
     """Its key, and its logarithm."""
     for name in ("std", "log_std", "distribution.std_param", "distribution.log_std_param"):
         if (key := f"{owner}.{name}") in weights:
             values = weights.take(key)
             return key, values if "log" in name else values.clamp(min=1e-6).log()
+    if is_student and layers:
+        return "", torch.full_like(layers[-1].bias, math.log(_STUDENT_STD))
     raise ValueError("its policy is no Gaussian with one standard deviation for each action.")
 
 
-def _within_its_range(log_std: Tensor, config: Config) -> Tensor:
+def _within_its_range(log_std: Tensor, config: Config, role: str) -> Tensor:
     """rsl_rl clamps the standard deviation as it samples, and saves it unclamped."""
-    low, high = (config.number(f"actor.distribution_cfg.std_range.{end}") for end in (0, 1))
+    low, high = (config.number(f"{role}.distribution_cfg.std_range.{end}") for end in (0, 1))
     return log_std.clamp(math.log(max(low or 0, 1e-6)), math.log(high or 1e6))
 
 
 def _network(
-    run: Run, weights: Weights, places: _Places, actor: Mlp | None, names: Names | None
+    run: Run, role: str, layers: list[Layer], cells: list[Cell], names: Names | None
 ) -> Mlp:
-    """`actor` is given for the critic."""
-    layers, norm = weights.take_layers(places.layers), run.normalizer(*places.normalizers)
-    has_actor_group = places.groups == "obs_groups.actor" and feature_names(names, ("actor",))
-    default = "actor" if has_actor_group else "policy"  # as rsl_rl chooses
-    mlp = Mlp(run.config.texts(places.groups) or (default,), layers, norm)
-    run.config.require_sizes(places.hidden_dims, hidden_sizes(layers), mlp.inputs)
+    """Gives the network with its inputs. Of a recurrent one, that is only the first layer."""
+    settings, norm = _settings(run, role), run.normalizer(*_keys(run, role).normalizers)
+    has_own_group = settings.groups == f"obs_groups.{role}" and feature_names(names, (role,))
+    default = role if has_own_group and role != "critic" else "policy"  # as rsl_rl chooses
+    groups = run.config.texts(settings.groups) or (default,)
+    mlp = Mlp(groups, [cells[0].from_input] if cells else layers, norm)
+    run.config.require_sizes(settings.hidden_dims, hidden_sizes(layers), layers[0].weight.shape[-1])
     if run.config.get("empirical_normalization") is not True:
-        run.require_normalizer(places.normalization, norm)
-    elif norm is None and run.config.get(places.normalization) is None:
+        run.require_normalizer(settings.normalization, norm)
+    elif norm is None and run.config.get(settings.normalization) is None:
         run.require_normalizer("empirical_normalization", norm)
-    if actor is None or run.config.texts(places.groups):
+    return mlp
+
+
+def _as_the_critic(run: Run, mlp: Mlp, actor: Mlp) -> Mlp:
+    """Unless it is told, rsl_rl gives the critic the group "critic" if the simulator has one."""
+    if run.config.texts("obs_groups.critic"):
         return mlp
-    # Unless it is told, rsl_rl gives the critic the group "critic" if the simulator has one.
     sees_the_same = mlp.inputs == actor.inputs and (
-        norm is None or actor.norm is None or norm.running_mean.equal(actor.norm.running_mean)
+        mlp.norm is None
+        or actor.norm is None
+        or mlp.norm.running_mean.equal(actor.norm.running_mean)
     )
-    return Mlp(actor.groups if sees_the_same else ("critic",), layers, norm)
-
-
-def _activation(run: Run, places: list[_Places], given: str | None) -> str:
-    if not run.has_config:
-        return _ACTIVATIONS[str(options.one_of(*_ACTIVATIONS)("activation", given))]
-    stated = {run.config.choice(where.activation, _ACTIVATIONS, given) for where in places}
-    if len(stated := stated | {given} - {None}) > 1:
-        found = reprlib.repr(sorted(stated))
-        raise ValueError(
-            f"an agent has one activation, but its config and activation= have {found}."
-        )
-    return _ACTIVATIONS[stated.pop()]
+    return Mlp(actor.groups if sees_the_same else ("critic",), mlp.layers, mlp.norm)
 
 
 def _adam_averages(run: Run, owners: list[str], spread: str) -> dict[str, dict[str, Tensor]]:

@@ -18,8 +18,10 @@ from torchnorm.importers.weights import Weights
 from torchnorm.normalizers.obs import ObsNorm
 
 GivenConfig = files.FilePath | Mapping[str, Any] | None
-CONFIG = "params/agent.yaml"
-_NOT_FEED_FORWARD = {"recurrent": "rnn|memory_[ac]|lstm|gru", "convolutional": r"cnn|conv\d"}
+# Where people keep a run's config, from the checkpoint's folder. All but rsl_rl put their
+# checkpoints in a folder inside the run's.
+_CONFIGS = "params/agent.yaml", "agent.yaml", "config.yaml"
+_FOLDERS = {"rsl_rl": (".",), "skrl": ("..", "."), "rl_games": ("..", ".")}
 _SIGNS = {  # a key that only this library's checkpoints have
     "rsl_rl": r"(actor|student)_state_dict\.(mlp|cnns)\.|model_state_dict\.(log_)?std$",
     "skrl": r"policy\.(log_std_parameter|\w+_container\.)",
@@ -51,6 +53,12 @@ class Config:
     def refusal(self, key: str, wanted: str) -> ValueError:
         found = "nothing" if self.get(key) is None else reprlib.repr(self.get(key))
         return ValueError(f"its config has {found} as {key}, and torchnorm imports {wanted}.")
+
+    def activation(self, key: str, choices: Collection[str]) -> str | None:
+        """Gives the name in lower case, or None if the config has none."""
+        if (value := self.get(key)) is not None and str(value).lower() not in choices:
+            raise self.refusal(key, f"only {', '.join(choices)}")
+        return None if value is None else value.lower()
 
     def choice(self, key: str, choices: Collection[Any], default: object = None) -> Any:
         value = self.get(key, default)
@@ -105,18 +113,25 @@ class Run:
         """Those of these networks, without their normalizers."""
         normalizers = tuple(f"{name}." for name in self._normalizers.found)
         found = {key: value for owner in owners for key, value in self.tensors(owner).items()}
-        for kind, sign in _NOT_FEED_FORWARD.items():
-            if key := next((key for key in found if re.search(sign, key)), None):
-                raise ValueError(
-                    f"its policy is {kind} ({key}), and only feed-forward ones are imported. "
-                    "importers.from_state_dict reads its statistics."
-                )
+        if key := next((key for key in found if re.search(r"cnn|conv\d", key)), None):
+            raise ValueError(
+                f"its policy is convolutional ({key}), which is not imported. "
+                "importers.from_state_dict reads its statistics."
+            )
         return Weights({key: v for key, v in found.items() if not key.startswith(normalizers)})
 
     def normalizer(self, *names: str, settings: Unsaved | None = None) -> ObsNorm | None:
         """The first of these that it has."""
         name = next((name for name in names if name in self._normalizers.found), None)
         return None if name is None else self._normalizers.obs_norm(name, settings or Unsaved())
+
+    def require_config(self) -> None:
+        if not self.has_config:
+            raise ValueError(
+                "weights record neither their activation nor any clipping, and there is no "
+                f"{' or '.join(_CONFIGS)} in its folder or the one above. Give the run's config= "
+                "(--config), which activation= alone cannot replace."
+            )
 
     def require_normalizer(self, key: str, norm: ObsNorm | None) -> None:
         """The flag `key` must say whether there is one."""
@@ -128,11 +143,27 @@ class Run:
             )
 
 
+def one_activation(
+    stated: Collection[str | None], given: str | None, choices: Collection[str]
+) -> str:
+    """Gives the activation on which the config and the user agree."""
+    if given is not None:
+        given = str(options.one_of(*choices)("activation", str(given).lower()))
+    if len(found := sorted(name for name in {*stated, given} if name is not None)) > 1:
+        raise ValueError(
+            f"an agent has one activation, but its config and activation= have {found}."
+        )
+    if not found:
+        raise ValueError(
+            "weights do not record their activation, and no config names it. Give activation= "
+            "(--activation), such as elu, or the run's config= (--config)."
+        )
+    return found[0]
+
+
 @contextlib.contextmanager
-def opened_run(
-    library: str, path: files.FilePath, config: GivenConfig, needs_config: bool = True
-) -> Iterator[Run]:
-    """Any error inside the context names the checkpoint."""
+def opened_run(library: str, path: files.FilePath, config: GivenConfig) -> Iterator[Run]:
+    """Any error inside the context names the checkpoint. Without a config, the run's is empty."""
     with files.blaming(path), files.open_for_reading(path) as file, torch.device("cpu"):
         checkpoint = ForeignFile(file)
         if library_of(checkpoint.content) != library:
@@ -141,16 +172,8 @@ def opened_run(
             )
         if config is None:
             folder = Path(path).expanduser().absolute().parent
-            # The others keep their checkpoints in a folder inside the run's.
-            beside = (folder if library == "rsl_rl" else folder.parent) / CONFIG
-            config = beside if beside.is_file() else None
-            if config is None and needs_config:
-                other_way = ", or activation= (--activation)" if library == "rsl_rl" else ""
-                raise ValueError(
-                    f"weights do not record their activation, and {beside} is missing. Give "
-                    f"agent_from_{library} or `torchnorm import` the run's config= (--config)"
-                    f"{other_way}."
-                )
+            places = (folder / up / name for name in _CONFIGS for up in _FOLDERS[library])
+            config = next((place for place in places if place.is_file()), None)
         if config is not None and not isinstance(config, Mapping):
             from torchnorm.files.configs import read_config
 

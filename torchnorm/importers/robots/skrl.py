@@ -5,7 +5,7 @@ from torchnorm.agents import PPOAgent
 from torchnorm.features import Names
 from torchnorm.importers.robots import building
 from torchnorm.importers.robots.building import Mlp
-from torchnorm.importers.robots.runs import Config, GivenConfig, Run, opened_run
+from torchnorm.importers.robots.runs import Config, GivenConfig, Run, one_activation, opened_run
 from torchnorm.importers.state_dicts import Unsaved
 from torchnorm.importers.weights import Weights, hidden_sizes
 from torchnorm.normalizers.obs import ObsNorm
@@ -15,7 +15,11 @@ _OBSERVATIONS, _STATES = "OBSERVATIONS", "STATES"
 
 
 def agent_from_skrl(
-    path: files.FilePath, config: GivenConfig = None, *, names: Names | None = None
+    path: files.FilePath,
+    config: GivenConfig = None,
+    *,
+    activation: str | None = None,
+    names: Names | None = None,
 ) -> PPOAgent:
     """Import a feed-forward Gaussian policy of skrl as an agent that gives its mean actions.
 
@@ -26,10 +30,19 @@ def agent_from_skrl(
         path: A checkpoint, such as `checkpoints/best_agent.pt`.
         config: The config of skrl's `Runner`, as a file or a dict. By default the run's
             `params/agent.yaml`.
+        activation: Must be the config's, if it is given.
         names: The names of features and actions, as `torchnorm.names_of` gives them.
     """
     with opened_run("skrl", path, config) as run:
         settings = run.config
+        if not any(".log_std_parameter" in key for key in run.tensors("policy")) or not _containers(
+            run, "policy"
+        ):
+            raise ValueError(
+                "its policy is not a Gaussian MLP that skrl's Runner has built. Build that class "
+                "yourself; importers.from_state_dict reads its statistics."
+            )
+        run.require_config()
         is_separate = settings.choice("models.separate", [True, False], True)
         weights = run.weights("policy", "value") if is_separate else run.weights("policy")
         settings.choice("models.policy.class", ["GaussianMixin"])
@@ -37,7 +50,9 @@ def agent_from_skrl(
             settings.choice(f"models.policy.{key}", [False], False)
         settings.choice("models.policy.output", ["ACTIONS"])
         settings.choice("models.value.output", ["ONE"])
-        activation = _activation(settings, "policy", _ACTIVATIONS)
+        activation = one_activation(
+            [_activation(settings, "policy", _ACTIVATIONS)], activation, _ACTIVATIONS
+        )
         if is_separate:
             _activation(settings, "value", (activation,))
             actor, critic = (_network(run, weights, role) for role in ("policy", "value"))
@@ -65,10 +80,11 @@ def _activation(settings: Config, role: str, choices: tuple[str, ...]) -> str:
     key = f"models.{role}.network.0.activations"
     stated = settings.get(key)
     keys = [f"{key}.{i}" for i in range(len(stated))] if isinstance(stated, list) else []
-    first = settings.choice(keys[0] if keys else key, choices)
+    if (first := settings.activation(keys[0] if keys else key, choices)) is None:
+        raise settings.refusal(key, "only layers with an activation")
     for other in keys[1:]:
-        settings.choice(other, [first])
-    return str(first)
+        settings.activation(other, [first])
+    return first
 
 
 def _network(run: Run, weights: Weights, role: str, has_head: bool = True) -> Mlp:

@@ -30,6 +30,7 @@ from torchnorm.importers.sb3.weights import (
     PolicyWeights,
     convert_actor_critic,
     convert_off_policy,
+    convert_recurrent,
     split_off_normalizers,
 )
 from torchnorm.importers.statistics import Imported
@@ -41,12 +42,14 @@ _KINDS = {  # by the module of the policy's class
     "stable_baselines3.common.policies": "ppo",
     "stable_baselines3.sac.policies": "sac",
     "stable_baselines3.td3.policies": "td3",
+    "sb3_contrib.common.recurrent.policies": "recurrent",
     "sb3_contrib.tqc.policies": "tqc",
 }
 _OTHER_WAYS = (
-    "evaluate, verify and export take the live model, and importers.from_sb3 reads the statistics "
+    "{} take the live model, and importers.from_sb3 reads the statistics "
     "in a normalized zip or a VecNormalize file."
 )
+_ALL_OTHER_WAYS = _OTHER_WAYS.format("evaluate, verify and export")
 LACKS_STATISTICS = (
     "it was trained with VecNormalize, whose statistics it lacks. Join them with `torchnorm import "
     "ZIP --stats PKL --out FILE`, or importers.agent_from_sb3. If that had norm_obs=False, pass "
@@ -71,7 +74,7 @@ def agent_from_sb3(
     goes on with the model's hyperparameters, temperature and target networks.
 
     Args:
-        model: The `.zip` of a PPO, A2C, SAC, TQC, TD3 or DDPG model.
+        model: The `.zip` of a PPO, A2C, RecurrentPPO, SAC, TQC, TD3 or DDPG model.
         stats: The `VecNormalize` that it was trained with, or its file. Or a wrapper's `ObsNorm`,
             or what `from_gymnasium` gives. False says that its observations were not normalized.
         channels: Whether the environment's images have their channels "first" or "last", which a
@@ -115,7 +118,8 @@ def _build(
     kind, kwargs = _kind(model), model.attribute("policy_kwargs")
     adapter = model.adapter_arguments()
     _require_stock_extractor(
-        kwargs.get("features_extractor_class") if adapter is None else adapter["extractor_class"]
+        kind,
+        kwargs.get("features_extractor_class") if adapter is None else adapter["extractor_class"],
     )
     entries = entries_of_space(model.attribute("observation_space"))
     actions = spec_of(model.attribute("action_space"))
@@ -144,12 +148,16 @@ def _build(
     uses_sde = bool(model.json_value("use_sde"))
     if kind == "ppo":
         converted = convert_actor_critic(weights, inputs.layout, actions.kind == "Box")
+    elif kind == "recurrent":
+        if (kwargs.get("lstm_kwargs") or {}).get("batch_first"):
+            raise ValueError("its LSTM has batch_first, with which it mixes up its environments.")
+        converted = convert_recurrent(weights, inputs.layout, actions.kind == "Box")
     else:
         converted = convert_off_policy(weights, inputs.layout, kind, uses_sde)
     weights.require_all_used()
     converted.options |= _policy_options(kind, kwargs, uses_sde)
     agent = _materialize(kind, inputs, actions, converted, imported)
-    agent._inheritance = _inheritance(model, kind, converted)
+    agent._inheritance = None if kind == "recurrent" else _inheritance(model, kind, converted)
     return agent
 
 
@@ -161,14 +169,15 @@ def _kind(model: SavedModel) -> str:
         return kind
     raise ValueError(
         f"its policy, {policy}{' of SBX' * policy.startswith('sbx.')}, is not supported: only the "
-        f"stock policies of SB3's PPO, A2C, SAC, TQC, TD3 and DDPG are. {_OTHER_WAYS}"
+        f"stock policies of PPO, A2C, RecurrentPPO, SAC, TQC, TD3 and DDPG are. {_ALL_OTHER_WAYS}"
     )
 
 
-def _require_stock_extractor(extractor: object) -> None:
+def _require_stock_extractor(kind: str, extractor: object) -> None:
     if extractor is not None and class_path(extractor) not in _EXTRACTORS:
+        ways = _OTHER_WAYS.format("evaluate and verify") if kind == "recurrent" else _ALL_OTHER_WAYS
         raise ValueError(
-            f"its features extractor, {class_path(extractor)}, is not supported. {_OTHER_WAYS}"
+            f"its features extractor, {class_path(extractor)}, is not supported. {ways}"
         )
 
 
@@ -180,7 +189,7 @@ def _policy_options(kind: str, kwargs: Mapping[str, object], uses_sde: bool) -> 
         if name not in known or not module.startswith("torch.nn"):
             raise ValueError(f"its activation, {name}, is not torch's {', '.join(known)}.")
         found["activation"] = known[name]
-    if kind == "ppo":
+    if kind in ("ppo", "recurrent"):
         squashing = "tanh" if uses_sde else "scale"  # only gSDE's distribution has the tanh
         found["action_mapping"] = squashing if kwargs.get("squash_output") else "clip"
     elif kind != "td3" and uses_sde:
@@ -193,14 +202,15 @@ def _materialize(
 ) -> Agent:
     """Shapes are compared on the meta device first, so that a damaged space allocates nothing."""
     agent_type: Any = STOCK[kind]
+    for_training = {} if kind == "recurrent" else {"normalize_reward": imported.norm_reward}
     build = functools.partial(
         agent_type,
         inputs.spec,
         actions,
         normalize_obs=imported.obs_norm is not None,
-        normalize_reward=imported.norm_reward,
         layout=None if inputs.is_stock else [vars(reading) for reading in inputs.layout],
         **converted.options,
+        **for_training,
     )
     with torch.device("meta"):
         wanted = {name: weight.shape for name, weight in build().named_parameters()}

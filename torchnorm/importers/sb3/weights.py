@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from torchnorm.agents.encoders import Layout
-from torchnorm.importers.weights import ByName, Layer, Weights, hidden_sizes, mlp_state
+from torchnorm.importers.weights import ByName, Layer, Recurrent, Weights, hidden_sizes, mlp_state
 
 _CNN_LAYERS = {"cnn.0": 0, "cnn.2": 2, "cnn.4": 4, "linear.0": 7}  # SB3's names, and our places
 _ACTOR_EXTRACTORS = ("actor.features_extractor", "pi_features_extractor", "features_extractor")
 _ADAPTED = re.compile(r"((?:\w+\.)?\w*features_extractor)\.(obs_norm|reward_norm|extractor)\.(.*)")
+_ACTOR_LAYERS = "mlp_extractor.shared_net", "mlp_extractor.policy_net", "action_net"
 _MAX_CRITICS = 100
 
 
@@ -102,6 +103,24 @@ def convert_actor_critic(
     if has_box_actions:
         state["actions.log_std"] = _per_action(weights.take("log_std"), outputs["actor"])
     return Converted(state, {"hidden_sizes": sizes["actor"], "critic_sizes": sizes["critic"]})
+
+
+def convert_recurrent(weights: PolicyWeights, layout: Layout, has_box_actions: bool) -> Converted:
+    """The critic is left out."""
+    encoder = weights.take_encoder(
+        "pi_features_extractor" if weights.has("pi_features_extractor") else "features_extractor",
+        layout,
+    )
+    layers = [layer for name in _ACTOR_LAYERS for layer in weights.take_layers(name)]
+    if not (cells := weights.take_cells("lstm_actor")):
+        raise ValueError("it lacks the weights lstm_actor.")
+    network = Recurrent([], cells, None, layers)
+    state, options = _under("actor", encoder) | network.state(), network.options()
+    if has_box_actions:
+        state["actions.log_std"] = _per_action(weights.take("log_std"), len(layers[-1].bias))
+    weights.discard("features_extractor", "vf_features_extractor", "mlp_extractor.value_net")
+    weights.discard("critic", "lstm_critic", "value_net")
+    return Converted(state, options)
 
 
 def convert_off_policy(

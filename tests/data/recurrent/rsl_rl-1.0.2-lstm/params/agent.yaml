@@ -1,0 +1,2 @@
+policy:
+  activation: elu

@@ -1,0 +1,27 @@
+algorithm:
+  class_name: Distillation
+clip_actions: 3.0
+num_steps_per_env: 6
+obs_groups:
+  student: !!python/tuple
+  - scan
+  - policy
+  teacher: !!python/tuple
+  - critic
+save_interval: 99
+student:
+  activation: elu
+  class_name: MLPModel
+  distribution_cfg:
+    class_name: GaussianDistribution
+    init_std: 0.4
+  hidden_dims: !!python/tuple
+  - 6
+  - 4
+  obs_normalization: true
+teacher:
+  activation: elu
+  class_name: MLPModel
+  hidden_dims: !!python/tuple
+  - 4
+  obs_normalization: true
