@@ -54,6 +54,8 @@ nav:
       - scale.md
       - verify.md
       - deployment.md
+      - memory.md
+      - robots.md
       - troubleshooting.md
   - Other libraries:
       - sb3.md
