@@ -1,5 +1,6 @@
 """A user's policy with memory, written in each of the ways, in every tool."""
 
+import collections
 import copy
 
 import gymnasium as gym
@@ -11,6 +12,7 @@ from torch import nn
 
 import torchnorm
 from tests.support.truth import assert_close, assert_same, snapshot
+from torchnorm.agents import RecurrentAgent
 from torchnorm.saving.readers import open_file
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit")
@@ -70,11 +72,26 @@ class AsAnArgument(Layers):
         return self.head(h), (h[None], c[None])
 
 
+class UnderAnotherName(AsAnArgument):
+    def reset(self, dones=None):
+        pass
+
+    def forward(self, obs, mask=None, hc=None):
+        action, state = super().forward(obs, hc)
+        return action, state, action * 2
+
+
+class InAList(InAttributes):
+    def forward(self, obs):
+        self.state = list(self.cell(self.norm(obs), self.state))
+        return self.head(self.state[0])
+
+
 def scripted():
     return torch.jit.script(ForOneRobot())
 
 
-WAYS = [InAttributes, ForOneRobot, InADict, AsAnArgument]
+WAYS = [InAttributes, ForOneRobot, InADict, AsAnArgument, UnderAnotherName, InAList]
 
 
 def pendulum(steps=7):
@@ -260,3 +277,124 @@ def test_the_command_exports_a_saved_module_with_memory(cli):
     loaded = torchnorm.load("a.onnx")
     assert [port.name for port in ports] == ["x", "h", "c"]
     assert_close([loaded.act(obs) for obs in STEPS], expected_actions())
+
+
+class Frames:
+    def __init__(self):
+        self.seen = collections.deque(maxlen=7)
+
+    def reset(self):
+        self.seen.clear()
+
+
+class Counting(Layers):
+    """Holds still at first, and then acts on the mean of some frames, through an agent."""
+
+    def __init__(self):
+        super().__init__()
+        self.frames, self.agent = Frames(), RecurrentAgent(3, 1, rnn_size=4, normalize_obs=False)
+        self.reset()
+
+    def reset(self):
+        self.time = 0
+        self.frames.reset()
+        self.agent.reset()
+
+    def forward(self, obs):
+        self.time += 1
+        self.frames.seen.append(self.norm(obs))
+        return torch.tensor(self.agent.act(sum(self.frames.seen))) * (self.time > 3)
+
+
+def test_a_memory_in_numbers_containers_and_other_objects_is_given_back_and_kept_apart():
+    policy = Counting()
+    for obs in STEPS[:5]:
+        policy(obs)
+    untouched = copy.deepcopy(policy)
+    alone = torchnorm.evaluate(policy, pendulum, 2).returns
+    assert_close(
+        torchnorm.evaluate(policy, gym.vector.SyncVectorEnv([pendulum] * 2), 2).returns, alone, 1e-4
+    )
+    assert_same(policy(STEPS[5]), untouched(STEPS[5]))
+
+
+class HoldsStill(Layers):
+    def __init__(self):
+        super().__init__()
+        self.time = 0
+
+    def forward(self, obs):
+        self.time += 1
+        return self.head(self.norm(obs)) * (self.time > 50)
+
+
+class FillsItsHistory(Layers):
+    history = None
+
+    def reset(self):
+        self.history = None
+
+    def forward(self, obs):
+        self.history = obs if self.history is None else (self.history + obs) / 2
+        return self.head(self.norm(self.history))
+
+
+@pytest.mark.parametrize(
+    "make,cause",
+    [
+        (Counting, "'time' is of the type int"),
+        (HoldsStill, "'time' is of the type int"),
+        (FillsItsHistory, "does not start as tensors"),
+    ],
+)
+def test_a_memory_that_a_file_would_freeze_is_refused_by_name(make, cause, tmp_path):
+    with pytest.raises(TypeError, match=cause):
+        torchnorm.export(make(), tmp_path / "a.jit", 3)
+
+
+def test_a_state_that_nothing_clears_or_that_cannot_be_passed_is_refused():
+    class TakesTwo(Layers):
+        def forward(self, obs, h, c):
+            return self.cell(obs, (h, c))
+
+    with pytest.raises(TypeError, match=r"Give the module a reset\(\)"):
+        torchnorm.evaluate(HasNoReset(), pendulum, 2)
+    with pytest.raises(TypeError, match=r"further arguments \['h', 'c'\]"):
+        torchnorm.evaluate(TakesTwo(), pendulum, 2)
+
+
+def test_an_optional_state_entry_is_found_and_a_sampled_action_is_no_state():
+    class Optional(Layers):
+        def forward(self, inputs):
+            state = inputs.get("state")
+            h, c = self.cell(self.norm(inputs["obs"]), None if state is None else state.chunk(2, 1))
+            return self.head(h) * inputs.get("gain", 1), torch.cat([h, c], 1)
+
+    class CleanRL(Layers):
+        def forward(self, obs, action=None):
+            mean = self.head(self.norm(obs))
+            return (action := mean if action is None else action), action - mean
+
+    def in_a_dict():
+        space = gym.spaces.Dict(obs=pendulum().observation_space)
+        return gym.wrappers.TransformObservation(pendulum(), lambda obs: {"obs": obs}, space)
+
+    assert_close(
+        torchnorm.evaluate(Optional(), in_a_dict, 1).returns, [true_return(pendulum(), 0)], 1e-4
+    )
+    plain = nn.Sequential((layers := Layers()).norm, layers.head)
+    assert torchnorm.evaluate(CleanRL(), pendulum, 1) == torchnorm.evaluate(plain, pendulum, 1)
+
+
+def test_an_agents_own_methods_keep_its_memory(tmp_path):
+    agent = RecurrentAgent(3, pendulum().action_space, rnn_size=4, normalize_obs=False)
+    expected, actions = torchnorm.evaluate(agent, pendulum, 1), [agent.act(obs) for obs in STEPS]
+    for part in agent, agent.forward, agent.act:
+        assert torchnorm.evaluate(agent, pendulum, 1, policy=part) == expected
+    torchnorm.export(agent, tmp_path / "a.onnx", policy=agent.act)
+    torchnorm.save(agent, tmp_path / "a.pt")
+    for loaded in (
+        torchnorm.load(tmp_path / "a.onnx"),
+        torchnorm.load(tmp_path / "a.pt", into=agent),
+    ):
+        assert_close([loaded.act(obs) for obs in STEPS], actions)

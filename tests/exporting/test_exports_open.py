@@ -155,3 +155,16 @@ def test_flags_for_a_checkpoint_are_refused_for_other_files(cli):
         assert (
             "takes activation=" in cli(f"eval {file} --env-id Pendulum-v1 --activation elu", 1).err
         )
+
+
+@pytest.mark.parametrize("shape", [[1, 2, 1], [2, 1, 1], [4, 2, 1], [2, 4, 1], [2, 2, 1]])
+def test_the_batch_of_a_state_is_found_by_its_size(shape, tmp_path):
+    batch = 2 if shape[:2] == [2, 2] else max(set(shape[:2]) - {2})
+    ports = {"obs": [batch, 3], "h_in": shape}, {"actions": [batch, 1], "h_out": shape}
+    path = write_onnx(tmp_path / "a.onnx", *ports, ["MatMul obs w actions", "Exp h_in h_out"])
+    if batch == 2:
+        with pytest.raises(CheckpointError, match="which dimension of its state 'h_in'"):
+            torchnorm.load(path)
+    else:
+        state = np.arange(6, dtype=np.float32).reshape(3, 2)
+        assert_close(torchnorm.load(path).step(np.ones((3, 3)), state)[1], np.exp(state), 1e-4)

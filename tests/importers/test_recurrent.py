@@ -81,7 +81,11 @@ def test_sampled_actions_have_the_spread_of_rl_games(fixed_sigma, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "kwargs", [{"shared_lstm": True, "enable_critic_lstm": False}, {"enable_critic_lstm": False}]
+    "kwargs",
+    [
+        {"shared_lstm": True, "enable_critic_lstm": False},
+        {"enable_critic_lstm": False, "lstm_kwargs": {"bias": False}},
+    ],
 )
 def test_recurrent_ppo_with_any_critic_as_its_zip_and_live(kwargs, tmp_path):
     path, model = runs.recurrent_ppo_run(tmp_path, **kwargs)

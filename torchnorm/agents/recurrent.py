@@ -85,7 +85,7 @@ class RecurrentAgent(Stepping, Agent):
         return self._spec_of("actor", to_spec(observation_space))
 
     def forward(self, obs: Observation, state: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """The deterministic action for raw `obs` and the next state, as tensors. Nothing learns."""
+        """What `step` gives for raw `obs` and `state`, as tensors. Nothing learns."""
         output, state = self._output_and_state(obs, state)
         return self.actions(self.actions.mode(output[..., : self.actions.size])), state
 
@@ -145,6 +145,10 @@ class RecurrentAgent(Stepping, Agent):
 
     def _extend_chain(self, chain: Chain) -> NoReturn:
         raise CannotFuse("it has a memory. Its own act() and step() run in the kernel")
+
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        super()._load_from_state_dict(*arguments)
+        self.reset()  # what other weights have remembered means nothing to these
 
     def __prepare_scriptable__(self) -> NoReturn:
         raise TypeError(

@@ -12,6 +12,7 @@ from torch.distributions import Distribution
 from torchnorm import files, options
 from torchnorm._compat.held import copy_without_graphs
 from torchnorm._compat.torch_internals import uncompiled, validates_distributions
+from torchnorm.agents.base import Agent
 from torchnorm.exporting import examples
 from torchnorm.exporting.baking import bake, drop_unused, normalizes, round_constant_features
 from torchnorm.exporting.copies import Export, copy_of_export
@@ -33,7 +34,7 @@ from torchnorm.info.step_model import StepModel
 from torchnorm.normalizers.base import frozen
 from torchnorm.normalizers.obs import ObsNorm
 from torchnorm.normalizers.roles import actor_norms, affect, calls_so_far, never_called, trained_for
-from torchnorm.policy.conversion import info_of, is_sb3_model
+from torchnorm.policy.conversion import info_of, is_all_of, is_sb3_model
 from torchnorm.policy.passed_state import PassedState
 from torchnorm.policy.users_code import Act
 from torchnorm.saving.loading import module_of
@@ -131,7 +132,8 @@ def export(
         return _write(path, copy_of_export(module, suffix, facts, texts))
 
     spec = _input_spec(module, observation_space, known)
-    acting = module if policy is None else ActingPart(module, policy)
+    is_whole = policy is None or (isinstance(module, Agent) and is_all_of(module, policy))
+    acting = module if is_whole else ActingPart(module, policy)
     subject = subject_of(acting, spec, observations, given, known, like)
     is_script = _WRITERS[suffix] is to_torchscript
     if subject.takes_one_row or (like and (subject.state_shapes or not is_script)):

@@ -1,21 +1,24 @@
 """Turns a module with any kind of memory into one that takes its state and gives the next."""
 
+import collections
+import contextlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchnorm._compat.held import copy_without_graphs, mapped, tensors_in
+from torchnorm._compat.held import mapped, tensors_in
 from torchnorm.agents.recurrent import RecurrentAgent
 from torchnorm.exporting.examples import TOLERANCE
 from torchnorm.exporting.signature import ActingPart, flat_outputs
 from torchnorm.generators import own_randomness
 from torchnorm.normalizers.inputs import CPU, Observation
-from torchnorm.policy.kept_memory import KeptMemory, arrays_in
+from torchnorm.policy.kept_memory import KeptMemory, copied
 from torchnorm.policy.passed_state import PassedState, find_passed_state, part_names
 
-_TRIAL_STEPS = 4
+_TRIAL_STEPS, _MUCH_LATER = 12, 100_000
 
 
 class AgentState(PassedState):
@@ -76,7 +79,7 @@ def with_passed_state(module: nn.Module, obs: Any) -> PassedState | None:
         return AgentState(module)
     function = module.part if isinstance(module, ActingPart) else module
     memory = KeptMemory(function, module.module if isinstance(module, ActingPart) else module)
-    if not memory.has_reset and (passed := find_passed_state(function, module, obs)):
+    if (passed := find_passed_state(function, module, memory, obs)) is not None:
         passed.function = module  # which finds its part again in a copy
         return passed
     rows = [mapped(lambda x, i=i: x[i : i + 1], obs) for i in (*range(_TRIAL_STEPS), 0)]  # type: ignore[misc]
@@ -86,49 +89,74 @@ def with_passed_state(module: nn.Module, obs: Any) -> PassedState | None:
 def _kept_state(module: nn.Module, memory: KeptMemory, rows: list[Any]) -> KeptState | None:
     """The last of `rows` is the first again, which shows whether the module remembers."""
     memory.reset(torch.ones(1, dtype=torch.bool), CPU)
-    first = memory.values()
-    memory.assign({at: copy_without_graphs(value) for at, value in first.items()})
-    try:
-        with own_randomness(0):
-            expected = [flat_outputs(module(row))[0].clone() for row in rows[:-1]]
+    first = copied(memory.values())
+    with memory.restoring():
+        try:
+            with own_randomness(0):
+                expected = [flat_outputs(module(row))[0].clone() for row in rows[:-1]]
+        except (
+            Exception
+        ):  # such as a module for one batch size. A real fault shows at the next call
+            return None
+        changed = {at: v for at, v in copied(memory.values()).items() if _differ(first.get(at), v)}
+        # A counter may show its effect only much later.
+        memory.assign(
+            {
+                at: v * _MUCH_LATER
+                for at, v in changed.items()
+                if type(v) is int and not memory.has_reset
+            }
+        )
         with own_randomness(0):
             again = flat_outputs(module(rows[-1]))[0].clone()
-        last = memory.values()
-    except Exception:  # such as a module for one batch size. A real fault shows at the next call
-        return None
-    finally:
-        memory.assign(first)
-    changed = {at: value for at, value in last.items() if _has_changed(first.get(at), value)}
     # An argmax may hide the memory of a policy, whose `reset` then tells of it.
     if _agree(again, expected[0]) and not (changed and memory.has_reset):
         return None
+    if not changed:
+        raise _would_be_lost("is in none of its attributes")
     kept = []
     for (i, name), value in changed.items():
+        if not _are_floats(value):
+            raise _would_be_lost(f"{name!r} is of the type {type(value).__name__}")
         start = first.get((i, name))  # None stands for zeros, as it does for torch's layers
         kept.append(
-            (
-                memory.holders[i],
-                name,
-                start if arrays_in(start) else mapped(torch.zeros_like, value),
-            )
+            (memory.holders[i], name, mapped(torch.zeros_like, value) if start is None else start)
         )
-    if kept and all(x.is_floating_point() for x in tensors_in([*changed.values()])):
-        passed = KeptState(module, kept)
-        with own_randomness(0):
-            outputs, _ = played_in_order(passed, rows[:-1])
-        if all(map(_agree, outputs, expected)):
+    passed = KeptState(module, kept)
+    with own_randomness(0), contextlib.suppress(RuntimeError, ValueError):
+        if all(map(_agree, played_in_order(passed, rows[:-1])[0], expected)):
             return passed
-    raise TypeError(
-        "The module has a memory that is not all in floating-point tensors, so a file would lose "
-        "it. Keep it in such buffers or attributes, or take it as an input and return it."
+    raise _would_be_lost(
+        f"in {[name for _, name, _ in kept]} does not start as tensors, or changes its shape"
     )
 
 
-def _has_changed(before: object, after: object) -> bool:
-    old, new = arrays_in(before), arrays_in(after)
-    if not new or not all(isinstance(x, Tensor) for x in (*old, *new)):
-        return False
-    return len(old) != len(new) or not all(map(torch.equal, old, new))
+def _would_be_lost(reason: str) -> TypeError:
+    return TypeError(
+        f"The module's memory {reason}, and a file would lose it. Keep all of it, counters and "
+        "flags too, in floating-point tensors that reset() fills, and do not branch on their values."
+    )
+
+
+def _are_floats(value: object) -> bool:
+    if type(value) in (tuple, list):
+        return all(map(_are_floats, cast(Sequence[object], value)))
+    return isinstance(value, Tensor) and value.is_floating_point()
+
+
+def _differ(before: Any, after: Any) -> bool:
+    if isinstance(after, Tensor | np.ndarray):
+        is_alike = type(before) is type(after) and before.shape == after.shape
+        return not (is_alike and bool(((before == after) | (after != after)).all()))
+    if isinstance(after, tuple | list | collections.deque):
+        return (
+            type(before) is not type(after)
+            or len(before) != len(after)
+            or any(map(_differ, before, after))
+        )
+    if isinstance(after, dict):
+        return not isinstance(before, dict) or _differ([*before.items()], [*after.items()])
+    return isinstance(after, int | float) and before != after
 
 
 def _agree(one: Tensor, other: Tensor) -> bool:

@@ -153,8 +153,8 @@ class ActingPart(nn.Module):
     def part(self) -> Any:
         return operator.attrgetter(self._path)(self)
 
-    def forward(self, *arguments: object) -> object:
-        return self.part(*arguments)
+    def forward(self, obs: object, **state: object) -> object:
+        return self.part(obs, **state)
 
 
 class Deployed(nn.Module):

@@ -50,15 +50,12 @@ class Weights:
         """The layers of the `nn.LSTM` or `nn.GRU` that is named `prefix`, if there is one."""
         cells: list[Cell] = []
         while f"{prefix}.weight_ih_l{len(cells)}" in self._left:
-            ends = (f"{side}_l{len(cells)}" for side in ("ih", "hh"))
-            cells.append(
-                Cell(
-                    *(
-                        Layer(*(self.take(f"{prefix}.{part}_{end}") for part in Layer._fields))
-                        for end in ends
-                    )
-                )
-            )
+            layers = []
+            for end in f"ih_l{len(cells)}", f"hh_l{len(cells)}":
+                weight = self.take(f"{prefix}.weight_{end}")
+                zeros = weight.new_zeros(len(weight))  # for one that was built with bias=False
+                layers.append(Layer(weight, self._left.pop(f"{prefix}.bias_{end}", zeros)))
+            cells.append(Cell(*layers))
         return cells
 
     def discard(self, *prefixes: str) -> None:

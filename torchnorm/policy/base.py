@@ -31,6 +31,7 @@ class Policy(abc.ABC):
 
     can_act = True
     has_memory = False  # as far as is known. Some policies show it only at their first call
+    never_forgets = False  # it has shown a memory, and nothing resets that
     missing_statistics: str | None = None  # why it needs an environment that normalizes, if so
 
     def __init__(self, module: nn.Module | None, info: PolicyInfo) -> None:

@@ -9,6 +9,7 @@ from torchnorm import options
 from torchnorm._compat.torch_internals import uncompiled
 from torchnorm.agents.base import Agent
 from torchnorm.agents.recurrent import RecurrentAgent
+from torchnorm.agents.stepping import Stepping
 from torchnorm.envs.simulators import require_known, spaces_of
 from torchnorm.envs.stack import is_a, normalizing_layers
 from torchnorm.importers.sb3.live import LivePolicy
@@ -90,7 +91,7 @@ def as_policy(
         info = dataclasses.replace(info_of(thing), is_behind_wrapper=is_wrapped)
     if is_absent and part is None:
         return AbsentPolicy(None, info)
-    is_whole = part is None or any(part == getattr(thing, name, None) for name in ("act", "step"))
+    is_whole = is_all_of(thing, part)
     if isinstance(thing, Agent):
         info = info.with_spaces(_as_the_env_gives(thing._actor_spec, env), thing._action_spec)
         if is_whole:
@@ -112,6 +113,13 @@ def as_policy(
     raise TypeError(
         f"Expected an agent, a module, or a function without policy=; got {type(thing).__name__}."
     )
+
+
+def is_all_of(policy: object, part: Act | None) -> bool:
+    """Tells whether `part` is only another name for how an agent or an ONNX policy acts."""
+    names = ("act", "step", "forward") if isinstance(policy, Stepping) else ("act",)
+    is_itself = part is policy and isinstance(policy, Stepping)
+    return part is None or is_itself or any(part == getattr(policy, name, None) for name in names)
 
 
 def _as_the_env_gives(spec: Spec, env: object) -> Spec:

@@ -11,23 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from torchnorm._compat.held import copy_without_graphs
+from torchnorm.agents.stepping import Stepping
 from torchnorm.normalizers.alerts import WarnedOnce
 from torchnorm.normalizers.base import learned_buffers, normalizers_in
 
 Place = tuple[int, str]  # a holder, by its position, and the name of its attribute
 _RESETS = "reset_memory", "reset"
-_VALUES = (
-    Tensor,
-    np.ndarray,
-    np.generic,
-    int,
-    float,
-    tuple,
-    list,
-    dict,
-    collections.deque,
-    type(None),
-)
+_MUTABLE = Tensor | np.ndarray | list | dict | collections.deque
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 
 
@@ -44,7 +35,11 @@ class KeptMemory:
         self._unchecked_module = module  # until one call has left it as it was
         self._warned = WarnedOnce()
         parts = (p for o in owners for p in (o.modules() if isinstance(o, nn.Module) else [o]))
-        self.holders: list[Any] = [*{id(part): part for part in parts if _is_users(part)}.values()]
+        own = [part for part in parts if _is_users(part)]
+        helpers = (
+            value for part in own for value in _attributes(part).values() if _is_helper(value)
+        )
+        self.holders: list[Any] = [*{id(part): part for part in (*own, *helpers)}.values()]
 
     @property
     def has_reset(self) -> bool:
@@ -63,7 +58,13 @@ class KeptMemory:
         if starts.all() and not any(self._arguments.values()):
             self._reset()
         elif "dones" in self._arguments:  # as in rsl_rl's models
-            self._reset(dones=starts.to(device))
+            try:
+                self._reset(dones=starts.to(device))
+            except (IndexError, RuntimeError) as error:
+                raise ValueError(
+                    f"The policy's reset() fails on `dones` for {len(starts)} environment(s): "
+                    f"{error}. Without arguments, let it forget all, and take any batch size after."
+                ) from error
         else:
             self._warned.warn(
                 "reset",
@@ -87,7 +88,7 @@ class KeptMemory:
             (i, name): value
             for i, holder in enumerate(self.holders)
             for name, value in _attributes(holder).items()
-            if isinstance(value, _VALUES)
+            if not callable(value)
         }
 
     def assign(self, values: dict[Place, Any]) -> None:
@@ -97,34 +98,67 @@ class KeptMemory:
 
     @contextlib.contextmanager
     def restoring(self) -> Iterator[None]:
-        """Puts the tensors and arrays of a policy with a `reset` back as they were on entering."""
-        before = self.values() if self.has_reset else {}
-        arrays = [array for value in before.values() for array in arrays_in(value)]
-        copies = [x.detach().clone() if isinstance(x, Tensor) else x.copy() for x in arrays]
+        """Puts all those back as they were on entering, in place."""
+        before = self.values()
+        contents = [(part, _copy_of_content(part)) for part in _parts_of([*before.values()], set())]
         try:
             yield
         finally:
-            now = self.values() if before else {}
-            self.assign({at: v for at, v in before.items() if arrays_in((v, now.get(at)))})
+            for i, name in self.values().keys() - before.keys():
+                vars(self.holders[i]).pop(name, None)
+            self.assign(before)
             with torch.inference_mode():
-                for array, copy in zip(arrays, copies, strict=True):
-                    if (array != copy).any():
-                        array[...] = copy
+                for part, content in contents:
+                    _put_back(part, content)
 
 
-def arrays_in(value: object) -> list[Any]:
-    """Gives a tensor or an array, or those in tuples."""
-    if isinstance(value, tuple):
-        return [array for item in value for array in arrays_in(item)]
-    return [value] if isinstance(value, Tensor | np.ndarray) else []
+def copied(values: dict[Place, Any]) -> dict[Place, Any]:
+    """Copies arrays and containers. Other objects are shared, or are holders themselves."""
+    own = {place: value for place, value in values.items() if isinstance(value, _MUTABLE | tuple)}
+    return values | copy_without_graphs(own)
+
+
+def _parts_of(value: object, seen: set[int]) -> Iterator[Any]:
+    """Yields all arrays and containers in it that can change in place."""
+    if isinstance(value, _MUTABLE | tuple) and id(value) not in seen:
+        seen.add(id(value))
+        if not isinstance(value, tuple):
+            yield value
+        if not isinstance(value, Tensor | np.ndarray):
+            for item in value.values() if isinstance(value, dict) else value:
+                yield from _parts_of(item, seen)
+
+
+def _copy_of_content(part: Any) -> object:
+    return part.detach().clone() if isinstance(part, Tensor) else part.copy()
+
+
+def _put_back(part: Any, content: Any) -> None:
+    if not isinstance(part, Tensor | np.ndarray):
+        part.clear()
+        (part.update if isinstance(part, dict) else part.extend)(content)
+    elif (part != content).any():  # an unchanged one may be read-only
+        part[...] = content
 
 
 def _is_users(part: object) -> bool:
     is_stock = type(part).__module__.startswith(("torch.nn.", "torchnorm."))
-    return hasattr(part, "__dict__") and not is_stock
+    return isinstance(part, Stepping) or (hasattr(part, "__dict__") and not is_stock)
+
+
+def _is_helper(value: object) -> bool:
+    """Such as a history of frames, in an object of its own. An environment is none."""
+    can_forget = hasattr(value, "reset") or hasattr(value, "clear")
+    return (
+        can_forget
+        and _is_users(value)
+        and not (isinstance(value, _MUTABLE) or hasattr(value, "step"))
+    )
 
 
 def _attributes(holder: object) -> dict[str, object]:
+    if isinstance(holder, Stepping):
+        return {"_state": vars(holder).get("_state")}
     if not isinstance(holder, nn.Module):
         return vars(holder)
     own = {} if isinstance(holder, torch.jit.ScriptModule) else vars(holder)

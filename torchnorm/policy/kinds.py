@@ -24,7 +24,7 @@ from torchnorm.normalizers.roles import actor_norms, affect, calls_so_far, never
 from torchnorm.normalizers.stats import magnifies_rounding
 from torchnorm.policy.base import Decision, Norms, Policy, lone_normalizer, norms_that_fit
 from torchnorm.policy.onnx_policy import OnnxPolicy
-from torchnorm.policy.passed_state import PassedState, find_passed_state
+from torchnorm.policy.passed_state import PassedState, find_passed_state, remembers
 from torchnorm.policy.users_code import Act, UsersPolicy
 from torchnorm.spaces import Spec, assemble, is_finite, map_entries, pick
 
@@ -115,10 +115,15 @@ class ModulePolicy(UsersPolicy):
 
     def _decide_with_checks(self, obs: Observation, state: Any, starts: Tensor | None) -> Decision:
         """Finds how it takes a state and exact values. Refuses it if it skips its statistics."""
-        if not self._memory.has_reset:
-            batch, _ = self._as_the_module_takes(obs, self._rounded)
-            self._passed_state = find_passed_state(self._function, self.module, batch)
-            self.has_memory = self._passed_state is not None
+        trial = (
+            self._function,
+            self.module,
+            self._memory,
+            self._as_the_module_takes(obs, self._rounded)[0],
+        )
+        self._passed_state = find_passed_state(*trial)
+        self.has_memory = self._memory.has_reset or self._passed_state is not None
+        self.never_forgets = not self.has_memory and remembers(*trial)
         norms = {} if self.module is None else actor_norms(self.module)
         norms, self._form = trained_for(norms, self.info.obs_spec), self._rounded
 

@@ -56,13 +56,10 @@ class OnnxPolicy(Stepping, nn.Module):
             "state", {}
         )
         self._entries = [_port(port, 0) for name, port in inputs.items() if name not in pairs]
-        # Except in our own layout, a state of three dimensions has the batch in the middle.
         is_ours = "inputs" in self._description
+        is_batch_first = is_ours and not self._description.get("like")
         self._states = [
-            _port(
-                inputs[name],
-                0 if is_ours and not self._description.get("like") else len(inputs[name].shape) - 2,
-            )
+            _port(inputs[name], 0) if is_batch_first else _state_port(inputs[name], self._entries)
             for name in pairs
         ]
         others = {name: port for name, port in outputs.items() if name not in pairs.values()}
@@ -161,6 +158,19 @@ def _port(port: Any, batch_dim: int | None) -> _Port:
     elif len(dims) < 2 and dtype.startswith("float") and dims != (1,):
         batch_dim = None
     return _Port(port.name, dims, dtype, batch_dim if batch_dim is None else max(batch_dim, 0))
+
+
+def _state_port(port: Any, entries: list[_Port]) -> _Port:
+    """Finds its batch dimension by that one's size, which is the observation's."""
+    size = entries[0].dims[0] if entries and entries[0].batch_dim == 0 else 1
+    dims = _port(port, None).dims[:-1]
+    fitting = [dim for dim, own in enumerate(dims) if own == size or (own == 1 and size is None)]
+    if size not in (None, 1) and len(fitting) != 1:
+        raise ValueError(
+            f"torchnorm cannot tell which dimension of its state {port.name!r}, {port.shape}, is "
+            "the batch. Export it for a batch of 1, or of any size."
+        )
+    return _port(port, fitting[0] if fitting else None)
 
 
 def _action_among(outputs: dict[str, Any], entries: list[_Port], is_ours: bool) -> str:

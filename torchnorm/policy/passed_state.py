@@ -1,6 +1,7 @@
 """Finds how a module takes its state and gives the next, and calls all such modules in one way."""
 
 import inspect
+import itertools
 import re
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
@@ -11,11 +12,15 @@ from torch import Tensor, nn
 from torchnorm._compat.held import mapped, tensors_in
 from torchnorm.generators import own_randomness
 from torchnorm.normalizers.inputs import Observation
+from torchnorm.policy.kept_memory import KeptMemory
 
 Function = Callable[..., Any]
 Shapes = dict[str, tuple[int, ...]]  # of each part of a state, by its name, without the batch
 Entries = Mapping[Hashable, Any]
-_STATE_ARGUMENT = r"(\w+_)?(states?|hidden|memory|carry|h|hx|hxs)"
+_WAYS = (
+    "Let it keep its state and have a reset(). Or let it take one argument for the state, which is "
+    "None for zeros, and return the next state in a tuple."
+)
 _MOST_ASKED_KEYS = 5
 
 
@@ -38,15 +43,23 @@ def part_names(count: int) -> list[str]:
 
 
 class StateArgument(PassedState):
-    """For `forward(obs, state)`, which takes None at first, and gives the next state last."""
+    """For a function with an argument for its state, which returns the next one in a tuple."""
 
-    def __init__(self, function: Function, of_one_row: object, of_two_rows: object) -> None:
+    def __init__(
+        self,
+        function: Function,
+        argument: str,
+        position: int,
+        of_one_row: object,
+        of_two_rows: object,
+    ) -> None:
         ones, twos = tensors_in(of_one_row), tensors_in(of_two_rows)
         self._batch_dims = [*map(_batch_dim, ones, twos)]
         shapes = (
             tuple(x.select(dim, 0).shape) for x, dim in zip(ones, self._batch_dims, strict=True)
         )
         super().__init__(function, dict(zip(part_names(len(ones)), shapes, strict=True)))
+        self._argument, self._position = argument, position
         self._structure = mapped(lambda _: torch.empty(0), of_one_row)
 
     def forward(self, inputs: tuple[Observation, Sequence[Tensor]]) -> tuple[Any, ...]:
@@ -54,9 +67,11 @@ class StateArgument(PassedState):
         turned = (
             x.movedim(0, dim).contiguous() for x, dim in zip(parts, self._batch_dims, strict=True)
         )
-        output, *_, state = self.function(obs, mapped(lambda _: next(turned), self._structure))
-        pairs = zip(tensors_in(state), self._batch_dims, strict=True)
-        return output, *(x.movedim(dim, 0) for x, dim in pairs)
+        outputs = self.function(
+            obs, **{self._argument: mapped(lambda _: next(turned), self._structure)}
+        )
+        pairs = zip(tensors_in(outputs[self._position]), self._batch_dims, strict=True)
+        return outputs[0], *(x.movedim(dim, 0) for x, dim in pairs)
 
 
 def _batch_dim(of_one_row: Tensor, of_two_rows: Tensor) -> int:
@@ -86,42 +101,100 @@ class StateEntries(PassedState):
 
 
 def find_passed_state(
-    function: Function, module: nn.Module | None, obs: Observation
+    function: Function, module: nn.Module | None, memory: KeptMemory, obs: Observation
 ) -> PassedState | None:
-    """Tries the function on one row of `obs`, if its arguments or its layers suggest a state."""
-    with own_randomness(), torch.no_grad():
-        if _has_state_argument(function):
-            return _state_argument(function, obs)
-        if module is not None and _recurrent_layers(module):
-            return _state_entries(function, module, mapped(lambda x: x[:1], obs))
+    """Tries the function on a row of `obs`, if its arguments or layers leave room for a state."""
+    arguments, layers = (
+        _further_arguments(function),
+        [] if module is None else _recurrent_layers(module),
+    )
+    if not (arguments or layers):
+        return None
+    row = mapped(lambda x: x[:1], obs)
+
+    def tried(obs: Observation, **arguments: object) -> Any:
+        with own_randomness(0), memory.restoring():
+            memory.reset(torch.ones(1, dtype=torch.bool), tensors_in(row)[0].device)
+            return function(obs, **arguments)
+
+    with torch.no_grad():
+        found: PassedState | None = _state_argument(tried, arguments, row) if arguments else None
+        if found is None and module is not None and layers:
+            found = _state_entries(tried, module, row)
+    if found is not None:
+        found.function = function
+    return found
+
+
+def remembers(
+    function: Function, module: nn.Module | None, memory: KeptMemory, obs: Observation
+) -> bool:
+    """Tells whether a module with recurrent layers changes what it keeps, and then its outputs."""
+    if module is None or not _recurrent_layers(module):
+        return False
+    with torch.no_grad(), memory.restoring():
+        with own_randomness(0):
+            first = [x.clone() for x in _tensors_of(function(obs))]
+        with own_randomness(0):
+            return not _are_alike(first, function(obs))
+
+
+def _further_arguments(function: Function) -> dict[str, bool]:
+    """Gives those after the observation that may be None, and whether each is required."""
+    try:
+        _, *others = inspect.signature(getattr(function, "forward", function)).parameters.values()
+    except ValueError:  # TorchScript's methods have no signature
+        return {}
+    named = (p for p in others if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY))
+    return {
+        p.name: p.default is p.empty for p in named if p.default is None or p.default is p.empty
+    }
+
+
+def _state_argument(
+    function: Function, arguments: dict[str, bool], row: Any
+) -> StateArgument | None:
+    """An argument is the state if it takes an output, which matters, and zeros in place of None."""
+    required = dict.fromkeys(name for name, is_required in arguments.items() if is_required)
+    try:
+        first = function(row, **required)
+    except Exception as error:
+        if not required:
+            return None
+        raise TypeError(f"The policy needs the further arguments {[*required]}. {_WAYS}") from error
+    positions = range(1, len(first)) if isinstance(first, tuple) and len(required) < 2 else ()
+    for name, i in itertools.product(required or arguments, positions):
+        try:
+            states = first[i], mapped(torch.zeros_like, first[i])
+            from_last, from_zeros = (function(row, **{name: state}) for state in states)
+        except Exception:  # it is no state, or belongs to another argument
+            continue
+        if _are_alike(from_last[i], from_zeros[i]):
+            continue
+        if _are_alike(first, from_zeros):
+            of_two_rows = function(mapped(lambda x: x[[0, 0]], row), **required)[i]
+            return StateArgument(function, name, i, first[i], of_two_rows)
+        if re.search("state|hidden|memory|carry", name):
+            raise TypeError(
+                f"The policy takes a state, but for None it starts from no zeros. {_WAYS}"
+            )
+    if required:
+        raise TypeError(f"The policy needs the further arguments {[*required]}. {_WAYS}")
     return None
 
 
-def _has_state_argument(function: Function) -> bool:
-    try:
-        names = [*inspect.signature(getattr(function, "forward", function)).parameters]
-    except ValueError:  # TorchScript's methods have no signature
-        return False
-    return len(names) > 1 and bool(re.fullmatch(_STATE_ARGUMENT, names[1]))
+def _tensors_of(output: object) -> list[Tensor]:
+    if isinstance(output, tuple | list):
+        return [x for part in output for x in _tensors_of(part)]
+    output = getattr(output, "logits", getattr(output, "loc", output))  # of a Distribution
+    return [output] if isinstance(output, Tensor) else []
 
 
-def _state_argument(function: Function, obs: Observation) -> StateArgument | None:
-    one, two = (mapped(lambda x, rows=rows: x[rows], obs) for rows in ([0], [0, 0]))  # type: ignore[misc]
-    first = function(one, None)
-    if not isinstance(first, tuple) or len(first) < 2 or not tensors_in(first[-1]):
-        return None
-    passed, parts = (
-        StateArgument(function, first[-1], function(two, None)[-1]),
-        tensors_in(first[-1]),
+def _are_alike(one: object, other: object) -> bool:
+    pairs = zip(_tensors_of(one), _tensors_of(other), strict=False)
+    return all(
+        a.shape == b.shape and torch.allclose(a, b.to(a), 1e-5, 1e-7, True) for a, b in pairs
     )
-    _, *from_zeros = passed((one, passed.zeros(1, dtype=parts[0].dtype, device=parts[0].device)))
-    pairs = zip(parts, from_zeros, strict=True)
-    if not all(torch.allclose(a.flatten(), b.flatten(), 1e-4, 1e-6, True) for a, b in pairs):
-        raise TypeError(
-            "The policy takes a state, but does not start from zeros when that is None. Let it "
-            "keep the state itself, and give it a reset()."
-        )
-    return passed
 
 
 def _recurrent_layers(module: nn.Module) -> list[nn.RNNBase | nn.RNNCellBase]:
@@ -144,20 +217,28 @@ def _state_entries(function: Function, module: nn.Module, obs: Any) -> StateEntr
     return None
 
 
+class _Asking(dict[Hashable, Any]):
+    """Shows an optional key too, by a KeyError. An entry of None stands for an absent one."""
+
+    def get(self, key: Hashable, default: Any = None) -> Any:
+        return default if self[key] is None else self[key]
+
+
 def _inputs_that_work(
     function: Function, inputs: Entries, offers: list[Tensor], keys_left: int
 ) -> Iterator[Entries]:
     try:
-        function(dict(inputs))
+        function(_Asking(inputs))
     except KeyError as error:
-        for offer in offers if keys_left and error.args[0] not in inputs else ():
+        is_new_key = isinstance(error.args[0], str) and error.args[0] not in inputs
+        for offer in [*offers, None] if keys_left and is_new_key else ():
             extended = {**inputs, error.args[0]: offer}
             yield from _inputs_that_work(function, extended, offers, keys_left - 1)
     except Exception:  # a wrong offer, or a module that takes no dict
         return
     else:
         if keys_left < _MOST_ASKED_KEYS:
-            yield inputs
+            yield {key: value for key, value in inputs.items() if value is not None}
 
 
 def state_positions(function: Function, module: nn.Module, inputs: Entries) -> dict[Any, int]:

@@ -8,12 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchnorm._compat.held import copy_without_graphs
 from torchnorm.generators import own_randomness
 from torchnorm.info.policy_info import PolicyInfo
 from torchnorm.normalizers.inputs import Observation
 from torchnorm.policy.base import Decision, Policy, joined_decisions, rows_of
-from torchnorm.policy.kept_memory import KeptMemory
+from torchnorm.policy.kept_memory import KeptMemory, copied
 from torchnorm.spaces import pick
 
 Act = Callable[[Any], object]
@@ -67,11 +66,11 @@ class UsersPolicy(Policy):
         """Refuses a policy whose action depends on more than what `KeptMemory` can set aside."""
         row, own, actions = rows_of(obs, slice(1), self.info.obs_spec), self._memory.values(), []
         try:
-            self._memory.assign(copy_without_graphs(own))
+            self._memory.assign(copied(own))
             self._act_at_once(row, None, torch.ones(1, dtype=torch.bool))
             started = self._memory.values()
             for _ in range(2):
-                self._memory.assign(copy_without_graphs(started))
+                self._memory.assign(copied(started))
                 with own_randomness(0):
                     actions.append(self._act_at_once(row, None, None).actions.double())
         finally:
@@ -85,7 +84,7 @@ class UsersPolicy(Policy):
     def _act_row_by_row(self, obs: Observation, state: Any, starts: Tensor | None) -> Decision:
         """The state has a pair for each row: what the policy keeps, and what it passes on."""
         own, decisions = self._memory.values(), []
-        state = state or [(copy_without_graphs(own), None) for _ in range(self._count_rows(obs))]
+        state = state or [(copied(own), None) for _ in range(self._count_rows(obs))]
         try:
             for i, (kept, passed) in enumerate(state):
                 self._memory.assign(kept)
@@ -99,5 +98,6 @@ class UsersPolicy(Policy):
 
     @contextlib.contextmanager
     def without_learning(self) -> Iterator[None]:
-        with super().without_learning(), self._memory.restoring():
+        memory = self._memory.restoring() if self._memory.has_reset else contextlib.nullcontext()
+        with super().without_learning(), memory:
             yield
