@@ -48,7 +48,9 @@ class Subject(str, enum.Enum):
     REPLAY = "the environment, step by step"
     PART_OF_REPLAY = "some steps, rewards or endings of a replay"
     DISTRIBUTIONS = "the observations' means and variances"
-    ORDER = "the order of the features"
+    LAWS = "what holds of a log in any state"
+    JOINTS = "the joints' velocities and angles"
+    BODY = "the gyro and gravity"
     DYNAMICS = "how the features answer the actions"
     OTHER = "not recorded"
 
@@ -151,22 +153,25 @@ class Diagnosis(Report):
     """How many observations were given."""
     fits: tuple[FeatureFit, ...] = ()
     """By a step model: each feature's `name`, and its residual `before` and `after` a repair."""
+    leads: tuple[Finding, ...] = ()
+    """Guesses, which have no effect on `ok`. Test one before you change the robot for it."""
 
     _UNCHECKED_LABEL = "Not checked: "
 
     def __add__(self, other: Report) -> "Diagnosis":
         both = vars(Report.__add__(self, other))
         samples = max(self.samples, getattr(other, "samples", 0))
-        return Diagnosis(**both, samples=samples, fits=self.fits + getattr(other, "fits", ()))
+        fits, leads = (getattr(self, name) + getattr(other, name, ()) for name in ("fits", "leads"))
+        return Diagnosis(**both, samples=samples, fits=fits, leads=leads)
 
     def lines(self) -> list[str]:
         """The report as lines of text."""
         lines = [finding.message for finding in self.findings]
         if self.passed and not lines:
-            limits = "Statistics often miss a swap of two similar features, and smaller units."
-            how = self.passed[0] if self.fits else limits
-            lines = [f"No fault found in {self.samples} observations. {how}"]
-        return [*map(printable, (*lines, *self.unchecked))]
+            lines = [f"No fault found in {self.samples} observations.", *self.passed]
+        leads = [f"  {lead.message}" for lead in self.leads]
+        heading = ["Leads, which are only guesses:"] * bool(leads)
+        return [*map(printable, (*lines, *self.unchecked, *heading, *leads))]
 
 
 def printable(text: str) -> str:

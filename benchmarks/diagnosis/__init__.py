@@ -1,1 +1,1 @@
-"""How often `diagnose` is right, and where its constants come from."""
+"""How often `diagnose` is right about the logs of walking robots."""

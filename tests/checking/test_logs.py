@@ -10,7 +10,6 @@ import torch
 from PIL import Image
 
 import torchnorm
-from benchmarks.diagnosis import slips
 from tests.support.linkage import (
     ECHOES,
     FEATURES,
@@ -80,14 +79,13 @@ def test_another_simulators_order_in_both_and_two_slips_at_once_are_named():
         and "action 0 (hip) drives the joint of action 1" in actions.message
     )
     two = random_log(seen=lambda obs: times(20, SPEEDS)(in_order([1, 0, 2, 3])(obs)))
-    assert [f.cause for f in diagnosed(two).findings] == ["permuted", "changed_units"]
+    assert [f.cause for f in diagnosed(two).findings] == ["changed_units", "permuted"]
 
 
 @pytest.mark.parametrize("mass", [0.8, 1, 1.25])
 def test_a_healthy_robot_with_a_steady_command_raises_no_alarm(mass):
     report = diagnosed(random_log(mass=mass, seen=times(0, [13])))
-    assert report.ok and report.passed and len(report.unchecked) == 1
-    assert "(command/0), which the log has at one value" in report.unchecked[0]
+    assert report.ok and "as in training" in report.passed[-1] and not report.leads
 
 
 def with_wandering_term(log, size, is_alike, mean=0.0, spread=1.0):
@@ -120,6 +118,8 @@ def test_other_commands_or_other_ground_are_no_slip_but_their_units_are(size, is
 def test_a_delay_is_no_slip_that_it_knows():
     log = random_log()
     log["actions"] = np.roll(log["actions"], -2, 0)
+    assert [finding.cause for finding in diagnosed(log).findings] == ["inconsistent"]
+    log["observations"][:, ECHOES] = np.roll(log["observations"][:, ECHOES], -2, 0)
     assert [finding.cause for finding in diagnosed(log).findings] == ["different_dynamics"]
 
 
@@ -142,7 +142,7 @@ def test_a_model_of_a_few_steps_passes_nothing():
     few, log = torchnorm.StepModel(len(FEATURES), 4), random_log()
     few.update(log["observations"][:-1], log["actions"][:-1], log["observations"][1:])
     report = torchnorm.diagnose(torch.nn.Identity(), **log, model=few)
-    assert not report.passed and "399 usable steps of 500" in report.unchecked[0]
+    assert not report.passed and "399 usable steps of 500" in report.unchecked[-1]
 
 
 def at_rest():
@@ -155,24 +155,34 @@ def at_rest():
     [
         (random_log(60, seen=in_order(CYCLE)), "59 usable steps"),
         (at_rest(), "stands still"),
-        (random_log(substeps=3), "rate"),
-        ({key: x[::2] for key, x in random_log(800).items() if key != "ended"}, "rate"),
         ({key: x.repeat(4, 0) for key, x in random_log().items()}, "rate"),
     ],
 )
-def test_a_log_that_cannot_be_judged_is_not_checked(log, reason):
+def test_dynamics_that_cannot_be_judged_are_not_checked(log, reason):
     report = diagnosed(log)
-    assert report.ok and not report.passed and reason in report.unchecked[0]
-    assert "No fault" not in str(report)
+    assert report.ok and reason in report.unchecked[-1] and "as in training" not in str(report)
+
+
+@pytest.mark.parametrize(
+    "log,hint",
+    [
+        (random_log(substeps=3), "and the rate"),
+        ({key: x[::2] for key, x in random_log(800).items() if key != "ended"}, "lack some"),
+    ],
+)
+def test_another_rate_gets_no_repair(log, hint):
+    report = diagnosed(log)
+    assert {finding.cause for finding in report.findings} == {"inconsistent"}
+    assert hint in str(report)
 
 
 def test_a_slightly_other_rate_that_ends_the_search_does_not_pass(monkeypatch):
     def ends_at_a_rate(misfit, *_):
-        return Outcome(misfit.base.at_rate(0.8), 5.0, None)
+        return Outcome(misfit.base.at_rate(0.8), 5.0)
 
-    monkeypatch.setattr("torchnorm.diagnosis.logs.best_repair", ends_at_a_rate)
+    monkeypatch.setattr("torchnorm.diagnosis.dynamics.best_repair", ends_at_a_rate)
     report = diagnosed(random_log())
-    assert report.ok and not report.passed and "0.8 times" in report.unchecked[0]
+    assert report.ok and "as in training" not in str(report) and "0.8 times" in report.unchecked[0]
 
 
 def test_rows_with_nan_are_left_out_and_counted():
@@ -220,7 +230,7 @@ def test_verify_names_a_slip_where_it_cannot_replay_and_plays_only_briefly(is_ba
     agent.obs_norm.update(random_log()["observations"])
     torchnorm.save(agent, tmp_path / "a.pt", env=make, names=NAMES)
     report = torchnorm.verify(tmp_path / "a.pt", make(driven=lambda a: actions.append(a) or a))
-    assert report.ok and "as in training" in report.passed[-1] and len(actions) <= 1200
+    assert report.ok and "as in training" in str(report) and len(actions) <= 1200
     report = torchnorm.verify(tmp_path / "a.pt", make(driven=lambda a: a[[1, 0, 2, 3]]))
     assert [(f.cause, f.features) for f in report.findings] == [("permuted_actions", (0, 1))]
 
@@ -246,6 +256,7 @@ TEXTS = {
     "capitals": csv_text([name.upper() for name in HEADER[::-1]], TABLE[:, ::-1]),
     "units": csv_text(["s", *["rad"] * 19], title=",".join(HEADER) + "\n"),
     "savetxt": "# " + csv_text(mark=" "),
+    "comments": csv_text(title="# 1,2,3\n") + "# " + csv_text(None, 9 * TABLE[:1]),
     "cut off": csv_text() + "8.0,0.1,0.",
 }
 
@@ -289,15 +300,8 @@ def test_the_file_on_the_robot_is_enough_and_the_repair_is_drawn(cli):
     assert {(214, 39, 40, 255), (31, 119, 180, 255)} <= {
         c for _, c in Image.open("fit.png").getcolors(1 << 20)
     }
-    np.savez("short.npz", **random_log(50))
+    np.savez("short.npz", **random_log(90))
     cli("diagnose agent.onnx short.npz --strict", code=4)
-
-
-@pytest.mark.slow
-def test_a_trained_cheetahs_slips_are_named_in_closed_loop():
-    table = slips.tally("HalfCheetah", {"healthy": 20} | dict.fromkeys(slips.KINDS, 5))
-    assert table.pop("healthy") == {"silent": 20}
-    assert sum(counts["named"] for counts in table.values()) >= 32
 
 
 def test_columns_that_are_taken_by_their_order_are_named(cli, tmp_path):

@@ -23,7 +23,8 @@ SWAPPED = random_log(seen=in_order([1, 0, 2, 3]))
 
 def assert_names_the_swap(source):
     assert torchnorm.diagnose(source, **random_log()).passed
-    (finding,) = torchnorm.diagnose(source, **SWAPPED).findings
+    findings = torchnorm.diagnose(source, **SWAPPED).findings
+    (finding,) = (one for one in findings if one.cause != "different_actions")  # they are random
     assert (finding.cause, finding.features) == ("permuted", (1, 2, 5, 6))
     return finding.message
 

@@ -33,7 +33,7 @@ def test_a_log_in_which_no_feature_is_usable_still_gets_its_cause():
         (usual, torch.full((50, 2), torch.nan), "skipped_values"),
     ]:
         report = torchnorm.diagnose(norm, log)
-        assert [found.cause for found in report.findings] == [cause] and report.unchecked
+        assert [found.cause for found in report.findings] == [cause] and not report.passed
 
 
 def test_the_critics_normalizer_is_not_taken_for_the_actors(tmp_path):
@@ -44,7 +44,7 @@ def test_the_critics_normalizer_is_not_taken_for_the_actors(tmp_path):
     module["pi"][0].update(torch.randn(999, 3) * torch.tensor([0.7, 0.7, 3]))
     torchnorm.save(module, tmp_path / "m.pt", env=envs, policy=module["pi"], step_model=False)
     report = torchnorm.verify(tmp_path / "m.pt", envs, into=module, policy=module["pi"])
-    assert report.ok and any("Statistics show" in text for text in report.passed)
+    assert report.ok and any("range of the statistics" in text for text in report.passed)
 
 
 def test_a_file_whose_module_cannot_be_built_says_that_its_statistics_went_unchecked(tmp_path):
@@ -62,7 +62,7 @@ def test_a_log_with_actions_first_and_a_cut_off_line_needs_no_step_model(cli, tm
         obs := np.random.default_rng(0).normal([0, 5, 9], [0.1, 1, 0.3], (300, 3))
     )
     torchnorm.save(agent, "agent.pt")
-    table = np.hstack([np.full((300, 1), 50), obs])
+    table = np.hstack([agent.act(obs), obs])
     np.savetxt(
         "log.csv", table, delimiter=",", header="act_0,obs_0,obs_1,obs_2", footer="1,2", comments=""
     )

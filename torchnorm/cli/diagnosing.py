@@ -10,9 +10,10 @@ import tyro
 
 from torchnorm import files
 from torchnorm.cli import plots
+from torchnorm.cli.named_code import named_policy
 from torchnorm.cli.opening import AS_IT_IS, Opening
 from torchnorm.cli.terminal import File, exit_for, print_report, say
-from torchnorm.diagnosis.checks import diagnose_log, reference_of
+from torchnorm.diagnosis.checks import Acting, diagnose_log, reference_of
 from torchnorm.files.tables import Table, read_log
 from torchnorm.info.policy_info import PolicyInfo
 from torchnorm.info.step_model import vector_entries
@@ -20,7 +21,8 @@ from torchnorm.policy.base import norms_that_fit
 from torchnorm.report import listing
 from torchnorm.spaces import assemble, flat_name
 
-_TIME = r"|t|time.*|.*stamp.*|step|index|frame|date.*"
+_CLOCK = r"t|time.*|.*stamp.*"
+_TIME = rf"|{_CLOCK}|step|index|frame|date.*"
 _ACTION = r"act(?!ions/)"  # actions/... is the observation's term with the last action
 _ENDED = r"ended|dones?|resets?|terminated|truncated"
 
@@ -29,6 +31,7 @@ class Recorded(NamedTuple):
     observations: Any
     actions: np.ndarray | None
     ended: np.ndarray | None
+    times: np.ndarray | None
 
 
 def diagnose(
@@ -36,6 +39,7 @@ def diagnose(
     log: Annotated[Path, tyro.conf.arg(metavar="LOG")],
     /,
     *,
+    policy: str | None = None,
     plot: Path | None = None,
     strict: bool = False,
     json: bool = False,
@@ -43,16 +47,19 @@ def diagnose(
 ) -> None:
     """Look for swapped joints, wrong units and dead sensors in a robot's log.
 
-    The exit status is 0 if nothing was found, 3 for a finding, and 1 for an error.
+    The exit status is 0 if nothing was found, 3 for a finding, 4 if nothing could be checked,
+    and 1 for an error.
 
     Args:
         file: The policy: a torchnorm file, an exported one, or an SB3 zip.
         log: An .npz with observations, actions and ended. Or an .npy or CSV with a row per step.
+        policy: module:function that returns your module, or it and the part that acts.
         plot: Draw into this PNG how well each feature fits, before and after the repair.
         strict: Exit with 4 if nothing was found, but something could not be checked.
         json: Print the findings as JSON, with the repair as indices and factors.
     """
-    info, norms = reference_of(opening.open(file))
+    into, part = named_policy(policy)
+    module, info, norms = reference_of(opening.open(file, into))
     info = dataclasses.replace(info, obs_spec=vector_entries(info.obs_spec))
     norms = norms_that_fit(norms, info.obs_spec)
     with files.blaming(log), files.open_for_reading(log) as opened:
@@ -62,13 +69,14 @@ def diagnose(
             if isinstance(content, Table)
             else _from_arrays(content, info)
         )
-        report = diagnose_log(info, norms, *recorded)
+        del content  # which is as large as what was taken from it
+        report = diagnose_log(info, norms, *recorded, Acting(module, part))
     print_report(report, json)
     if plot is not None and report.fits:
         plots.draw_fits(report.fits, plot)
     elif plot is not None:
         say("Nothing to plot: the log was not compared with a step model.")
-    exit_for(report, strict)
+    exit_for(report, strict or not report.passed)
 
 
 def _from_arrays(arrays: dict[str, np.ndarray], info: PolicyInfo) -> Recorded:
@@ -84,7 +92,9 @@ def _from_arrays(arrays: dict[str, np.ndarray], info: PolicyInfo) -> Recorded:
         raise ValueError(f"it has no array named observations. It has {', '.join(arrays)[:200]}.")
     flags = [array for name, array in arrays.items() if re.fullmatch(_ENDED, name)]
     actions = first("actions", "action", "act")
-    return Recorded(observations, actions, np.any(flags, axis=0) if flags else None)
+    return Recorded(
+        observations, actions, np.any(flags, axis=0) if flags else None, first("times", "time", "t")
+    )
 
 
 def _split(joined: np.ndarray, info: PolicyInfo) -> Any:
@@ -135,9 +145,15 @@ def _from_table(table: Table, info: PolicyInfo) -> Recorded:
     if spoiled := {*features, *motors, *ended} & table.faults.keys():
         raise ValueError(table.faults[min(spoiled)])
     values = table.values
+    clocks = (
+        i
+        for i, name in enumerate(header)
+        if re.fullmatch(_CLOCK, name, re.I) and i not in {*table.faults, *features}
+    )
+    times = next((values[:, i].copy() for i in clocks), None)
     has_ended = np.asarray((values[:, ended] > 0).any(1)) if ended else None
     return Recorded(
-        _split(values[:, features], info), values[:, motors] if motors else None, has_ended
+        _split(values[:, features], info), values[:, motors] if motors else None, has_ended, times
     )
 
 

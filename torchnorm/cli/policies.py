@@ -8,14 +8,13 @@ from typing import Any
 from torchnorm.cli.named_code import named_env, named_policy
 from torchnorm.cli.opening import AS_IT_IS, Opening
 from torchnorm.cli.terminal import File, exit_for, print_report, say
-from torchnorm.diagnosis.checks import GUESSES, diagnose_log
+from torchnorm.diagnosis.checks import diagnose_log
 from torchnorm.envs import making
 from torchnorm.envs.making import MakeEnv, new_or_same_env, opened
 from torchnorm.envs.simulators import is_batched
 from torchnorm.envs.source import Transition
 from torchnorm.evaluation import evaluate_watched
 from torchnorm.policy.base import Policy
-from torchnorm.report import Subject
 from torchnorm.saving.saved_file import SavedFile
 from torchnorm.spaces import Spec, map_entries
 from torchnorm.verification.checks import (
@@ -101,16 +100,14 @@ def evaluate(
                 else "when it was saved"
             )
             say(f"recorded return: {recorded:.1f} {how}; now {result.mean_return:.1f}")
-        is_settled = _say_what_the_probe_finds(saved, acting, env, make)
+        _say_what_the_probe_finds(saved, acting, env, make)
     for finding in diagnose_log(acting.info, acting.entry_norms(), seen, None, None).findings:
-        if not (is_settled and finding.cause in GUESSES):
-            say(f"diagnosis: {finding.message}")
+        say(f"diagnosis: {finding.message}")
 
 
-def _say_what_the_probe_finds(saved: SavedFile, policy: Policy, env: Any, make: MakeEnv) -> bool:
-    """Returns whether the environment could be compared step by step."""
+def _say_what_the_probe_finds(saved: SavedFile, policy: Policy, env: Any, make: MakeEnv) -> None:
     if (probe := saved.info.probe) is None:
-        return False
+        return
     try:
         report = verify_policy(saved, policy)
         # A batch is costly to make, and is not replayed. A single one may remember its episodes.
@@ -119,10 +116,9 @@ def _say_what_the_probe_finds(saved: SavedFile, policy: Policy, env: Any, make: 
             answer = verify_environment(saved, policy, fresh, make)
     except Exception as error:  # the evaluation stands, and so does its exit status
         say(f"verify: not checked: {error}")
-        return False
+        return
     for line in (report + answer).lines():
         say(f"verify: {line}")
-    return not answer._has_skipped(Subject.REPLAY)
 
 
 def verify(

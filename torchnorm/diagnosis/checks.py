@@ -2,33 +2,41 @@
 
 import dataclasses
 import os
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from torchnorm.diagnosis.distributions import check_distributions
-from torchnorm.diagnosis.logs import MAX_STEPS, Log, check_log
+from torchnorm.diagnosis.reference import Log, Reference
+from torchnorm.diagnosis.replay import MOST_ROWS, check_policy
+from torchnorm.diagnosis.sensors import check_ranges
+from torchnorm.diagnosis.steps import check_steps
 from torchnorm.envs.stack import is_a
 from torchnorm.features import Features, Names, checked_names, feature_names
 from torchnorm.importers import from_state_dict
-from torchnorm.info.policy_info import PolicyInfo
+from torchnorm.info.policy_info import UNKNOWN_SPACE, PolicyInfo
 from torchnorm.info.step_model import StepModel, vector_entries
+from torchnorm.normalizers.base import Normalizer
 from torchnorm.normalizers.calls import leading_shape
 from torchnorm.normalizers.inputs import CPU, Observation, as_tensor
 from torchnorm.normalizers.obs import ObsNorm
-from torchnorm.policy.base import Norms, lone_normalizer, norms_that_fit
-from torchnorm.policy.conversion import info_of, is_sb3_model
-from torchnorm.report import Diagnosis, Status, Subject, unchecked
+from torchnorm.policy.base import Norms, Policy, lone_normalizer, norms_that_fit
+from torchnorm.policy.conversion import as_policy, info_of, is_sb3_model
+from torchnorm.policy.onnx_policy import OnnxPolicy
+from torchnorm.policy.users_code import Act
+from torchnorm.report import Diagnosis, Subject, unchecked
 from torchnorm.saving.readers import open_file
 from torchnorm.saving.saved_file import SavedFile
-from torchnorm.spaces import Path, Spec, entry_text, pick, to_spec
+from torchnorm.spaces import Path, Spec, assemble, entry_text, pick, to_spec
 
-GUESSES = ("permuted", "changed_units", "already_normalized")  # from means and variances alone
+MAX_STEPS, MOST_JUDGED = 1_000_000, 20_000
 _NO_NORM = unchecked(
     Subject.DISTRIBUTIONS,
     "the statistics, since they are not stored as one ObsNorm for these features.",
 )
+_STEP_MODEL = "a step model, which trainers and save(env=) make"
 _DROP_INS = ("EmpiricalNormalization", "RunningStandardScaler")
 
 
@@ -40,12 +48,14 @@ def diagnose(
     ended: object = None,
     names: Names | None = None,
     model: StepModel | None = None,
+    times: object = None,
+    policy: Act | None = None,
 ) -> Diagnosis:
     """Look for reasons why a log does not suit a policy, such as two joints that are swapped.
 
-    With `actions` and a step model, it checks how each feature answers the others and the actions.
-    Otherwise it can only compare means and variances. It returns a report with `ok`, `findings` and
-    `unchecked`, and changes nothing.
+    With `actions`, it runs the policy on the log. With a step model too, it checks the laws that
+    the features obey, and how they answer the actions. Otherwise it can only check their ranges. It
+    returns a report with `ok`, `findings`, `leads` and `unchecked`, and changes nothing.
 
     Args:
         agent_or_norm: An agent, a normalizer, a module that holds one, or any file that `load` or
@@ -56,17 +66,26 @@ def diagnose(
         ended: True for each step after which a new episode began.
         names: The names of features and actions. By default the agent's or the file's.
         model: A `StepModel`. By default that of the agent, the module or the file.
+        times: Each row's time. It shows missing rows, and another rate than the step model's.
+        policy: The method or submodule that acts, if that is not the module's `forward`.
     """
-    info, norms = reference_of(agent_or_norm, names, model)
-    if actions is None and ended is not None:
-        raise TypeError("ended= is only used with actions=.")
-    return diagnose_log(info, norms, observations, actions, ended)
+    if actions is None and not (ended is None and times is None):
+        raise TypeError("ended= and times= are only used with actions=.")
+    module, info, norms = reference_of(agent_or_norm, names, model)
+    return diagnose_log(info, norms, observations, actions, ended, times, Acting(module, policy))
+
+
+class Acting(NamedTuple):
+    """What may be able to give the log's actions."""
+
+    module: nn.Module | None
+    part: Act | None = None
 
 
 def reference_of(
     source: object, names: Names | None = None, model: StepModel | None = None
-) -> tuple[PolicyInfo, Norms]:
-    """Gives what a log is compared with: a module's or a file's info and normalizers."""
+) -> tuple[nn.Module | None, PolicyInfo, Norms]:
+    """Gives what a log is compared with: the module if there is one, its info and normalizers."""
     if model is not None and not isinstance(model, StepModel):
         raise TypeError(f"model= takes a torchnorm.StepModel, got {type(model).__name__}.")
     module: nn.Module | None
@@ -81,9 +100,11 @@ def reference_of(
             f"diagnose takes an ObsNorm, a module or a file, got {type(source).__name__}."
         )
     model, norms = model or info.step_model, {} if module is None else _normalizers_in(module)
-    if info.has_spaces and (norms or model):
+    if info.has_spaces and (norms or model or module is not None):
         own = info_of(module)  # an agent's one group may have been recorded without its dict
         spec = own.obs_spec if own.has_spaces else info.obs_spec
+    elif isinstance(module, OnnxPolicy):
+        spec = module._obs_spec
     elif norms:
         spec = _spec_of({path: norm._sample().shape for path, norm in norms.items()})
     elif model is not None:
@@ -98,7 +119,7 @@ def reference_of(
         )
     names = checked_names(names or info.names, spec, to_spec(model.action_size) if model else None)
     info = dataclasses.replace(info, obs_spec=spec, names=names, step_model=model)
-    return info, norms_that_fit(norms, spec)
+    return module, info, norms_that_fit(norms, spec)
 
 
 def _normalizers_in(module: nn.Module) -> Norms:
@@ -122,40 +143,73 @@ def _spec_of(shapes: dict[Path, tuple[int, ...]]) -> Spec:
 
 
 def diagnose_log(
-    info: PolicyInfo, norms: Norms, observations: object, actions: object, ended: object
+    info: PolicyInfo,
+    norms: Norms,
+    observations: object,
+    actions: object,
+    ended: object,
+    times: object = None,
+    acting: Acting | None = None,
 ) -> Diagnosis:
-    """Compares a log with the statistics, and with the step model if it has actions."""
-    spec, model, names = info.obs_spec, info.step_model, info.names
-    by_statistics = Diagnosis()
+    """Makes all checks that the log and the reference allow. Without `acting`, no policy is run."""
+    spec, model, vectors = info.obs_spec, info.step_model, vector_entries(info.obs_spec)
+    reference = None if model is None else _reference(model, Features(vectors, info.names))
+    report, is_down, judged = Diagnosis(), np.zeros(0, bool), set()
+    if actions is not None:
+        entries = [_gather(observations, path, spec) for path, _ in vectors.leaves()]
+        log, seconds = _read_log(entries, actions, ended, times, model)
+        if acting is not None:
+            report += _check_policy(acting, info, observations, log)
+        if reference is not None:
+            by_steps, is_down = check_steps(reference, log, seconds, trusts_actions=report.ok)
+            report += dataclasses.replace(by_steps, samples=len(entries[0]))
+            judged = {path for path, _ in vectors.leaves()}
+            if len(entries[0]) > MOST_JUDGED:
+                reason = f"the steps after the first {MOST_JUDGED:,}."
+                report += Diagnosis._of(unchecked(Subject.DYNAMICS, reason))
+    elif reference is not None and not norms:
+        rows = torch.cat([_gather(observations, path, spec) for path, _ in vectors.leaves()], -1)
+        report += Diagnosis._of(*check_ranges(reference, rows.reshape(-1, rows.shape[-1]).numpy()))
     for path, norm in norms.items():
         values = _gather(observations, path, spec)
         leading_shape(values, norm._sample(), f"{entry_text(path)}: ObsNorm" if path else "ObsNorm")
-        by_statistics += check_distributions(norm, values, path, feature_names(names, path))
-    if actions is None or model is None:
-        missing = (
-            "a log with the actions"
-            if model
-            else "a step model, which trainers and save(env=) make"
-        )
-        is_needed = actions is not None or model is not None
+        if is_down.any():  # which takes every feature out of its range
+            values = values[: len(is_down)][~is_down] if not is_down.all() else values[:1]
+        found = check_distributions(norm, values, path, feature_names(info.names, path))
+        # The steps have shown the ranges better, and what has led out of them.
+        known = {"out_of_range"} if report.ok else {"out_of_range", "heavy_clipping"}
+        kept = (one for one in found.findings if path not in judged or one.cause not in known)
+        report += dataclasses.replace(found, findings=(*kept,))
+    if (actions is None) != (reference is None):
+        missing = "a log with the actions" if reference else _STEP_MODEL
         reason = f"how the features answer the actions, since that takes {missing}."
-        notes = [unchecked(Subject.DYNAMICS, reason)] * is_needed + [_NO_NORM] * (not norms)
-        return by_statistics + Diagnosis._of(*notes)
-    vectors = vector_entries(spec)
-    log = _read_log(
-        [_gather(observations, p, spec) for p, _ in vectors.leaves()], actions, ended, model
-    )
-    by_steps = check_log(model, log, Features(vectors, names))
-    is_unexplained = [found.cause for found in by_steps.findings] == ["different_dynamics"]
-    if is_unexplained and any(f.cause == "already_normalized" for f in by_statistics.findings):
-        by_steps = dataclasses.replace(by_steps, findings=())
-    elif by_steps.fits:
-        outdated = {*GUESSES, "heavy_clipping"} if by_steps.findings else set(GUESSES)
-        judged = {path for path, _ in vectors.leaves()}
-        kept = (f for f in by_statistics.findings if f.key not in judged or f.cause not in outdated)
-        skipped = (check for check in by_statistics.checks if check.status is Status.UNCHECKED)
-        by_statistics = Diagnosis((*kept,), (*skipped,), by_statistics.samples)
-    return dataclasses.replace(by_steps, samples=len(log.ended)) + by_statistics
+        report += Diagnosis._of(unchecked(Subject.DYNAMICS, reason))
+    return report if norms or judged else report + Diagnosis._of(_NO_NORM)
+
+
+def _reference(model: StepModel, features: Features) -> Reference | None:
+    return Reference(model, features) if model.count and model.covariance.isfinite().all() else None
+
+
+def _check_policy(acting: Acting, info: PolicyInfo, observations: object, log: Log) -> Diagnosis:
+    module, part = acting
+    if module is None:
+        reason = "the policy's actions, since running it takes --run-code, --policy or the module."
+        return Diagnosis._of(unchecked(Subject.POLICY, reason))
+    is_export = isinstance(module, OnnxPolicy | torch.jit.ScriptModule)
+    has_network = is_export or (not isinstance(module, Normalizer) and [*module.parameters()])
+    if part is None and not has_network:
+        return Diagnosis()  # it holds only statistics
+    if info.action_spec is UNKNOWN_SPACE:
+        info = info.with_spaces(info.obs_spec, to_spec(log.actions.shape[1]))
+    try:
+        policy: Policy = as_policy(module, part, info=info)
+        spec = policy.info.obs_spec
+        rows = (_gather(observations, path, spec)[:MOST_ROWS] for path, _ in spec.leaves())
+        return Diagnosis._of(*check_policy(policy, assemble(spec, rows), log.actions, log.ended))
+    except Exception as error:  # the module need not be a policy, and the other checks stand
+        reason = f"the policy's actions, since it does not run on this log ({error})."
+        return Diagnosis._of(unchecked(Subject.POLICY, reason))
 
 
 def _gather(observations: object, path: Path, spec: Spec) -> Tensor:
@@ -170,26 +224,31 @@ def _gather(observations: object, path: Path, spec: Spec) -> Tensor:
     return entry(observations)
 
 
-def _read_log(entries: list[Tensor], actions: object, ended: object, model: StepModel) -> Log:
-    steps = len(entries[0]) if entries[0].ndim else 0
+def _read_log(
+    entries: list[Tensor], actions: object, ended: object, times: object, model: StepModel | None
+) -> tuple[Log, np.ndarray | None]:
+    """Gives a copy of the first steps, and their times."""
+    taken = torch.atleast_1d(_gather(actions, (), Spec("Box")))
+    steps = len(torch.atleast_1d(entries[0])) if entries else len(taken)
     if steps > MAX_STEPS:
         raise ValueError(f"A log may have {MAX_STEPS:,} steps. Give a part of this one.")
     shapes = [tuple(entry.shape) for entry in entries]
     is_table = all(len(shape) == 2 and shape[0] == steps for shape in shapes)
-    if not is_table or sum(shape[1] for shape in shapes) != model.observation_size:
+    if not is_table or (model and sum(shape[1] for shape in shapes) != model.observation_size):
+        width = model.observation_size if model else "features"
         raise ValueError(
-            f"With actions=, observations need the shape (steps, {model.observation_size}), got "
+            f"With actions=, observations need the shape (steps, {width}), got "
             f"{' and '.join(map(str, shapes))}. For a batch, give one environment after the other."
         )
-    taken = _gather(actions, (), Spec("Box"))
-    flags = torch.zeros(steps) if ended is None else _gather(ended, (), Spec("Box"))
-    for name, values, size in ("actions", taken, model.action_size), ("ended", flags, 1):
+    columns = {"actions": (taken, model.action_size if model else taken[:1].numel())}
+    for name, given in ("ended", ended), ("times", times):
+        columns[name] = torch.zeros(steps) if given is None else _gather(given, (), Spec("Box")), 1
+    for name, (values, size) in columns.items():
         if values.shape[:1] != (steps,) or values.numel() != steps * size:
             raise ValueError(
                 f"{name} needs the shape ({steps}, {size}), got {tuple(values.shape)}."
             )
-    return Log(
-        torch.cat(entries, 1).numpy(),
-        taken.reshape(steps, -1).numpy(),
-        flags.flatten().numpy() != 0,
-    )
+    taken, flags, seconds = (x.reshape(steps, -1)[:MOST_JUDGED] for x, _ in columns.values())
+    rows = torch.cat([taken[:, :0], *(entry[:MOST_JUDGED] for entry in entries)], 1)
+    log = Log(rows.numpy(), taken.numpy().copy(), flags.numpy()[:, 0] != 0, set())
+    return log, None if times is None else seconds.numpy()[:, 0]

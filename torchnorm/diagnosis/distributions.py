@@ -8,14 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 import torch
 
-from torchnorm.diagnosis.explanations import (
-    MAX_PERMUTED_FEATURES,
-    YOUNG_SAMPLES,
-    Explanation,
-    Learned,
-    Seen,
-    explain,
-)
+from torchnorm.diagnosis.sensors import FAR_OUTSIDE
 from torchnorm.features import feature_text
 from torchnorm.kernels.torch_backend import divisor
 from torchnorm.normalizers.base import is_blank
@@ -25,18 +18,14 @@ from torchnorm.report import Check, Diagnosis, Finding, Subject, listing, passed
 from torchnorm.spaces import Path, entry_text
 
 MIN_SAMPLES = 20
-MAX_VALUES = 1 << 22  # more are thinned out evenly
+MAX_VALUES = 1 << 20  # more are thinned out evenly
 HEAVY_CLIPPING, HEAVY_WHILE_YOUNG = 0.2, 0.35  # a learning policy outgrows its first statistics
-_NOTHING_MOVES = unchecked(
-    Subject.DISTRIBUTIONS, "the distributions, since no feature moves both here and in training."
+YOUNG_SAMPLES = 10_000  # statistics of a few rollouts describe a policy that is long gone
+_NORMALIZED = Finding(
+    "already_normalized",
+    "The input may be normalized already: it is far nearer to 0 ± 1 than to the statistics. Give "
+    "raw observations, and look for NormalizeObservation, VecNormalize or other scaling.",
 )
-_ALTERNATIVES = {
-    "already_normalized": "Or the input is already normalized, which fits nearly as well. "
-    "Look for NormalizeObservation or VecNormalize.",
-    "permuted": "Or the columns are permuted, which fits nearly as well. Check their order.",
-    "changed_units": "Or all features were multiplied by one factor, which fits nearly as well.",
-}
-
 
 Label = Callable[[int], str]
 
@@ -51,18 +40,23 @@ def check_distributions(
     x = values.reshape(-1, features, sample.inner).transpose(1, 2).reshape(-1, features).numpy()
     label = functools.partial(feature_text, names=names if len(names or ()) == features else None)
     found = Diagnosis._of(*_examine(norm, x, samples, label))
+    leads = [_NORMALIZED] if samples >= MIN_SAMPLES and _looks_normalized(norm, _thinned(x)) else []
     if found.ok and not found._has_skipped(Subject.DISTRIBUTIONS):
-        reason = f"Statistics show no fault in {samples} observations, but miss many."
+        reason = "The values are in the range of the statistics. That test misses many faults."
         found += Diagnosis._of(passed(Subject.DISTRIBUTIONS, reason))
     place = f"{entry_text(path)}: " if path else ""
-    findings = (dataclasses.replace(f, message=place + f.message, key=path) for f in found.findings)
+    findings, leads = (
+        [dataclasses.replace(one, message=place + one.message, key=path) for one in part]
+        for part in (found.findings, leads)
+    )
     checks = (dataclasses.replace(check, key=path) for check in found.checks)
-    return Diagnosis((*findings,), (*checks,), samples)
+    return Diagnosis((*findings,), (*checks,), samples, leads=(*leads,))
 
 
 def _examine(norm: ObsNorm, x: np.ndarray, samples: int, label: Label) -> Iterator[Finding | Check]:
     """Yields the faults of one entry's values, and the checks that were not possible."""
-    bad = ~(np.abs(x) <= norm._read_setting("max_abs"))
+    limit = norm._read_setting("max_abs")
+    bad = ~((x <= limit) & (x >= -limit))
     skipped = norm.skipped_count.flatten().cpu().numpy()
     if (spoiled := np.flatnonzero(bad.any(0) | (skipped > 0))).size:
         yield _finding(
@@ -83,94 +77,35 @@ def _examine(norm: ObsNorm, x: np.ndarray, samples: int, label: Label) -> Iterat
         reason = f"the distributions, since comparing them takes {MIN_SAMPLES} observations."
         yield unchecked(Subject.DISTRIBUTIONS, reason)
         return
-    step = -(-len(x) // max(MAX_VALUES // x.shape[1], 256))
-    yield from _compare(norm, np.where(bad, np.nan, x)[::step], label)
+    if bad.all():
+        yield unchecked(Subject.DISTRIBUTIONS, "the distributions, since no value is usable.")
+        return
+    yield from _outliers(
+        norm, np.where(_thinned(bad), _flat(norm.running_mean), _thinned(x)), label
+    )
+
+
+def _thinned(x: np.ndarray) -> np.ndarray:
+    return x[:: -(-len(x) // max(MAX_VALUES // x.shape[1], 256))]
 
 
 def _flat(buffer: torch.Tensor) -> np.ndarray:
     return buffer.flatten().cpu().numpy()
 
 
-def statistics_of(norm: ObsNorm, features: np.ndarray) -> Learned:
-    mean, std = _flat(norm.running_mean), np.sqrt(_flat(norm.running_var))
-    low, high = _trusted_bounds(norm, mean, std)
-    count = float(norm.running_count.max())
-    return Learned(mean[features], std[features], low[features], high[features], count)
+def _looks_normalized(norm: ObsNorm, x: np.ndarray) -> bool:
+    moves = ~_flat(constant_features(norm)) & np.isfinite(x).all(0)
+    if is_blank(norm) or not moves.any():
+        return False
+    mean, var, x = _flat(norm.running_mean)[moves], _flat(norm.running_var)[moves], x[:, moves]
+    as_raw, as_normalized = np.log1p(((x - mean) ** 2 / var).mean(0)), np.log1p((x**2).mean(0))
+    return bool(
+        (x.min(0) < 0).any() and as_normalized.max() < 2 < as_raw.max() - as_normalized.max()
+    )
 
 
-def _compare(norm: ObsNorm, x: np.ndarray, label: Label) -> Iterator[Finding | Check]:
+def _outliers(norm: ObsNorm, x: np.ndarray, label: Label) -> Iterator[Finding]:
     constant = _flat(constant_features(norm))
-    usable = np.flatnonzero(~constant & ~np.isnan(x).all(0))
-    if not usable.size:
-        yield _NOTHING_MOVES
-        yield from _outliers(norm, x, constant, usable, label)
-        return
-    seen, known = Seen(x[:, usable]), statistics_of(norm, usable)
-    found = explain(seen, known)
-    if not found.compared:
-        yield _NOTHING_MOVES
-    elif len(usable) > MAX_PERMUTED_FEATURES:
-        reason = f"the order of the columns, since there are more than {MAX_PERMUTED_FEATURES}."
-        yield unchecked(Subject.ORDER, reason)
-    yield from _explained(found, seen, known, usable, label)
-    yield from (Finding(cause, _ALTERNATIVES[cause]) for cause in found.alternatives)
-    if not found.already_normalized and found.factor is None:
-        yield from _outliers(norm, x, constant, usable[[*found.sources, *found.rescaled]], label)
-
-
-def _explained(
-    found: Explanation, seen: Seen, known: Learned, features: np.ndarray, label: Label
-) -> Iterator[Finding]:
-    """`features` has the index of each column of `seen`."""
-
-    def change(column: int) -> str:
-        return (
-            f"Feature {label(features[column])} was {known.mean[column]:.3g} ± "
-            f"{known.std[column]:.3g} and is {seen.mean[column]:.3g} ± {seen.std[column]:.3g}."
-        )
-
-    if not found.compared:
-        return
-    plainest = int(np.abs(seen.log_ratio(known.std)).argmax())
-    if found.already_normalized:
-        yield Finding(
-            "already_normalized",
-            "The input may be already normalized: it is nearer to 0 ± 1 than to the statistics. "
-            f"{change(plainest)} Give raw observations, and look for NormalizeObservation, "
-            "VecNormalize or other scaling.",
-        )
-    if found.factor is not None:
-        yield _finding(
-            label,
-            "changed_units",
-            features,
-            f"All values seem multiplied by about {found.factor:.2g}, in {{}}. {change(plainest)} "
-            "Give them in training's units; look for a division such as that of pixels by 255.",
-        )
-    if sources := {features[column]: features[source] for column, source in found.sources.items()}:
-        pairs = [
-            f"{label(column)} looks like {label(source)}" for column, source in sources.items()
-        ]
-        yield _finding(
-            label,
-            "permuted",
-            sources,
-            f"The columns seem permuted in {{}}: {listing(pairs)}. Restore training's "
-            "order; a dict flattened in another key order does this.",
-        )
-    if found.rescaled:
-        yield _finding(
-            label,
-            "changed_units",
-            features[found.rescaled],
-            f"The units or the offset seem changed in {{}}. {change(found.rescaled[0])} "
-            "Convert it back, and check the environment's version.",
-        )
-
-
-def _outliers(
-    norm: ObsNorm, x: np.ndarray, constant: np.ndarray, explained: np.ndarray, label: Label
-) -> Iterator[Finding]:
     mean, std = _flat(norm.running_mean), np.sqrt(_flat(norm.running_var))
     distance = np.abs(x - mean)
     normalized = distance / _flat(divisor(norm.running_var, norm.settings))
@@ -184,9 +119,19 @@ def _outliers(
             f"Training saw a constant in {{}}, where the policy now gets up to ±{largest:.3g}. "
             "Hold them at training's value, or train with them varying.",
         )
+    if (far := np.flatnonzero(~constant & (np.median(distance, 0) > FAR_OUTSIDE * std))).size:
+        first = far[0]
+        yield _finding(
+            label,
+            "out_of_range",
+            far,
+            f"Far outside training's range: {{}}. The first was {mean[first]:.3g} ± "
+            f"{std[first]:.3g}, and is {x[:, first].mean():.3g} ± {x[:, first].std():.3g}. "
+            "Check units, zeros and order.",
+        )
     if (clip := norm.clip) is not None:
         shares = (normalized >= clip).mean(0)
-        shares[[*explained, *woken]] = 0
+        shares[[*far, *woken]] = 0
         is_young = norm.running_count.max() < YOUNG_SAMPLES
         heavy = HEAVY_WHILE_YOUNG if is_young else HEAVY_CLIPPING
         if (clipped := np.flatnonzero(shares > heavy)).size:
@@ -197,18 +142,6 @@ def _outliers(
                 f"Up to {shares.max():.0%} of the values are clipped at ±{clip:g} in {{}}, so the "
                 "policy cannot tell them apart. Raise clip, or train on such states.",
             )
-
-
-def _trusted_bounds(
-    norm: ObsNorm, mean: np.ndarray, std: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """The space's bounds, except where training's own data shows that they are not kept."""
-    low, high = (bound.ravel() for bound in norm._spec.bounds())
-    if len(low) != len(mean):  # statistics per channel
-        low, high = np.full_like(mean, low.min()), np.full_like(mean, high.max())
-    with np.errstate(invalid="ignore", over="ignore"):
-        kept = (mean - low) * (high - mean) >= std**2
-    return np.where(kept, low, -np.inf), np.where(kept, high, np.inf)
 
 
 def _finding(label: Label, cause: str, features: Iterable[int], template: str) -> Finding:

@@ -10,7 +10,7 @@ together, and little how much they move. It is a sum of heavy-tailed losses of:
 - how much each action bears on the changes that it bore on in training.
 
 All need only the log's moments, so trying a repair costs the same for any length.
-`python -m benchmarks.diagnosis.slips` measures the result.
+`python -m benchmarks.diagnosis` measures the result.
 """
 
 import copy
@@ -78,12 +78,13 @@ class Squares(NamedTuple):
 
 
 class Misfit:
-    """Looks only at `inputs`. It is quickest for repairs that differ little from its `base`.
+    """It is quickest for repairs that differ little from its `base`.
 
     `slow` is the covariance of the log's moving average.
     """
 
-    def __init__(self, model: Moments, log: Moments, slow: np.ndarray, inputs: np.ndarray) -> None:
+    def __init__(self, model: Moments, log: Moments, slow: np.ndarray) -> None:
+        inputs = np.arange(model.inputs)
         self._model, self._log_mean = model, log.mean
         self._covariances = np.stack([log.covariance, slow])
         self._links = model.with_noise(SENSOR_NOISE)._links(inputs)

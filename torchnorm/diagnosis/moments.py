@@ -38,9 +38,23 @@ class Moments(NamedTuple):
         """These inputs, and then the changes of those that are features."""
         return np.concatenate([inputs, inputs[inputs < self.features] + self.inputs])
 
-    def variances(self, weights: np.ndarray, columns: np.ndarray) -> np.ndarray:
-        """Of the sum of these columns, for each row of weights."""
-        products = weights @ self.covariance[np.ix_(columns, columns)]
+    def only(self, inputs: np.ndarray) -> "Moments":
+        """Of these features and actions alone."""
+        columns, features = self.columns(inputs), int((inputs < self.features).sum())
+        return Moments(
+            self.mean[columns], self.covariance[np.ix_(columns, columns)], features, self.steps
+        )
+
+    def midpoints(self, features: np.ndarray) -> np.ndarray:
+        """The weights that give each of these features in the middle of a step."""
+        identity = np.eye(len(self.mean))
+        return np.asarray(identity[features] + identity[features + self.inputs] / 2)
+
+    def variances(self, weights: np.ndarray, columns: np.ndarray | None = None) -> np.ndarray:
+        """Of the sum of these columns, or of all, for each row of weights."""
+        products = weights @ (
+            self.covariance if columns is None else self.covariance[np.ix_(columns, columns)]
+        )
         return np.asarray((products * weights).sum(1).clip(0))
 
     def correlations(self, columns: np.ndarray) -> np.ndarray:

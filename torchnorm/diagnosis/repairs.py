@@ -2,25 +2,27 @@
 
 import functools
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from torchnorm.diagnosis.explanations import cheapest_assignment
+from torchnorm.diagnosis.assignment import cheapest_assignment
 from torchnorm.diagnosis.misfit import Misfit, Repair
 from torchnorm.diagnosis.moments import Moments
-from torchnorm.features import Features
+from torchnorm.features import Feature
 
-MOST_SLIPS = 3
+MOST_SLIPS = 2
 LONGEST_ORDER = 32  # a longer term, such as a height scan, is not searched for another order
-RESTARTS = 4  # from random orders, once the present one is known to be wrong
+MOST_LIMBS = 4
 # What a slip must gain, in the misfit's units, by how easily another gait would fake it.
-COST_OF_A_MOVE, COST_OF_A_SIGN, COST_OF_AN_OFFSET, COST_OF_A_SCALE = 0.05, 1.5, 2.5, 3.5
+COST_OF_A_SIGN, COST_OF_AN_OFFSET, COST_OF_A_SCALE = 1.5, 2.5, 3.5
+COST_OF_A_MOVE = 1.0  # for each joint or feature in an order that follows no usual rule
+COST_OF_A_USUAL_ORDER = 2.0
 COST_OF_A_RARE_SLIP = 2.0  # on top, such as for one feature's scale or one term's order
 LEAST_FURTHER_GAIN, LEAST_FURTHER_SHARE = 4.0, 0.5  # the second of the excess that is left
-NEARLY_AS_GOOD = 0.5  # below the best gain
 RATE_IS_LIKELIER = 0.6  # the share of the best gain from which another rate is the explanation
 _FACTORS = np.geomspace(1.8, 1000, 100)
 _GAINS, _RATES = np.concatenate([_FACTORS, 1 / _FACTORS]), np.geomspace(1 / 20, 20, 100)
@@ -34,24 +36,45 @@ class Anatomy(NamedTuple):
     terms: list[np.ndarray]
     joints: np.ndarray  # a row for each term that has them all
     motors: np.ndarray  # one row, in the order of `joints`
+    usual_orders: list[np.ndarray]  # of the joints, as other simulators and robots have them
 
 
-def anatomy_of(model: Moments, inputs: np.ndarray, features: Features) -> Anatomy:
+def anatomy_of(model: Moments, columns: list[Feature], actions: list[str]) -> Anatomy:
     """Finds terms and joints: by their names, or else by what each action moves."""
     terms: dict[str, dict[str, int]] = defaultdict(dict)
-    for i in inputs[inputs < model.features]:
-        feature = features.columns[i]
+    inputs = np.arange(model.inputs)
+    for i, feature in enumerate(columns):
         terms[feature.frame][feature.part or str(i)] = i
     motors = inputs[inputs >= model.features]
-    named = {features.actions[i - model.features]: i for i in motors} if features.actions else {}
+    named = dict(zip(actions, motors, strict=False))
     with_joints = [parts for parts in terms.values() if len(parts.keys() & named.keys()) > 1]
     shared = [name for name in named if all(name in parts for parts in with_joints)]
     groups = [np.array([*parts.values()]) for parts in terms.values()]
     if with_joints and len(shared) > 1:
         joints = np.array([[parts[name] for name in shared] for parts in with_joints])
-        return Anatomy(groups, joints, np.array([[named[name] for name in shared]]))
+        return Anatomy(
+            groups, joints, np.array([[named[name] for name in shared]]), _usual_orders(shared)
+        )
     joints = _joints_by_effect(model, inputs)
-    return Anatomy(groups + list(joints), joints, motors[None])
+    return Anatomy(groups + list(joints), joints, motors[None], [])
+
+
+def _usual_orders(names: list[str]) -> list[np.ndarray]:
+    """Gives the joints with their limbs in every order, limb by limb and also depth by depth."""
+    limbs: dict[str, dict[str, int]] = defaultdict(dict)
+    for i, name in enumerate(names):
+        limb, _, part = name.partition("_")
+        limbs[limb][part] = i
+    parts = max(limbs.values(), key=len)
+    grid = np.array(
+        [[own[part] for part in parts] for own in limbs.values() if own.keys() == parts.keys()]
+    )
+    places, orders = np.sort(grid.ravel()), []
+    for rows in itertools.permutations(grid) if 1 < len(grid) <= MOST_LIMBS else ():
+        for layout in np.ravel(rows), np.ravel(rows, "F"):
+            orders.append(order := np.arange(len(names)))
+            order[places] = layout
+    return [*orders, *map(np.argsort, orders)]
 
 
 def _joints_by_effect(model: Moments, inputs: np.ndarray) -> np.ndarray:
@@ -73,8 +96,7 @@ def _joints_by_effect(model: Moments, inputs: np.ndarray) -> np.ndarray:
 
 class Outcome(NamedTuple):
     repair: Repair
-    gain: float  # 0 if nothing helps enough
-    rival: Repair | None  # another that fits nearly as well
+    margin: float  # by which each of its slips was better than any other. Infinite without one
 
 
 def best_repair(misfit: Misfit, anatomy: Anatomy, spread: np.ndarray, least: float) -> Outcome:
@@ -82,23 +104,20 @@ def best_repair(misfit: Misfit, anatomy: Anatomy, spread: np.ndarray, least: flo
 
     Another rate mimics many slips. If it may be the first, it is the whole outcome.
     """
-    outcome = Outcome(misfit.base, 0.0, None)
+    outcome = Outcome(misfit.base, math.inf)
     for _ in range(MOST_SLIPS):
-        before = misfit(misfit.base)
-        tried = {
-            _fingerprint(one): (one, cost) for one, cost in _candidates(misfit, anatomy, spread)
-        }
-        tried.pop(_fingerprint(misfit.base), None)
-        gains = [(before - _with_moves(misfit, one) - cost, one) for one, cost in tried.values()]
-        (gain, repair), (next_gain, rival) = sorted(gains, key=lambda pair: -pair[0])[:2]
+        before, gains = misfit(misfit.base), dict[bytes, tuple[float, Repair]]()
+        for one, cost in sorted(_candidates(misfit, anatomy, spread), key=lambda pair: pair[1]):
+            if (key := _fingerprint(one)) not in gains:
+                gains[key] = before - misfit(one) - cost, one
+        gains.pop(_fingerprint(misfit.base), None)
+        (gain, repair), (next_gain, _) = sorted(gains.values(), key=lambda pair: -pair[0])[:2]
         at_other_rate = misfit.best_of(misfit.base.at_rate, _RATES)
-        rate_gain = before - misfit(at_other_rate) - COST_OF_A_SCALE
-        if rate_gain > max(least, RATE_IS_LIKELIER * gain):
-            return outcome if outcome.gain else Outcome(at_other_rate, rate_gain, None)
+        if before - misfit(at_other_rate) - COST_OF_A_SCALE > max(least, RATE_IS_LIKELIER * gain):
+            return Outcome(at_other_rate, 0.0) if outcome.margin == math.inf else outcome
         if gain < least:
             break
-        is_close = next_gain > gain - NEARLY_AS_GOOD
-        outcome = Outcome(repair, outcome.gain + gain, rival if is_close else outcome.rival)
+        outcome = Outcome(repair, min(outcome.margin, gain - next_gain))
         misfit = misfit.around(repair)
         least = max(LEAST_FURTHER_GAIN, LEAST_FURTHER_SHARE * misfit.excess(repair))
     return outcome
@@ -108,15 +127,11 @@ def _fingerprint(repair: Repair) -> bytes:
     return np.concatenate([repair.sources, repair.gains, repair.shifts]).tobytes()
 
 
-def _with_moves(misfit: Misfit, repair: Repair) -> float:
-    return misfit(repair) + COST_OF_A_MOVE * np.count_nonzero(repair.sources != misfit.base.sources)
-
-
 def _candidates(
     misfit: Misfit, anatomy: Anatomy, spread: np.ndarray
 ) -> Iterator[tuple[Repair, float]]:
-    """Each with its cost. Where two are the same, the later one counts."""
-    base, (terms, joints, _) = misfit.base, anatomy
+    """Yields each with its cost."""
+    base, (terms, joints, *_) = misfit.base, anatomy
     narrow = _without_scans(misfit, anatomy)
     parts = [*narrow.features[:, None], *joints.T]
     wholes = [*terms, misfit.features, misfit.actions]
@@ -142,19 +157,16 @@ def _without_scans(misfit: Misfit, anatomy: Anatomy) -> Misfit:
 
 
 def _other_orders(misfit: Misfit, anatomy: Anatomy) -> Iterator[tuple[Repair, float]]:
-    terms, joints, motors = anatomy
+    terms, joints, motors, usual_orders = anatomy
     for term in terms:
         if 1 < len(term) <= LONGEST_ORDER:
-            places = np.arange(len(term))
-            turned = misfit.base.moved(term[None], np.roll(places, -1))  # as xyzw for wxyz
-            for moved in [turned, *_orders(misfit, term[None], np.roll(places, 1), restarts=0)]:
-                yield moved, COST_OF_A_RARE_SLIP
+            for moved, cost in _orders(misfit, term[None], np.roll(np.arange(len(term)), 1)):
+                yield moved, cost + COST_OF_A_RARE_SLIP
     both = np.vstack([joints, motors])
     for slots in [joints, motors, both] if len(joints) else [motors]:
         if 1 < slots.shape[1] <= LONGEST_ORDER:
-            guess = _order_joint_by_joint(misfit, slots, both)
-            for moved in _orders(misfit, slots, guess, RESTARTS):
-                yield moved, COST_OF_A_RARE_SLIP * (slots is both)
+            yield from _orders(misfit, slots, _order_joint_by_joint(misfit, slots, both))
+            yield from ((misfit.base.moved(slots, o), COST_OF_A_USUAL_ORDER) for o in usual_orders)
 
 
 def _order_joint_by_joint(misfit: Misfit, slots: np.ndarray, joints: np.ndarray) -> np.ndarray:
@@ -176,27 +188,23 @@ def _swapped(order: np.ndarray, one: int, other: int) -> np.ndarray:
     return order
 
 
-def _orders(misfit: Misfit, slots: np.ndarray, guess: np.ndarray, restarts: int) -> list[Repair]:
-    """The two best orders that are met while swapping for as long as that helps."""
-    present, costs = np.arange(len(guess)), dict[tuple[int, ...], float]()
+def _orders(misfit: Misfit, slots: np.ndarray, guess: np.ndarray) -> list[tuple[Repair, float]]:
+    """Gives the best orders that are met while swapping for as long as that helps, with costs."""
+    present, totals = np.arange(len(guess)), dict[tuple[int, ...], float]()
 
-    def cost(order: np.ndarray) -> float:
-        if (key := tuple(order.tolist())) not in costs:
-            costs[key] = _with_moves(misfit, misfit.base.moved(slots, order))
-        return costs[key]
+    def with_cost(order: np.ndarray) -> tuple[Repair, float]:
+        return misfit.base.moved(slots, order), COST_OF_A_MOVE * np.count_nonzero(order != present)
 
-    def descend(order: np.ndarray) -> None:
+    def total(order: np.ndarray) -> float:
+        if (key := tuple(order.tolist())) not in totals:
+            repair, cost = with_cost(order)
+            totals[key] = misfit(repair) + cost
+        return totals[key]
+
+    for order in present, guess:
         start = None
         while order is not start:
             start = order
-            for pair in itertools.combinations(range(len(order)), 2):
-                order = min(order, _swapped(order, *pair), key=cost)
-
-    descend(present)
-    descend(guess)
-    if min(costs.values()) < cost(present):
-        random = np.random.default_rng(0)
-        for _ in range(restarts):
-            descend(random.permutation(present))
-    best = sorted(costs, key=costs.__getitem__)[:2]
-    return [misfit.base.moved(slots, np.array(order)) for order in best]
+            for pair in itertools.combinations(range(len(guess)), 2):
+                order = min(order, _swapped(order, *pair), key=total)
+    return [with_cost(np.array(order)) for order in sorted(totals, key=totals.__getitem__)[:3]]

@@ -134,7 +134,7 @@ def _kept_state(module: nn.Module, memory: KeptMemory, rows: list[Any]) -> KeptS
 def _would_be_lost(reason: str) -> TypeError:
     return TypeError(
         f"The module's memory {reason}, and a file would lose it. Keep all of it, counters and "
-        "flags too, in floating-point tensors that reset() fills, and do not branch on their values."
+        "flags too, in floating-point tensors that reset() fills, and never branch on them."
     )
 
 

@@ -32,11 +32,14 @@ class StepModel(nn.Module):
 
     Attributes:
         count (Tensor): The weight of the steps seen so far.
+        seconds_per_step (float | None): How long a step takes, if that is known. `diagnose`
+            compares a log's times with it.
     """
 
     count: Tensor
     mean: Tensor
     covariance: Tensor
+    seconds_per_step: float | None = None
 
     def __init__(
         self, observation_size: int, action_size: int, *, max_count: float | None = None
@@ -165,7 +168,11 @@ def step_model_section(model: StepModel | None, is_exact: bool = True) -> dict[s
     with np.errstate(over="ignore"):
         content = values.astype(dtype).view(np.uint8)
     stored = torch.from_numpy(content) if is_exact else base64.b64encode(content.data).decode()
-    sizes = {"observation_size": model.observation_size, "action_size": model.action_size}
+    sizes: dict[str, float] = {
+        "observation_size": model.observation_size,
+        "action_size": model.action_size,
+    }
+    sizes |= {"seconds_per_step": model.seconds_per_step} if model.seconds_per_step else {}
     return {"step_model": {**sizes, "count": float(model.count), "dtype": dtype, "values": stored}}
 
 
@@ -181,6 +188,8 @@ def step_model_in(sections: Mapping[str, Any]) -> StepModel | None:
     if len(values) != columns + len(upper[0]):
         raise ValueError("its step model is damaged.")
     model.count.fill_(options.positive("count", stored["count"]))
+    if "seconds_per_step" in stored:
+        model.seconds_per_step = options.positive("seconds_per_step", stored["seconds_per_step"])
     model.mean.numpy()[:] = values[:columns]
     covariance[upper] = covariance.T[upper] = values[columns:]
     return model

@@ -210,6 +210,13 @@ class SteppingPolicy(ModulePolicy):
 
     module: Any
 
+    def __init__(
+        self, module: nn.Module | None, function: Act, info: PolicyInfo, deterministic: bool
+    ) -> None:
+        super().__init__(module, function, info, deterministic)
+        if isinstance(module, OnnxPolicy):  # which has a reset() even if it has no state
+            self.has_memory = bool(module._states)
+
     def act(self, obs: Observation, state: Any = None, starts: Tensor | None = None) -> Decision:
         is_one = isinstance(obs, list)
         if state is not None and starts is not None:

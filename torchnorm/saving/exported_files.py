@@ -103,18 +103,21 @@ class ExportedFile(SavedFile):
     def importer(self, only_statistics: bool) -> Callable[..., nn.Module]:
         return any_statistics
 
-    def for_diagnosis(self) -> tuple[None, PolicyInfo]:
+    def for_diagnosis(self) -> tuple[nn.Module | None, PolicyInfo]:
         description = self._exported.description
+        can_run = self._kind is Kind.ONNX or (
+            self._kind is Kind.TORCHSCRIPT and self._options.runs_code
+        )
+        module = self.module if can_run else None
         with files.blaming(self._path):
             if (model := step_model_in(description)) is None:
-                raise ValueError(
-                    "it holds no step model. `torchnorm record` fits one. With the checkpoint "
-                    "itself, diagnose can compare means and variances."
-                )
+                if self._kind is Kind.ONNX:
+                    return module, self.info
+                raise ValueError("it holds no step model. `torchnorm record` fits one.")
             shapes = description["step_model"]["entries"]
             spaces = to_spec(shapes.get("", shapes)), to_spec(model.action_size)
             names = checked_names(description.get("names"), *spaces)
-        return None, PolicyInfo(*spaces, names, step_model=model)
+        return module, PolicyInfo(*spaces, names, step_model=model)
 
     def summary(self) -> Summary:
         (has_normalizer, description), found = self._exported, []

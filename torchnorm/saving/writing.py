@@ -20,7 +20,7 @@ from torchnorm.envs.making import opened
 from torchnorm.envs.names import names_in
 from torchnorm.envs.record import difference, record_of
 from torchnorm.envs.source import CutEpisode
-from torchnorm.envs.stack import is_a, is_from, normalized_by
+from torchnorm.envs.stack import attribute, is_a, is_from, normalized_by
 from torchnorm.features import Names, checked_names, other_order
 from torchnorm.files import archive
 from torchnorm.files.foreign import ForeignFile
@@ -228,6 +228,9 @@ def _fitted_step_model(policy: Policy, env: object, total_steps: int | None) -> 
     if (model := new_step_model(policy.info.obs_spec, policy.info.action_spec)) is None:
         return None
     vectors = vector_entries(policy.info.obs_spec)
+    lengths = attribute(env, "step_dt"), attribute(env, "dt")  # of Isaac Lab, and of MuJoCo
+    known = (float(length) for length in lengths if options.is_number(length) and length > 0)
+    model.seconds_per_step = next(known, None)
     with policy.without_learning():
         source = source_for(env, policy)
         envs = min(source.num_envs, MOST_ENVS_TO_FIT)

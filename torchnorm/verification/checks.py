@@ -9,7 +9,6 @@ from typing import Any
 from torch import nn
 
 from torchnorm.diagnosis.checks import diagnose_log
-from torchnorm.diagnosis.explanations import YOUNG_SAMPLES
 from torchnorm.envs import making
 from torchnorm.envs.making import MakeEnv, is_env_maker, opened
 from torchnorm.envs.names import names_in
@@ -187,12 +186,4 @@ def _check_by_playing(policy: Policy, env: object) -> Report:
         envs = min(source.num_envs, most_rows // steps, MOST_ENVS)
         played = itertools.islice(play(source, policy, itertools.repeat(NOISE)), steps)
         found = diagnose_log(info, norms, *steps_in(played, info.obs_spec, envs))
-    # A few rollouts show too little of an environment to tell its range from another.
-    is_young = any(norm.running_count.max() < YOUNG_SAMPLES for norm in norms.values())
-    doubtful = ("already_normalized", "permuted") if is_young and not found.fits else ()
-    findings = [finding for finding in found.findings if finding.cause not in doubtful]
-    report = Report._of(*findings, *found.checks)
-    if len(findings) < len(found.findings):
-        reason = "The observations lie outside statistics that have seen too few to judge."
-        report += Report._of(unchecked(Subject.DISTRIBUTIONS, reason))
-    return report
+    return Report._of(*found.findings, *found.checks)

@@ -1,4 +1,4 @@
-"""Explains replayed observations as recorded ones that were moved, rescaled or normalized."""
+"""Explains replayed observations as recorded ones that were moved, held, rescaled or normalized."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -21,8 +21,6 @@ class _Line:
     offset: float
 
     def __str__(self) -> str:
-        if self.factor == 0:
-            return f"always {self.offset:.4g}"
         times = "" if self.factor == 1 else f" * {self.factor:.4g}"
         plus = f" {'-' if self.offset < 0 else '+'} {abs(self.offset):.4g}" if self.offset else ""
         return f"the recorded value{times}{plus}"
@@ -37,7 +35,10 @@ def explain_columns(
         return ()
     sources = dict(_sources(recorded, found, changed))
     lines, scale = {}, scale_of(recorded)
-    for c in (column for column in changed if column not in sources):
+    held = [
+        c for c in changed if c not in sources and _is_held(recorded[:, c], found[:, c], scale[c])
+    ]
+    for c in (column for column in changed if column not in sources and column not in held):
         if (line := _line(recorded[:, c], found[:, c], scale[c], columns.is_integer[c])) is None:
             return ()
         lines[c] = line
@@ -48,6 +49,9 @@ def explain_columns(
         pairs = [f"{columns.text(c)} holds what was {columns.text(s)}" for c, s in sources.items()]
         message = f"The observation's order has changed: {listing(pairs)}. Restore the old order."
         findings.append(columns.finding("permuted", message, [*sources], [*sources.values()]))
+    if held:
+        message = f"Stuck, or renewed only now and then: {columns.listed(held)}. Check its source."
+        findings.append(columns.finding("dead_sensor", message, held))
     if lines:
         changes = listing([f"{columns.text(c)} is {line}" for c, line in lines.items()], "; ")
         message = f"The observation's units have changed: {changes}. Convert back."
@@ -78,6 +82,17 @@ def _sources(
         if is_close.any():
             yield column, int(left[is_close.argmax()])
             left = np.delete(left, is_close.argmax())
+
+
+def _is_held(x: np.ndarray, y: np.ndarray, scale: float) -> bool:
+    """Whether y stays at one value while x moves, or else only ever takes up x's present value."""
+    is_current, repeats = np.abs(y - x) <= TOLERANCE * scale, np.append(False, y[1:] == y[:-1])
+    # A clipped value stays too, but only for as long as the true one is beyond it.
+    is_clipped = (
+        np.allclose(y, x.clip(y.min(), y.max()), 0, TOLERANCE * scale) and not repeats[1:].all()
+    )
+    moves = len(x) >= MIN_ROWS and np.ptp(x) > TOLERANCE * scale
+    return bool(moves and not is_clipped and (repeats[1:].all() or (is_current | repeats).all()))
 
 
 def _line(x: np.ndarray, y: np.ndarray, scale: float, is_integer: bool) -> _Line | None:
