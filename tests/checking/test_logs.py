@@ -282,9 +282,10 @@ def test_the_command_reads_a_log_as_people_save_it(form, cli, tmp_path):
         (csv_text().replace(f"{TABLE[1, 1]:.6f}", "oops", 1), "line 3 has 'oops'"),
         (csv_text(mark=";").replace(f"{TABLE[1, 1]:.6f}", "1,234", 1), "separators for thousands"),
         ("1," * 3000 + "1\n", "2000 columns"),
+        (csv_text(HEADER[1:], TABLE[:, 1:]).replace(f"{TABLE[1, 1]:.6f}", "#DIV/0!", 1), "line 3"),
         ("only words\n", "no rows of numbers"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_log_that_cannot_be_read_for_certain_is_refused_by_cause(text, message, cli, tmp_path):
     torchnorm.save(agent_with_a_model(), "agent.pt")

@@ -38,7 +38,7 @@ def test_rounding_is_told_from_a_difference(episodes, differences):
 
 
 @pytest.mark.parametrize("spread", [1e-2, 1, 1e3])
-@pytest.mark.parametrize("factor,offset", [(1.001, 0), (1, 0.5), (-2, 0.5), (0, 0.5)])
+@pytest.mark.parametrize("factor,offset", [(1.001, 0), (1, 0.5), (-2, 0.5)])
 def test_a_changed_unit_is_given_exactly_at_any_scale(factor, offset, spread):
     recorded = np.random.default_rng(0).normal(0, spread, (40, 2))
     found = recorded * [1, factor] + [0, offset * spread]

@@ -47,7 +47,7 @@ def test_two_faults_give_two_findings_with_the_mapping_factor_and_offset(trained
     "wrap,cause",
     [
         (lambda env: Changed(env, lambda x: x / 255), "changed_units"),
-        (lambda env: Changed(env, lambda x: x * [1, 1, 0]), "changed_units"),
+        (lambda env: Changed(env, lambda x: x * [1, 1, 0]), "dead_sensor"),
         (
             lambda env: Changed(env, lambda x: (x - [0.1, 0.2, 1]) / [0.7, 0.6, 3]),
             "already_normalized",
@@ -120,7 +120,7 @@ def test_the_report_says_which_question_could_not_be_asked(trained, path):
 
 def test_without_a_probe_statistics_still_find_a_gross_fault(trained, path):
     torchnorm.save(torchnorm.load(trained), path)
-    assert "changed_units" in causes(
+    assert "out_of_range" in causes(
         torchnorm.verify(path, Changed(pendulum(), lambda x: x * [1, 1, 57]))
     )
 

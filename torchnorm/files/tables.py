@@ -6,6 +6,7 @@ import functools
 import io
 import itertools
 import math
+import re
 import zipfile
 from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
@@ -16,6 +17,7 @@ MAX_BYTES, MAX_ROWS, MAX_COLUMNS = 1 << 28, 1_000_000, 2000
 MAX_VALUES = MAX_BYTES // 4
 _WORDS = {"true": "1", "false": "0", **dict.fromkeys(("", "na", "n/a", "null", "none"), "nan")}
 _LINES_BEFORE_DATA, _LONGEST_LINE, _CELLS_IN_A_BLOCK = 110, 1 << 17, 50_000
+_SPREADSHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])")
 _BLANKS = " \t\n;,|"
 _TOO_MANY_ROWS = f"it is past the limit of {MAX_ROWS:,} rows, or of {MAX_VALUES:,} values."
 Line = tuple[int, str]  # with its number
@@ -78,7 +80,7 @@ def _read_csv(file: BinaryIO) -> Table:
 
 
 def _is_comment(line: str) -> bool:
-    return line.startswith("#") and not line.startswith("#N/A")
+    return line.startswith("#") and not _SPREADSHEET_ERROR.match(line)
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
