@@ -1,5 +1,6 @@
 """Statistics and agents from other libraries, each with its own formula, and the way back."""
 
+from torchnorm.importers.datasets import from_dataset_statistics
 from torchnorm.importers.gymnasium import from_gymnasium, to_gymnasium
 from torchnorm.importers.robots.rl_games import agent_from_rl_games
 from torchnorm.importers.robots.rsl_rl import agent_from_rsl_rl
@@ -13,6 +14,7 @@ __all__ = [
     "agent_from_rsl_rl",
     "agent_from_sb3",
     "agent_from_skrl",
+    "from_dataset_statistics",
     "from_gymnasium",
     "from_sb3",
     "from_state_dict",

@@ -16,7 +16,8 @@ from torchnorm.kernels.torch_internals import is_readable
 from torchnorm.normalizers.base import Normalizer
 from torchnorm.normalizers.calls import check_entries_apart, leading_shape
 from torchnorm.normalizers.inputs import Numbers, Observation, is_compiling
-from torchnorm.normalizers.stats import RunningMeanStd
+from torchnorm.normalizers.ranges import checked_range, quantile_range
+from torchnorm.normalizers.stats import RunningMeanStd, assign_statistics
 from torchnorm.spaces import (
     Path,
     Spec,
@@ -32,6 +33,7 @@ from torchnorm.spaces import (
 Array = Tensor | np.ndarray
 Key = TypeVar("Key")
 _OBSERVE = LEARN | EMIT
+_RANGE_COUNT = 1e8  # with a small count, a narrow range would pass for a constant feature
 _USUAL_FORMULA = {"eps": 1e-8, "std_offset": 0.0, "std_floor": 0.0, "clip": 10.0}
 
 
@@ -111,6 +113,37 @@ class ObsNorm(RunningMeanStd):
             self._create_moments(spec.shape, channel_dim, **settings)
             self._spec = spec
             self._script_shape = list(spec.shape)
+
+    @staticmethod
+    def from_range(low: Numbers, high: Numbers) -> "ObsNorm":
+        """Make a frozen normalizer that maps `low` to -1 and `high` to 1, and does not clip.
+
+        A feature whose limits are equal is only centred.
+
+        Args:
+            low: The lower limit of each feature, shaped like one sample, or one number for all.
+            high: The upper limit, likewise.
+        """
+        lows, highs = checked_range(low, high)
+        norm = ObsNorm(lows.shape, eps=0.0, clip=None)
+        half_widths = np.where(lows < highs, (highs - lows) / 2, 1.0)
+        assign_statistics(norm, mean=(lows + highs) / 2, var=half_widths**2, count=_RANGE_COUNT)
+        return norm.freeze()
+
+    @staticmethod
+    def from_quantiles(
+        data: Numbers | Iterable[Numbers], low: float = 0.01, high: float = 0.99
+    ) -> "ObsNorm":
+        """Do `from_range` with two quantiles of each feature, or its extremes if those are equal.
+
+        NaN, infinite and huge values are left out.
+
+        Args:
+            data: An array or tensor shaped (samples, *shape), or an iterable of such batches.
+            low: The quantile that is mapped to -1.
+            high: The quantile that is mapped to 1.
+        """
+        return ObsNorm.from_range(*quantile_range(data, low, high))
 
     def _create_entries(
         self, spec: Spec, paths: list[Path], channel_dim: object, settings: dict[str, Any]
