@@ -1,12 +1,15 @@
 """`find_normalizers`: all that an environment's wrappers need to go on, as one module."""
 
+import copy
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from torchnorm.envs.stack import layers, workers_have
+from torchnorm.normalizers.base import normalizers_in
 from torchnorm.normalizers.state import check_state
+from torchnorm.normalizers.stats import Moments
 from torchnorm.wrappers.rewards import RewardNormalizing
 
 
@@ -38,12 +41,17 @@ class WrapperStatistics(nn.ModuleDict):
         return {**super().__getstate__(), "_wrappers": {}}
 
 
-def find_normalizers(env: object) -> nn.ModuleDict:
+def find_normalizers(env: object, *, merged: bool = False) -> nn.ModuleDict:
     """Return the normalizers of all wrappers in `env`, as one module to save, load or freeze.
 
     Its keys are `obs_norm` and `reward_norm`. If there are several of a kind, as when each
     sub-environment has its own, the others are `obs_norm_1` and so on. Its `state_dict` also holds
     the running returns. Another library's normalizing wrapper is refused.
+
+    Args:
+        env: An environment, or a vector environment in this process.
+        merged: Give one copy of each kind, with the samples of all, which a single environment's
+            wrappers can load. It does not follow later learning, so call this again for each save.
     """
     for layer in layers(env):
         if {"obs_rms", "return_rms", "ret_rms"} & vars(layer).keys():
@@ -58,12 +66,33 @@ def find_normalizers(env: object) -> nn.ModuleDict:
             )
     found = WrapperStatistics()
     for name in ("obs_norm", "reward_norm"):
-        users: dict[nn.Module, list[Any]] = {}
+        users: dict[Moments, list[Any]] = {}
         for layer in layers(env):
             if f"_{name}" in vars(layer):
                 users.setdefault(getattr(layer, name), []).append(layer)
+        if merged:
+            found.update({name: _merged([*users])} if users else {})
+            continue
         for i, (module, wrappers) in enumerate(users.items()):
             found[key := f"{name}_{i}" if i else name] = module
             if name == "reward_norm":
                 found._wrappers[key] = wrappers
     return found
+
+
+def _merged(norms: list[Moments]) -> Moments:
+    def settings_of(norm: Moments) -> list[list[float]]:
+        return [entry.settings.tolist() for entry in normalizers_in(norm)]
+
+    if any(settings_of(norm) != settings_of(norms[0]) for norm in norms):
+        raise ValueError(
+            "The wrappers differ in a setting, such as clip, gamma or being frozen, so one "
+            "normalizer cannot stand for all. Give them the same settings."
+        )
+    total = copy.deepcopy(norms[0])
+    total._write_settings(frozen=False, until=None)  # or it would take no samples
+    for norm in norms[1:]:
+        total.merge(norm)
+    for entry, original in zip(normalizers_in(total), normalizers_in(norms[0]), strict=True):
+        entry.settings.copy_(original.settings)
+    return total
