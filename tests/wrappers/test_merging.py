@@ -1,4 +1,4 @@
-"""`find_normalizers(merged=True)`."""
+"""Single wrappers and vector environments: merging them, and wrapping the wrong kind."""
 
 import gymnasium as gym
 import numpy as np
@@ -46,3 +46,11 @@ def test_wrappers_with_other_settings_are_not_merged():
     envs.envs[1].reward_norm.gamma = 0.9
     with pytest.raises(ValueError, match="differ in a setting"):
         find_normalizers(envs, merged=True)
+
+
+@pytest.mark.parametrize("wrapper", [NormalizeObservation, NormalizeReward])
+def test_a_single_wrapper_on_a_vector_environment_names_the_right_one(wrapper):
+    if issubclass(gym.vector.VectorEnv, gym.Env):
+        pytest.skip("before gymnasium 1.0, it takes a vector environment")
+    with pytest.raises(TypeError, match=f"{wrapper.__name__} from torchnorm.wrappers.vector"):
+        wrapper(gym.vector.SyncVectorEnv([lambda: gym.make("Pendulum-v1")]))

@@ -42,7 +42,8 @@ class RecurrentAgent(Stepping, Agent):
         concat_output: Whether the layers after them also get the observation.
         state_dependent_std: Whether the last layer also gives the log of each standard deviation.
         activation: As for every `Agent`, and so are `normalize_obs`, `actor_keys` and `layout`.
-        action_mapping: As for a `PPOAgent`, and so are the remaining arguments.
+        action_mapping: As for a `PPOAgent`, and so are `init_std`, `clip_actions` and
+            `clip_observations`.
     """
 
     _KIND, _ROLES = "recurrent", ("actor",)

@@ -51,7 +51,7 @@ class Normalizing(gym.utils.RecordConstructorArgs):
 
     def _wrap(self, base: Any, env: object) -> None:
         """gymnasium's constructors insist on its own classes, which a simulator need not be."""
-        simulator = simulator_of(env)
+        simulator, is_vector = simulator_of(env), isinstance(env, gym.vector.VectorEnv)
         if simulator and not isinstance(env, gym.Env | gym.vector.VectorEnv):
             if not simulator.takes_wrappers:
                 raise TypeError(
@@ -59,6 +59,11 @@ class Normalizing(gym.utils.RecordConstructorArgs):
                 )
             base.__init__(self, gym.Env() if base is gym.Wrapper else gym.vector.VectorEnv())
             self.env = env
+        elif base is gym.Wrapper and is_vector and not isinstance(env, gym.Env):
+            raise TypeError(
+                f"This {type(env).__name__} is a vector environment. Import "
+                f"{type(self).__name__} from torchnorm.wrappers.vector instead."
+            )
         else:
             base.__init__(self, env)
 
