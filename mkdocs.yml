@@ -59,7 +59,7 @@ nav:
       - troubleshooting.md
   - Other libraries:
       - sb3.md
-      - cleanrl.md
+      - scripts.md
       - rsl_rl.md
       - skrl.md
       - torchrl.md

@@ -3,7 +3,10 @@
 import contextlib
 import dataclasses
 import io
+import runpy
+import types
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +15,7 @@ import torch
 import torchnorm
 
 Shape = tuple[int, ...]
+FAST_TD3 = Path(__file__).resolve().parents[2] / "shared/scripts/fasttd3/fast_td3_utils.py"
 
 
 @dataclasses.dataclass
@@ -147,6 +151,15 @@ def skrl(shape: Shape, device: torch.device) -> Normalizer:
         return module(x.reshape(len(x), -1), train=train).view(x.shape)
 
     return Normalizer(call, lambda x: call(x, train=False), module)
+
+
+def fast_td3(shape: Shape, device: torch.device) -> Normalizer:
+    """Its `forward`, compiled as its script does. It is on no package index."""
+    module = runpy.run_path(str(FAST_TD3))["EmpiricalNormalization"](shape, device)
+    forward = torch.compile(module.forward, dynamic=False)
+    return Normalizer(
+        forward, lambda x: forward(x, update=False), types.SimpleNamespace(observe=module)
+    )
 
 
 class PlainTorch(torch.nn.Module):

@@ -15,6 +15,7 @@ from benchmarks import peers
 
 # The most important first, in case time runs out.
 SHAPES = [(4096, 48), (65536, 128), (1, 17), (98304, 48), (4096, 235), (16, 17), (64, 376)]
+SHAPES += [(1024, 151)]  # FastTD3's
 OURS, FROM_ARRAY, OURS_COMPILED, COPY = (
     "torchnorm",
     "torchnorm, NumPy in",
@@ -63,6 +64,8 @@ class Case:
             self.builders[OURS_COMPILED] = peers.ours_compiled
             self.builders["compiled torch"] = peers.compiled_torch
             self.builders["compiled float32"] = peers.compiled_float32
+            if x.shape[1:] == (151,):
+                self.builders["FastTD3, compiled"] = peers.fast_td3
 
     def normalizers(self, *only: str) -> dict[str, peers.Normalizer]:
         found = {}

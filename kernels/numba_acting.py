@@ -11,7 +11,7 @@ from torch import Tensor
 
 from . import numba_guards, numba_policy, torch_policy
 from .guards import Guards
-from .interface import PolicyPlan, Values, unfit_state
+from .interface import PolicyPlan, State, Values, unfit_state
 from .memory import ORDINARY_TENSORS
 from .numba_arguments import Memory, machine_code, pack
 from .numba_backend import share_out
@@ -148,6 +148,9 @@ class Launcher:
         def address(operand: Operand) -> int:
             if isinstance(operand, Tensor):
                 return operand.data_ptr()
+            if isinstance(operand, State):
+                segment = self._segment(Segment(operand.features, math.inf, operand))
+                return self._address(np.array(segment, np.intp))
             if operand is None:  # which reads as a bias of zeros
                 return self._address(np.zeros(step.outputs, np.float32))
             dtype = np.intp if isinstance(operand, tuple) else np.float32

@@ -141,9 +141,10 @@ def _reward_step(
     trouble = IMPOSSIBLE * is_impossible(job)
     learning = job.work & LEARN != 0 and is_learning(job)
     if learning or job.work & ADVANCE_WHEN_IDLE:
-        gamma, max_abs = settings[slots.GAMMA], settings[slots.MAX_ABS]
-        clear_before = job.work & CLEAR_BEFORE_TERMINAL != 0
-        clear_after = job.work & CLEAR_AFTER_DONE != 0
+        gamma, max_abs = abs(settings[slots.GAMMA]), settings[slots.MAX_ABS]
+        before_done = settings[slots.GAMMA] < 0
+        before_terminal = job.work & CLEAR_BEFORE_TERMINAL != 0
+        after_done = job.work & CLEAR_AFTER_DONE != 0 and not before_done
         scratch = np.empty(envs + 4)
         samples, moments = data(scratch), advance(data(scratch), envs)
         peak, records = doubles_at(job.peak_at), 0
@@ -154,11 +155,13 @@ def _reward_step(
         for i in range(envs):
             value, before = np.float64(reward[i]), returns[i]
             good = abs(value) <= max_abs
-            current = 0.0 if clear_before & (terminated[i] != 0) else before * gamma
+            done = (terminated[i] | cut_short[i]) != 0
+            is_cleared = (before_done & done) | (before_terminal & (terminated[i] != 0))
+            current = 0.0 if is_cleared else before * gamma
             current += value if good else 0.0
             samples[i] = current if good else np.nan
             records += abs(current) > largest
-            current = 0.0 if clear_after & ((terminated[i] | cut_short[i]) != 0) else current
+            current = 0.0 if after_done & done else current
             returns[i] = before if masked & (stepping[i] == 0) else current
         if learning:
             one = runtime_int(1)

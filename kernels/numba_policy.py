@@ -201,6 +201,19 @@ def _standardize(x: Pointer, features: int, rows: int, eps: float, scratch: Poin
 
 
 @internal
+def _denormalize(step: PackedStep, x: Pointer, rows: int) -> None:
+    segment = _segments_at(step.a_at)[0]
+    mean, var = doubles_at(segment.mean_at), doubles_at(segment.var_at)
+    settings = doubles_at(segment.settings_at)
+    floor = max(settings[slots.STD_FLOOR], slots.SMALLEST_DIVISOR)
+    for feature in range(segment.features):
+        divisor = 1 / scale_of(var[feature], settings[slots.EPS], settings[slots.STD_OFFSET], floor)
+        for j in range(feature, step.inputs, segment.features):
+            for at in range(j * rows, (j + 1) * rows):
+                x[at] = x[at] * divisor + mean[feature]
+
+
+@internal
 def _argmax(step: PackedStep, x: Pointer, y: Pointer, rows: int) -> None:
     """As in torch, the first of the largest values wins, and NaN is the largest."""
     for group in range(step.outputs):
@@ -271,6 +284,8 @@ def _run_steps(
                     _argmax(step, values, own_spare, rows)
                 elif step.op == Op.STANDARDIZE:
                     _standardize(values, step.inputs, rows, a[0], scratch)
+                elif step.op == Op.DENORMALIZE:
+                    _denormalize(step, values, rows)
                 elif step.op in WITH_OPERAND:
                     _combine(step.op, values, step.inputs * rows, _spread(step, rows, own_spare))
                 else:

@@ -14,6 +14,7 @@ class Op(enum.IntEnum):
     LINEAR = enum.auto()  # a: the weight; b: the bias, if any
     STANDARDIZE = enum.auto()  # LayerNorm without its weights; a: eps
     ARGMAX = enum.auto()  # a: the size of each group of choices; b: what its first one is called
+    DENORMALIZE = enum.auto()  # a: the statistics, which repeat if they are for fewer features
     # RECURRENT: the rest of a cell, after the LINEAR on its input. a and b: that on its state.
     LSTM = enum.auto()
     GRU = enum.auto()
@@ -40,7 +41,8 @@ class Op(enum.IntEnum):
 RECURRENT = Op.LSTM, Op.GRU
 WITH_OPERAND = Op.ADD, Op.SUBTRACT, Op.MULTIPLY, Op.DIVIDE, Op.AT_LEAST, Op.AT_MOST
 
-Operand = Tensor | float | tuple[int, ...] | None  # a tensor is contiguous float32, and stays live
+# A tensor is contiguous float32. It stays live, as statistics do.
+Operand = Tensor | State | float | tuple[int, ...] | None
 
 
 class Step(NamedTuple):

@@ -338,10 +338,13 @@ def plan_reward_step(state: State, task: Task, reward: Tensor) -> RewardPlan:
         assert state.peak is not None
         is_watched, setting = _look_before(state), _with_flags(state.settings)
         values = _flat((reward.detach() if reward.requires_grad else reward).double().contiguous())
-        good, past = values.abs() <= setting.value[slots.MAX_ABS], returns
+        good, gamma = values.abs() <= setting.value[slots.MAX_ABS], setting.value[slots.GAMMA]
+        done = _flat(terminated) if truncated is None else _flat(terminated) | _flat(truncated)
+        cleared_before = done & (gamma < 0)
+        past = returns.masked_fill(cleared_before, 0.0)
         if task.work & interface.CLEAR_BEFORE_TERMINAL:
             past = past.masked_fill(_flat(terminated), 0.0)
-        current = values.masked_fill(~good, 0.0).addcmul(past, setting.value[slots.GAMMA])
+        current = values.masked_fill(~good, 0.0).addcmul(past, gamma.abs())
 
         offered = _is_learning(state.count, setting, state.paused)
         if not task.work & LEARN:
@@ -352,8 +355,7 @@ def plan_reward_step(state: State, task: Task, reward: Tensor) -> RewardPlan:
         _flat(state.peak).clamp_(min=torch.linalg.vector_norm(kept, math.inf))
 
         if task.work & interface.CLEAR_AFTER_DONE:
-            done = _flat(terminated) if truncated is None else _flat(terminated) | _flat(truncated)
-            current = current.masked_fill(done, 0.0)
+            current = current.masked_fill(done ^ cleared_before, 0.0)
         if not task.work & interface.ADVANCE_WHEN_IDLE:
             current = torch.where(offered, current, returns)
         elif mask is not None:

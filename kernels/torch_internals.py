@@ -149,6 +149,16 @@ def is_dynamo_exporting() -> bool:
         return True  # plain ops are right in either case
 
 
+def is_in_the_outermost_graph() -> bool:
+    """False inside a higher-order op. Call it only while Dynamo traces."""
+    try:
+        from torch._dynamo.symbolic_convert import InstructionTranslator
+
+        return InstructionTranslator.current_tx().output.current_tracer.parent is None
+    except (ImportError, AttributeError):
+        return False
+
+
 @contextlib.contextmanager
 def never_recomputed() -> Iterator[None]:
     """Has a compiled backward pass keep what is traced here, even inside `checkpoint`."""

@@ -27,6 +27,7 @@ _OPS: dict[Op, Callable[..., Tensor]] = {
     Op.LINEAR: functional.linear,
     Op.STANDARDIZE: lambda x, eps: functional.layer_norm(x, x.shape[-1:], eps=eps),
     Op.ARGMAX: _argmax,
+    Op.DENORMALIZE: lambda x, state: torch_backend.denormalize(state, x).float(),
     Op.ADD: torch.add,
     Op.SUBTRACT: torch.sub,
     Op.MULTIPLY: torch.mul,

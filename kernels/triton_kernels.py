@@ -230,7 +230,9 @@ def _advance(
 ) -> tuple:  # fmt: skip
     """Steps these returns. Gives their count, mean, variance, skipped values and largest size."""
     advancing_stop = tl.where(learning | (ADVANCE_WHEN_IDLE & RULE != 0), stop, 0)
-    gamma = tl.load(settings_ptr + GAMMA)
+    gamma = tl.abs(tl.load(settings_ptr + GAMMA))
+    # As a block, since Triton's interpreter cannot combine a scalar flag with one.
+    before_done = tl.load(settings_ptr + GAMMA) + tl.zeros((ROWS,), tl.float64) < 0
     max_abs = tl.load(settings_ptr + MAX_ABS)
     n = tl.zeros((), tl.float64)
     mean = tl.zeros((), tl.float64)
@@ -247,6 +249,7 @@ def _advance(
             current = tl.where(done, 0.0, current)
         if truncated_ptr is not None:
             done = done | (tl.load(truncated_ptr + rows, active, 0) != 0)
+        current = tl.where(done & before_done, 0.0, current)
         if mask_ptr is not None:
             active = active & (tl.load(mask_ptr + rows, active, 0) != 0)
         good = active & (tl.abs(reward) <= max_abs)
@@ -261,7 +264,7 @@ def _advance(
         largest = tl.maximum(largest, tl.where(good, tl.abs(current), 0.0))
 
         if CLEAR_AFTER_DONE & RULE:
-            current = tl.where(done, 0.0, current)
+            current = tl.where(done & ~before_done, 0.0, current)
         # Several warps may load one return, and all load the state, before any of it is stored.
         tl.debug_barrier()
         tl.store(returns_ptr + rows, current, active & (rows < advancing_stop))

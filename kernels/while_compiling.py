@@ -42,3 +42,12 @@ def may_use_kernels(device_type: str) -> bool:
     if requested == "auto":
         return native is not None and importlib.util.find_spec(native) is not None
     return requested != "torch"
+
+
+@torch.compiler.assume_constant_result
+def may_set_attributes() -> bool:
+    """Dynamo refuses a side effect in an export, and inside such ops as `checkpoint` and `cond`."""
+    is_exporting = getattr(torch.compiler, "is_exporting", bool)()
+    return not (is_exporting or torch_internals.is_dynamo_exporting()) and (
+        torch_internals.is_in_the_outermost_graph()
+    )

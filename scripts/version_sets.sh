@@ -31,7 +31,7 @@ pinned() {  # the development set's versions of these packages
 make_oldest() {  # CleanRL's own pins. Installing torchnorm must not move them.
     "${PYTHON_OLDEST:-python3.10}" -m venv .venv-oldest
     install .venv-oldest --editable '.[onnx]' pytest safetensors tensorboard \
-        torch==2.4.1 gymnasium==0.29.1 mujoco==2.3.3 imageio 'numpy<2'
+        torch==2.4.1 gymnasium==0.29.1 gym==0.26.2 mujoco==2.3.3 imageio 'numpy<2'
     install .venv-oldest --no-deps cleanrl==1.2.0
 }
 
@@ -40,6 +40,7 @@ oldest() {
     .venv-oldest/bin/python -m pytest -q "${MODULES[@]}" "${RESUME[@]}" \
         tests/kernels/test_{backends,properties,compilation,launch}.py tests/envs/test_old_gymnasium.py \
         tests/installing/test_old_versions.py tests/manual/test_cleanrls_script.py \
+        tests/wrappers/test_older_libraries.py \
         -k 'not (sm_100 or gfx942)'  # targets that this Triton cannot build
 }
 

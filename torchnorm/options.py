@@ -15,6 +15,13 @@ MAX_LAYERS = 100
 _WORDS = {"true": True, "false": False}
 
 
+class Default(float):
+    """Marks an argument that was left at its default, so that a file or a module may differ."""
+
+
+GAMMA = Default(0.99)
+
+
 def _unboxed(value: Any) -> Any:
     """A NumPy scalar, or an array or tensor without dimensions, as a Python value."""
     return value.item() if getattr(value, "ndim", None) == 0 else value

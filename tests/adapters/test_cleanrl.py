@@ -7,13 +7,14 @@ from gymnasium.wrappers.utils import RunningMeanStd as GymnasiumStatistics
 
 from tests.adapters.recipes import run_recipe
 from tests.support.truth import assert_close, normalized
-from torchnorm import RunningMeanStd
+from torchnorm import ObsNorm, RunningMeanStd
 from torchnorm.importers import from_gymnasium
 
 
-def test_pixels_go_wrong_in_both_ways_that_the_manual_names(tmp_path):
-    recipe = run_recipe("cleanrl", "Pixels", tmp_path)
-    norm, frames = recipe["obs_norm"], recipe["b_obs"]
+def test_pixels_go_wrong_in_both_ways_that_the_manual_names():
+    frames = torch.randint(0, 256, (8, 4, 84, 84), dtype=torch.uint8)
+    (norm := ObsNorm((4, 84, 84), channel_dim=0, std_floor=1.0)).update(frames)
+    assert len(norm(frames)[:, 0].unique()) == 256
     assert norm(frames / 255).std() < 0.01
     norm.reset()
     assert len(norm(frames).unique()) == 11
@@ -22,14 +23,14 @@ def test_pixels_go_wrong_in_both_ways_that_the_manual_names(tmp_path):
 
 
 def test_td3s_target_actor_has_the_actors_statistics(tmp_path):
-    recipe = run_recipe("cleanrl", "TD3", tmp_path)
+    recipe = run_recipe("scripts", "TD3", tmp_path)
     expected = normalized(recipe["next_observations"], recipe["obs"])
     assert_close(recipe["target_critic_input"], expected)
     assert_close(recipe["next_actions"], recipe["actor"].layers(torch.tensor(expected).float()))
 
 
 def test_rnd_scales_frames_per_pixel_and_rewards_by_a_return_that_never_ends(tmp_path):
-    recipe = run_recipe("cleanrl", "RND", tmp_path)
+    recipe = run_recipe("scripts", "RND", tmp_path)
     frames, rewards = recipe["b_obs"][:, 3:], recipe["curiosity_rewards"].double().numpy()
     assert_close(recipe["rnd_next_obs"], normalized(frames, frames, clip=5))
     returns = [sum(0.99 ** (t - k) * rewards[k] for k in range(t + 1)) for t in range(len(rewards))]
@@ -46,7 +47,7 @@ def test_running_mean_std_takes_the_moments_that_rnds_script_gives_it():
 
 
 def test_an_old_checkpoint_gives_its_old_values_on_raw_observations(tmp_path):
-    recipe = run_recipe("cleanrl", "An old checkpoint", tmp_path)
+    recipe = run_recipe("scripts", "An old checkpoint", tmp_path)
     agent, rms, raw = recipe["Agent"](), recipe["env"].obs_rms, torch.randn(50, 3) * 5
     agent.load_state_dict(torch.load(tmp_path / "new.pt", weights_only=True))
     as_wrapped = np.clip((raw.numpy() - rms.mean) / np.sqrt(rms.var + 1e-8), -10, 10)

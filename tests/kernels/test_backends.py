@@ -280,3 +280,8 @@ def test_a_frozen_reward_normalizer_keeps_even_a_small_peak(envs, device):
     before = snapshot(norm.freeze())
     norm.observe(100 * reward, False)
     assert_same(snapshot(norm), before)
+
+
+@pytest.mark.parametrize("envs", [7, 3000])
+def test_returns_that_are_cleared_before_the_last_reward(device, envs):
+    check_reward_steps(RewardNorm(0.9, clear="before", device=device), envs, 4, clear="before")

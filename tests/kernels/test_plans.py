@@ -99,7 +99,7 @@ class Counter(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize("verb,most", [("forward", 15), ("observe", 52), ("reward", 68)])
+@pytest.mark.parametrize("verb,most", [("forward", 15), ("observe", 52), ("reward", 73)])
 def test_the_plain_path_takes_few_ops(verb, most):
     """On a GPU without Triton, each is a launch."""
     norm, rewards, x = ObsNorm(17), RewardNorm(num_envs=16), torch.randn(16, 17)

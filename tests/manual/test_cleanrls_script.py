@@ -1,7 +1,6 @@
 """The README's change, made to CleanRL's own script as its package on PyPI has it."""
 
 import importlib.metadata
-import re
 import runpy
 import sys
 
@@ -9,7 +8,8 @@ import pytest
 import torch
 
 import torchnorm
-from tests.support.processes import ROOT, python
+from tests.support.manual_diffs import patched, section
+from tests.support.processes import python
 from tests.support.truth import assert_same
 
 
@@ -20,25 +20,11 @@ def cleanrls_script():
     return source.replace("terminated, truncated", "terminations, truncations")
 
 
-def with_the_readmes_change(source):
-    added = re.findall(r"^\+(.*)", (ROOT / "README.md").read_text(), re.MULTILINE)
-    imports, obs_norm, reward_norm, layer, _, reward, *first_update, update = added
-    for pattern, replacement, times in [
-        (r".*wrappers\.(Normalize|Transform).*\n", "", 4),
-        (r"super\(\).__init__\(\)", rf"\g<0>\n{obs_norm}\n{reward_norm}", 1),
-        (r"nn\.Sequential\(", rf"\g<0>\n{layer}", 2),
-        (r".*rewards\[step\] =.*", reward, 1),
-        (r".*b_inds = np.arange", "\n".join([*first_update, r"\g<0>"]), 1),
-        (r".*y_pred, y_true =", rf"{update}\n\g<0>", 1),
-    ]:
-        source, made = re.subn(pattern, replacement, source)
-        assert made == times
-    return f"{imports}\n{source}"
-
-
 @pytest.mark.filterwarnings("ignore:.*out of date")
 def test_cleanrls_own_script_trains_saves_and_reloads(tmp_path, monkeypatch):
-    (tmp_path / "ppo.py").write_text(with_the_readmes_change(cleanrls_script()))
+    (tmp_path / "ppo.py").write_text(
+        patched(cleanrls_script(), section("README.md", "In a single-file script"))
+    )
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", False)  # the script sets it
     arguments = (
@@ -49,12 +35,12 @@ def test_cleanrls_own_script_trains_saves_and_reloads(tmp_path, monkeypatch):
     torch.save(script["agent"].state_dict(), "agent.pt")
     loaded, obs = script["Agent"](script["envs"]), script["b_obs"].cpu()
     loaded.load_state_dict(torch.load("agent.pt", map_location="cpu", weights_only=True))
-    assert_same(loaded.actor_mean(obs), script["agent"].cpu().actor_mean(obs))
+    assert_same(loaded(obs), script["agent"].cpu()(obs))
     assert loaded.reward_norm.running_count == 12288
     assert loaded.obs_norm.running_count[0] == 12288 + 2048  # the first rollout counts twice
     assert script["dones"].mean() < 1 / 20  # a random policy falls within about 8 steps
     printed = python("-c", IN_A_FRESH_PROCESS).stdout.splitlines()[-1]
-    assert printed == str(torchnorm.evaluate(loaded.actor_mean, "InvertedPendulum-v4", 2).returns)
+    assert printed == str(torchnorm.evaluate(loaded, "InvertedPendulum-v4", 2).returns)
 
 
 IN_A_FRESH_PROCESS = """
@@ -63,5 +49,5 @@ env = gym.make("InvertedPendulum-v4")
 envs = gym.vector.SyncVectorEnv([lambda: env])
 agent = ppo.Agent(envs)
 agent.load_state_dict(torch.load("agent.pt", map_location="cpu", weights_only=True))
-print(torchnorm.evaluate(agent.actor_mean, env, 2).returns)
+print(torchnorm.evaluate(agent, env, 2).returns)
 """

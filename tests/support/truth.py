@@ -63,7 +63,7 @@ def check_observe(norm, batches, masks=None):
         assert_statistics(norm, np.concatenate(seen))
 
 
-def check_reward_steps(norm, envs, steps, gamma=0.9, masked=True):
+def check_reward_steps(norm, envs, steps, gamma=0.9, masked=True, clear="after"):
     """Random steps with flags, masks and bad values must match a plain loop."""
     rng, returns, seen = np.random.default_rng(envs), np.zeros(envs), [np.nan]
     for _ in range(steps):
@@ -71,9 +71,11 @@ def check_reward_steps(norm, envs, steps, gamma=0.9, masked=True):
         terminated, truncated, skip = rng.random((3, envs)) < 0.2
         mask = ~skip if masked else None
         for i in np.flatnonzero(~skip | (not masked)):
+            is_done = terminated[i] or truncated[i]
+            returns[i] *= not (is_done and clear == "before")
             returns[i] = gamma * returns[i] + np.nan_to_num(reward[i])
             seen.append(returns[i] + 0 * reward[i])
-            returns[i] *= not (terminated[i] or truncated[i])
+            returns[i] *= not (is_done and clear == "after")
         scaled = norm.observe(reward, terminated, truncated, mask)
         assert_close(scaled, np.clip(reward / np.sqrt(two_pass(seen)[1] + 1e-8), -10, 10))
         assert_close(norm.returns, returns, 1e-12)

@@ -219,7 +219,7 @@ class _Normalized(BaseAlgorithm):
                 'vecnormalize="vecnormalize.pkl"; otherwise load it with the stock class.'
             )
         if model.reward_norm is not None and "gamma" in {**kwargs, **replaced}:
-            model.reward_norm.gamma = model.gamma
+            model.reward_norm._write_settings(gamma=model.gamma)
         return model
 
     def save(self, path: Any, *args: Any, **kwargs: Any) -> None:
@@ -290,7 +290,7 @@ class _Normalized(BaseAlgorithm):
             self.obs_norm._write_settings(clip=finite_or_none(options.clip_obs), **shared)
         if self.reward_norm is not None:
             self.reward_norm._write_settings(clip=finite_or_none(options.clip_reward), **shared)
-            self.reward_norm.gamma = self.gamma  # type: ignore[attr-defined]
+            self.reward_norm._write_settings(gamma=self.gamma)  # type: ignore[attr-defined]
 
     def _import_vecnormalize(self, vecnormalize: object) -> None:
         source, wrapper = read_vec_normalize(vecnormalize)

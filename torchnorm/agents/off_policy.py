@@ -17,6 +17,7 @@ from torchnorm.fusing.chain import Chain
 from torchnorm.fusing.layers import through_child
 from torchnorm.kernels.program import Op
 from torchnorm.normalizers.inputs import Observation
+from torchnorm.options import GAMMA
 from torchnorm.spaces import Spec
 
 SAMPLING_NOISE = 0.1  # of `act(deterministic=False)`; the trainer has its own
@@ -145,7 +146,7 @@ class SACAgent(SquashedGaussianAgent):
         clip_mean: float | None = None,
         normalize_obs: bool = True,
         normalize_reward: bool = True,
-        gamma: float = 0.99,
+        gamma: float = GAMMA,
         action_bounds: tuple[Any, Any] | None = None,
         actor_keys: Sequence[Hashable] | None = None,
         critic_keys: Sequence[Hashable] | None = None,
@@ -190,7 +191,7 @@ class TQCAgent(SquashedGaussianAgent):
         clip_mean: float | None = None,
         normalize_obs: bool = True,
         normalize_reward: bool = True,
-        gamma: float = 0.99,
+        gamma: float = GAMMA,
         action_bounds: tuple[Any, Any] | None = None,
         actor_keys: Sequence[Hashable] | None = None,
         critic_keys: Sequence[Hashable] | None = None,
@@ -230,7 +231,7 @@ class TD3Agent(OffPolicyAgent):
         activation: str | type[nn.Module] = "relu",
         normalize_obs: bool = True,
         normalize_reward: bool = True,
-        gamma: float = 0.99,
+        gamma: float = GAMMA,
         action_bounds: tuple[Any, Any] | None = None,
         actor_keys: Sequence[Hashable] | None = None,
         critic_keys: Sequence[Hashable] | None = None,

@@ -11,6 +11,7 @@ from torchnorm.agents.base import Agent
 from torchnorm.agents.networks import Network, OwnNetworks, call
 from torchnorm.normalizers.inputs import Observation, as_tensor
 from torchnorm.normalizers.value import ValueNorm
+from torchnorm.options import GAMMA
 
 
 class PPOAgent(Agent):
@@ -49,7 +50,7 @@ class PPOAgent(Agent):
         normalize_obs: bool = True,
         normalize_reward: bool = True,
         normalize_value: bool = False,
-        gamma: float = 0.99,
+        gamma: float = GAMMA,
         actor_keys: Sequence[Hashable] | None = None,
         critic_keys: Sequence[Hashable] | None = None,
         layout: Sequence[Mapping[str, Any]] | None = None,

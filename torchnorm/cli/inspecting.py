@@ -2,10 +2,13 @@
 
 import json as json_format
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+import tyro
 
 from torchnorm import files
 from torchnorm.cli import plots
+from torchnorm.cli.comparing import difference_lines, differences
 from torchnorm.cli.opening import AS_IT_IS, Opening
 from torchnorm.cli.terminal import File, printable
 from torchnorm.files.foreign import entries_of
@@ -18,15 +21,29 @@ _NO_STATISTICS = (
 
 
 def inspect(
-    file: File, /, json: bool = False, plot: Path | None = None, *, opening: Opening = AS_IT_IS
+    file: File,
+    other: Annotated[Path | None, tyro.conf.arg(metavar="[OTHER]")] = None,
+    /,
+    json: bool = False,
+    plot: Path | None = None,
+    *,
+    opening: Opening = AS_IT_IS,
 ) -> None:
     """Show what a file holds: agent, run, statistics and system.
 
     Args:
         file: A torchnorm file, a state_dict, an exported policy, or anything that can be imported.
+        other: A second file. Show only how its statistics differ from the first's.
         json: Print everything as JSON, with each feature's mean and spread.
         plot: Draw a run's learning curve, and each feature's mean and spread, into this PNG.
     """
+    if other is not None:
+        if plot is not None:
+            raise ValueError("--plot draws one file. Leave out the second.")
+        first, second = (_summary_with_statistics(path, opening) for path in (file, other))
+        lines = map(printable, difference_lines(first, second))
+        print(json_format.dumps(differences(first, second)) if json else "\n".join(lines))
+        return
     with files.blaming(file):
         summary: dict[str, Any] = opening.open(file).summary()
         text = json_format.dumps(summary) if json else "\n".join(map(printable, _lines(summary)))
@@ -35,6 +52,14 @@ def inspect(
             raise ValueError(f"Nothing to plot. {_NO_STATISTICS}")
         plots.draw_statistics(summary["normalizers"], summary.get("curve") or [], plot)
     print(text)
+
+
+def _summary_with_statistics(file: Path, opening: Opening) -> dict[str, Any]:
+    with files.blaming(file):
+        summary = opening.open(file).summary()
+        if not summary["normalizers"]:
+            raise ValueError("it shows no statistics to compare. Inspect it alone to see why.")
+    return summary
 
 
 def _lines(summary: dict[str, Any]) -> list[str]:

@@ -63,6 +63,11 @@ class _Baked(RunningMeanStd):
         leaf: Any = next(norm for norm in self.modules() if hasattr(norm, "_settings"))
         return decode_setting(leaf._settings, name)
 
+    def _mean_and_divisor(self) -> tuple[Any, Any]:
+        if "table" not in self._buffers:  # a dict's
+            return super()._mean_and_divisor()
+        return self.table[0] + self.table[1], self.table[2].reciprocal()
+
     def normalize(self, x: Tensor) -> Tensor:
         if self.has_dead_zone:
             x, mean = x.float(), self.table[0]

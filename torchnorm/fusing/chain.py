@@ -94,6 +94,18 @@ class Reader:
             raise CannotFuse(f"{self.name_of(tensor)} is not contiguous")
         return tensor
 
+    def use_statistics(self, norm: ObsNorm) -> None:
+        """Checks that a kernel may do what the normalizer does. A dict's has only entries."""
+        if type(norm) is not ObsNorm:
+            raise CannotFuse("it is not a plain ObsNorm")
+        if self.guards.item(vars(norm._alerts), "was_passed_over") and is_blank(norm):
+            raise CannotFuse("a load with strict=False has passed over it, so it has no statistics")
+        if not norm._entry_keys():
+            if norm._sample().rows * norm._sample().inner > 1:
+                raise CannotFuse("it has statistics per channel")
+            for name in "running_mean", "running_var", "running_count", "settings":
+                self.use(self.attribute(norm, name), torch.float64)
+
     def name_of(self, part: nn.Module | Tensor) -> str:
         """How a message names a layer or a tensor of the module."""
         root, kind = self._root, type(part).__name__
@@ -184,26 +196,29 @@ class Chain:
     def normalized(self, norm: ObsNorm) -> "Chain":
         """Adds a call of `norm`, inside `reader.calling(norm)`."""
         reader = self.reader
-        if type(norm) is not ObsNorm:
-            raise CannotFuse("it is not a plain ObsNorm")
+        reader.use_statistics(norm)
         if self.steps or any(group.norm for group in self.groups):
             raise CannotFuse("an ObsNorm must get the raw observation, before any other layer")
         if reader.guards.item(vars(norm._alerts), "wrappers"):
             norm._alerts.warn_if_applied_by_wrapper()
-        if reader.guards.item(vars(norm._alerts), "was_passed_over") and is_blank(norm):
-            raise CannotFuse("a load with strict=False has passed over it, so it has no statistics")
         if norm._entry_keys():
             reader.attribute(norm, "_names")
             if self.shape is not None:
                 raise CannotFuse("it normalizes a dict, but gets a tensor")
             return dataclasses.replace(self, groups=(self.groups[0]._replace(norm=norm),))
-        if norm._sample().rows * norm._sample().inner > 1:
-            raise CannotFuse("it has statistics per channel")
-        for name in "running_mean", "running_var", "running_count", "settings":
-            reader.use(reader.attribute(norm, name), torch.float64)
         chain = self.expecting(norm._sample().shape)
         entries = tuple(entry for group in chain.groups for entry in group.entries)
         return dataclasses.replace(chain, groups=(Group(entries, norm, chain.groups[0].limit),))
+
+    def denormalized(self, norm: ObsNorm) -> "Chain":
+        """Adds `norm.inverse`. The steps of an action chunk may share the statistics."""
+        self.reader.guards.type_of(norm)
+        self.reader.use_statistics(norm)
+        if norm._entry_keys():
+            raise CannotFuse("it gives a dict. Use the inverse of norm[key]")
+        sample, shape = norm._sample().shape, self.shape or ()
+        chain = self if shape[len(shape) - len(sample) :] == sample else self.expecting(sample)
+        return chain.then(Op.DENORMALIZE, norm._kernel_state())
 
     def expecting(self, shape: tuple[int, ...]) -> "Chain":
         """Notes the shape that a layer takes, which must be the one that it gets."""

@@ -1,6 +1,7 @@
 """What the kernel takes of torch's functions and layers, and what each adds to a chain."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -73,6 +74,23 @@ def _flatten(x: Chain, start_dim: int = 0, end_dim: int = -1) -> Chain:
     return x.flattened()
 
 
+def _unflatten(x: Chain, dim: int, sizes: Sequence[int]) -> Chain:
+    _require_last(x := x.with_known_shape(), dim)
+    known = abs(math.prod(sizes))
+    shape = tuple(x.width // known if size == -1 and known else size for size in sizes)
+    if math.prod(shape) != x.width or sum(size < 0 for size in sizes) > 1:
+        raise CannotFuse(f"{x.width} values do not have the shape {tuple(sizes)}")
+    return x.reshaped(shape)
+
+
+def _reshape(x: Chain, *sizes: Any) -> Chain:
+    batch, *sample = sizes[0] if isinstance(sizes[0], Sequence) else sizes
+    if batch != -1 or -1 in sample:
+        raise CannotFuse("it must get -1 for the batch, and then the whole shape of one sample")
+    x.reader.takes_one_batch_dimension, x.reader.least_batch_dimensions = True, 1
+    return _unflatten(x.flattened(), -1, sample)
+
+
 def _to(x: Chain, dtype: object) -> Chain:
     if dtype is not torch.float32:
         raise CannotFuse("it may only cast to float32")
@@ -136,6 +154,10 @@ FUNCTIONS: dict[str, Callable[..., Chain]] = {
     "getitem": _getitem,
     "cat": _cat,
     "flatten": _flatten,
+    "unflatten": _unflatten,
+    "view": _reshape,
+    "reshape": _reshape,
+    "inverse": Chain.denormalized,  # ObsNorm's
     "float": Chain.rounded,
     "to": _to,
     "dropout": _dropout,
@@ -162,6 +184,7 @@ LAYERS: dict[type[nn.Module], tuple[str, ...]] = {
     nn.Hardtanh: ("hardtanh", "min_val", "max_val"),
     nn.ReLU6: ("hardtanh", "min_val", "max_val"),
     nn.Flatten: ("flatten", "start_dim", "end_dim"),
+    nn.Unflatten: ("unflatten", "dim", "unflattened_size"),
     nn.Identity: ("identity",),
     nn.Dropout: ("identity",),  # as in eval mode
 }

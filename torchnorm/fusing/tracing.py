@@ -3,6 +3,7 @@
 import contextlib
 import sys
 import threading
+import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -16,6 +17,7 @@ from torchnorm.fusing.layers import ARITHMETIC, FUNCTIONS, through
 from torchnorm.fusing.proxies import TensorProxy, proxies_taken_for_tensors
 from torchnorm.normalizers.base import in_eval_mode
 from torchnorm.normalizers.inputs import Observation
+from torchnorm.normalizers.obs import ObsNorm
 
 _LAYER_PACKAGES = "torch.nn.", "torch.ao.", "torchnorm."  # whose modules are not traced into
 _ONE_TRACE_AT_A_TIME = threading.RLock()  # a trace patches nn.Module for the whole process
@@ -92,8 +94,12 @@ class Trace(fx.Tracer):
     def getattr(
         self, attr: str, attr_val: object, parameter_proxy_cache: Mapping[str, object]
     ) -> Any:
-        is_traced = isinstance(attr_val, Tensor) and threading.get_ident() == self._thread
-        return self._node("get_attr", attr_val) if is_traced else attr_val
+        if threading.get_ident() != self._thread:
+            return attr_val
+        if isinstance(attr_val, types.MethodType) and attr_val.__func__ is ObsNorm.inverse:
+            norm = self._node("get_attr", attr_val.__self__)
+            return lambda y: self.create_proxy("call_method", "inverse", (y, norm), {})
+        return self._node("get_attr", attr_val) if isinstance(attr_val, Tensor) else attr_val
 
     def call_module(
         self, m: nn.Module, forward: Callable[..., object], args: Any, kwargs: Any

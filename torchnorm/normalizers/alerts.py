@@ -1,5 +1,6 @@
 """The warnings of one normalizer. Each is given once, and none makes a GPU wait."""
 
+import math
 import warnings
 import weakref
 
@@ -47,13 +48,15 @@ class Alerts:
         self.skips_loaded = 0.0  # those came with a file, and were reported where they happened
         self.wrappers: tuple[weakref.ref[object], ...] = ()  # those that hand out the output
         self.uses = 0  # calls that normalized without learning
+        self.has_run_compiled = False  # where uses cannot be counted
         self.may_be_blank = True  # until a call finds that it is not
         self.was_passed_over = False  # by a load, while it was blank
+        self.chosen: set[str] = set()  # which of gamma and clear the user gave
         self._blank_batches = 0
 
     def start_over(self, skipped: Tensor) -> None:
         self.given.clear()
-        self.was_passed_over = False
+        self.was_passed_over = self.has_run_compiled = False
         self.readings = Readings(self.owner)  # a load may have replaced the buffers
         self.uses, self.may_be_blank, self._blank_batches = 0, True, 0
         self.skips_loaded = float(skipped.sum()) if is_readable(skipped) else 0.0
@@ -106,17 +109,26 @@ class Alerts:
             if count.is_cpu or is_unwritten(count):  # as in `warn_if_blank`
                 self._warn_if_never_updated(buffers)
 
+    def note_compiled_use(self) -> None:
+        """Sets a flag, which Dynamo does again at each call. A count would make it recompile."""
+        from torchnorm.kernels import while_compiling
+
+        if while_compiling.may_set_attributes():
+            self.has_run_compiled = True
+
     def _warn_if_never_updated(self, buffers: Buffers) -> None:
-        if self.uses < MANY_USES or "unfed" in self.given or not is_readable(buffers["settings"]):
+        is_used = self.uses >= MANY_USES or self.has_run_compiled
+        if not is_used or "unfed" in self.given or not is_readable(buffers["settings"]):
             return
         mean, var, count = _moments(buffers)
         is_frozen = decode_setting(buffers["settings"].tolist(), "frozen")
         if not (count.any() or mean.any() or (var != 1).any() or is_frozen):
+            use = "in compiled code" if self.has_run_compiled else f"{self.uses} times"
             self.given.warn(
                 "unfed",
-                f"This {self.owner} has been called {self.uses} times and has never had data, so "
-                "it does not normalize. Call update() or load its state. In a target network, "
-                "use torchnorm.tie(online, target).",
+                f"This {self.owner} has been called {use} and has never had data, so it does not "
+                "normalize. A call never learns: use update() or observe(), or load its state. In "
+                "a target network, use torchnorm.tie(online, target).",
                 stacklevel=5,
             )
 
@@ -176,6 +188,19 @@ class Alerts:
                 "reset(), and then update_from_trajectory().",
                 stacklevel=6,
             )
+
+    def warn_if_replacing(self, settings: Tensor, loaded: Tensor) -> None:
+        """Warns of a rule that the user chose, and that the rest of the script may still use."""
+        for name in sorted(self.chosen) if is_readable(settings) and is_readable(loaded) else ():
+            own, saved = (decode_setting(values.tolist(), name) for values in (settings, loaded))
+            # A cast of the whole state_dict may have rounded gamma.
+            if not (math.isclose(own, saved, rel_tol=1e-6) if name == "gamma" else own == saved):
+                warnings.warn(
+                    f"This {self.owner} was given {name}={own!r}, but now has {saved!r}, with "
+                    "which the loaded statistics were learned. Use that in the rest of your "
+                    "script too, or learn the rewards' scale anew with another RewardNorm.",
+                    stacklevel=2,
+                )
 
     def warn_if_applied_by_wrapper(self) -> None:
         if any(wrapper() for wrapper in self.wrappers):

@@ -14,7 +14,7 @@ from torchnorm.kernels.torch_backend import store
 from torchnorm.kernels.torch_internals import bump_versions, is_readable
 from torchnorm.normalizers.alerts import Alerts
 from torchnorm.normalizers.distributed.history import SharedHistory
-from torchnorm.normalizers.inputs import require_float64
+from torchnorm.normalizers.inputs import Device, Observation, require_float64
 from torchnorm.normalizers.links import Links
 from torchnorm.normalizers.state import (
     check_state,
@@ -34,6 +34,9 @@ class Normalizer(nn.Module):
         "eps",
         "clip",
         "gamma",
+        "clear",
+        "mean",
+        "std",
         "skipped",
         "is_frozen",
     ]
@@ -53,22 +56,24 @@ class Normalizer(nn.Module):
         self._home_pid = os.getpid()
         self._constants: dict[str, list[float]] = {}  # to refill the buffers after `to_empty`
 
-    def _create_state(self, shape: tuple[int, ...], **settings: object) -> None:
-        require_float64(torch.empty(0).device)
+    def _create_state(self, shape: tuple[int, ...], device: Device, **settings: object) -> None:
+        require_float64(torch.empty(0).device if device is None else torch.device(device))
         values = initial_settings(**settings)
         with torch.inference_mode(False):
             for name, value in self._LEARNED.items():
-                self.register_buffer(name, torch.full(shape, value, dtype=torch.float64))
+                self.register_buffer(
+                    name, torch.full(shape, value, dtype=torch.float64, device=device)
+                )
             self._register_constant("settings", values)
             # How many `frozen` contexts are open. It is never saved.
-            self.register_buffer("pause_depth", torch.zeros((), dtype=torch.float64), False)
+            self.register_buffer("pause_depth", self.settings.new_zeros(()), False)
         self._sync_history.stamp()
 
     def _register_constant(self, name: str, values: list[float]) -> None:
         """A buffer that data does not change."""
         self._constants[name] = values
         with torch.inference_mode(False):
-            self.register_buffer(name, torch.tensor(values, dtype=torch.float64))
+            self.register_buffer(name, self.running_count.new_tensor(values))
 
     @property
     def skipped(self) -> Tensor:
@@ -79,6 +84,23 @@ class Normalizer(nn.Module):
     def is_frozen(self) -> bool:
         """Whether `freeze()` is in force."""
         return all(norm._read_setting("frozen") for norm in normalizers_in(self))
+
+    def summary(self, x: Observation | None = None) -> dict[str, float]:
+        """Describe the statistics as a flat dict of numbers, for a logger.
+
+        It has `count`, `skipped`, and `mean` and `std` or, for several features, their extremes,
+        such as `std_min`. A `PercentileScale` has `low` and `high` instead. An entry of a dict
+        comes under its key, as in `velocity/count`.
+
+        Args:
+            x: Raw input. With it, `clipped` is the share of its values that reach the clip.
+        """
+        figures = self._figures(x)
+        return dict(zip(figures, torch.stack([*figures.values()]).tolist(), strict=True))
+
+    def _figures(self, x: Any) -> dict[str, Tensor]:
+        """Gives the `summary` as tensors, so that a GPU need not wait."""
+        return {"count": self.running_count.max(), "skipped": self.skipped_count.sum()}
 
     def freeze(self: Self) -> Self:
         """Stop learning until `unfreeze()`, and return this module. `state_dict` keeps the flag."""
@@ -220,7 +242,7 @@ class Normalizer(nn.Module):
         if present and self._buffers:
             # torch hands in a copy of the user's dict.
             state_dict[prefix + "settings"] = padded(state_dict[prefix + "settings"])
-            self._resize_for_load(state_dict, prefix)
+            self._prepare_for_load(state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *rest)
         if present and self._buffers:
             self._make_buffers_writable()
@@ -229,8 +251,8 @@ class Normalizer(nn.Module):
         elif self._buffers and self._NEEDS_STATISTICS and is_blank(self):
             self._alerts.was_passed_over = True
 
-    def _resize_for_load(self, state_dict: dict[str, object], prefix: str) -> None:
-        """Before a load, resize the buffers whose size may differ from the saved one."""
+    def _prepare_for_load(self, state_dict: dict[str, object], prefix: str) -> None:
+        """Gets a state that has been checked, just before it is copied into the buffers."""
 
 
 def discards_values(conversion: Callable[[Tensor], Tensor]) -> bool:

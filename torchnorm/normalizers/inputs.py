@@ -13,6 +13,7 @@ from torchnorm.kernels.memory import check_memory
 
 Numbers = Tensor | np.ndarray | np.generic | float | list[Any] | tuple[Any, ...]
 Observation = Numbers | Mapping[Any, Any]  # a tuple may be entries, or plain numbers
+Device = torch.device | str | int | None
 
 if TYPE_CHECKING:
     ScriptableInput = Any

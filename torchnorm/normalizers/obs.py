@@ -15,7 +15,7 @@ from torchnorm.kernels.torch_backend import NORMALIZE, may_use_ops
 from torchnorm.kernels.torch_internals import is_readable
 from torchnorm.normalizers.base import Normalizer
 from torchnorm.normalizers.calls import check_entries_apart, leading_shape
-from torchnorm.normalizers.inputs import Numbers, Observation, is_compiling
+from torchnorm.normalizers.inputs import Device, Numbers, Observation, is_compiling
 from torchnorm.normalizers.ranges import checked_range, quantile_range
 from torchnorm.normalizers.stats import RunningMeanStd, assign_statistics
 from torchnorm.spaces import (
@@ -63,6 +63,7 @@ class ObsNorm(RunningMeanStd):
         max_abs: Values of a larger magnitude are left out of the statistics, as NaN and infinities
             are.
         zero_nan: Output 0 where the input is NaN. By default NaN stays NaN.
+        device: Where the statistics live. None is torch's default device.
 
     Attributes:
         running_mean (Tensor): The mean of each feature, in float64. It starts at 0.
@@ -93,11 +94,12 @@ class ObsNorm(RunningMeanStd):
         momentum: float | None = None,
         max_abs: float = 1e20,
         zero_nan: bool = False,
+        device: Device = None,
     ) -> None:
         Normalizer.__init__(self)
         spec = to_spec(shape_or_space)
         settings: dict[str, Any] = {"eps": eps, "clip": clip, "until": until}
-        settings |= {"std_offset": std_offset, "std_floor": std_floor}
+        settings |= {"std_offset": std_offset, "std_floor": std_floor, "device": device}
         settings |= {"momentum": momentum, "max_abs": max_abs, "zero_nan": zero_nan}
         self._is_nested = spec.is_nested
         self._names: dict[Hashable, str] = {}
@@ -199,6 +201,7 @@ class ObsNorm(RunningMeanStd):
             and mean.dtype == var.dtype == torch.float64
         ):
             return None
+        self._alerts.note_compiled_use()
         y: Tensor = NORMALIZE(x, mean, var, self.settings, None, 1)
         return y.to(x.dtype)
 
@@ -347,6 +350,21 @@ class ObsNorm(RunningMeanStd):
             for key, name in self._names.items()
             for leaf in entries[name]._leaves((*path, key))
         ]
+
+    def _mean_and_divisor(self) -> tuple[Any, Any]:
+        if not self._is_nested:
+            return super()._mean_and_divisor()
+        entries = {key: self[key] for key in self._names}
+        return {k: n.mean for k, n in entries.items()}, {k: n.std for k, n in entries.items()}
+
+    def _figures(self, x: Any) -> dict[str, Tensor]:
+        if not self._is_nested:
+            return super()._figures(x)
+        return {
+            "/".join(map(str, (*path, name))): value
+            for path, leaf in self._leaves()
+            for name, value in leaf._figures(None if x is None else pick(x, path)).items()
+        }
 
     def _note_use_while_blank(self, x: Observation) -> None:
         is_batch = isinstance(x, Tensor) and x.numel() > math.prod(self._shape)

@@ -109,9 +109,12 @@ def read_ends(flags: Numbers, rewards: Tensor, name: str) -> Tensor:
     return read_flags(ends, rewards.shape, rewards.device, name).reshape(rewards.shape)
 
 
-def discounted_returns(rewards: Tensor, ended: Tensor, gamma: float) -> Tensor:
-    """`G` after each step, time first. Each pass doubles how many steps back the sums reach."""
-    returns, carried = rewards.clone(), gamma * (~ended).roll(1, 0).double()
+def discounted_returns(rewards: Tensor, cleared: Tensor, gamma: float) -> Tensor:
+    """Gives `G` after each step, time first. It is `cleared` before that step's reward is added.
+
+    Each pass doubles how many steps back the sums reach.
+    """
+    returns, carried = rewards.clone(), gamma * (~cleared).double()
     reach = 1
     while reach < len(returns):
         returns[reach:] += carried[reach:] * returns[:-reach]

@@ -2,18 +2,19 @@
 
 import copy
 import math
-from typing import TYPE_CHECKING, Any, ClassVar, cast
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, cast
 
 import torch
 from torch import Tensor
 
 from torchnorm import options
-from torchnorm.kernels import torch_backend
+from torchnorm.kernels import slots, torch_backend
 from torchnorm.kernels.dispatch import Binder, describe
 from torchnorm.kernels.interface import EMIT, KEEP_ARRAYS, LEARN, WIDE, Buffers
 from torchnorm.kernels.torch_internals import is_readable
 from torchnorm.normalizers.calls import RewardStep, plan_reward_step, planned, read_step
 from torchnorm.normalizers.inputs import (
+    Device,
     Numbers,
     ScriptableInput,
     is_compiling,
@@ -36,6 +37,8 @@ class RewardNorm(Moments):
 
     Args:
         gamma: The discount of the return.
+        clear: When an episode's end clears `G`: "after" its last reward is added, or "before", as
+            in SimbaV2 and FastTD3, where that reward starts the next return.
         num_envs: The number of environments; `(envs, agents)` for rewards of that shape. None takes
             it from the first step. Give it for compiled code, CUDA graphs and copies that share
             this module's buffers, which all need `returns` to stay in place.
@@ -49,6 +52,7 @@ class RewardNorm(Moments):
         max_abs: A reward of a larger magnitude, like a NaN or an infinity, adds 0 to `G` and is not
             learned from.
         zero_nan: Output 0 where the input is NaN. By default NaN stays NaN.
+        device: Where the statistics live. None is torch's default device.
 
     Attributes:
         returns (Tensor): `G` of each environment.
@@ -63,8 +67,9 @@ class RewardNorm(Moments):
 
     def __init__(
         self,
-        gamma: float = 0.99,
+        gamma: float = options.GAMMA,
         *,
+        clear: Literal["after", "before"] = "after",
         num_envs: int | tuple[int, int] | None = None,
         eps: float = 1e-8,
         clip: float | None = 10.0,
@@ -73,6 +78,7 @@ class RewardNorm(Moments):
         momentum: float | None = None,
         max_abs: float = 1e20,
         zero_nan: bool = False,
+        device: Device = None,
     ) -> None:
         super().__init__()
         self._num_envs = _read_num_envs(num_envs)
@@ -80,7 +86,9 @@ class RewardNorm(Moments):
         self._binder = Binder(1, 1)
         self._create_state(
             (),
+            device,
             gamma=gamma,
+            clear=clear,
             eps=eps,
             clip=clip,
             return_bound=return_bound,
@@ -90,6 +98,8 @@ class RewardNorm(Moments):
             zero_nan=zero_nan,
         )
         self._size_returns(self._fixed_size())
+        is_given = {"gamma": not isinstance(gamma, options.Default), "clear": clear != "after"}
+        self._alerts.chosen = {name for name in is_given if is_given[name]}
 
     def forward(self, reward: ScriptableInput) -> Tensor:
         """Scale `reward`, of any shape, without learning from it. Gradients reach `reward`."""
@@ -177,7 +187,8 @@ class RewardNorm(Moments):
             ended = ended | read_ends(truncated, rewards, "truncated")
         rewards = rewards.detach().double()
         is_good = rewards.abs() <= self._read_setting("max_abs")
-        returns = discounted_returns(rewards.where(is_good, 0), ended, self.gamma)
+        cleared = ended if self.clear == "before" else ended.roll(1, 0)
+        returns = discounted_returns(rewards.where(is_good, 0), cleared, self.gamma)
         rows = returns.where(is_good, torch.nan).reshape((-1, agents) if agents else -1)
         if rows.numel():  # as the first rewards of as many environments, which are their returns
             blank = Returns(rows.new_zeros(rows.numel()))
@@ -235,6 +246,18 @@ class RewardNorm(Moments):
     @gamma.setter
     def gamma(self, value: float) -> None:
         self._write_settings(gamma=value)
+        self._alerts.chosen.add("gamma")
+
+    @property
+    def clear(self) -> str:
+        """Whether an episode's end clears the return "after" its last reward, or "before"."""
+        return cast(str, self._read_setting("clear"))
+
+    def _write_settings(self, **settings: object) -> None:
+        before = self.settings[slots.GAMMA].clone()
+        super()._write_settings(**settings)
+        with self._sync_history.own_write():
+            self.settings[slots.GAMMA].copysign_(before)  # the sign stands for `clear`
 
     def _step(
         self, work: int, returns: Returns | None, step: _Arguments, is_own: bool = False
@@ -340,7 +363,8 @@ class RewardNorm(Moments):
             self._links.unsized_copies.add(twin)
         return twin
 
-    def _resize_for_load(self, state_dict: dict[str, Any], prefix: str) -> None:
+    def _prepare_for_load(self, state_dict: dict[str, Any], prefix: str) -> None:
+        self._alerts.warn_if_replacing(self.settings, state_dict[prefix + "settings"])
         saved = state_dict[prefix + "returns"]
         if saved.shape != self.returns.shape:
             if self._num_envs is None:

@@ -1,6 +1,7 @@
 """A normalizer's state: what its `settings` tensor holds, and the checks of what is loaded."""
 
 import functools
+import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -56,8 +57,10 @@ def encode_settings(**arguments: object) -> dict[int, float]:
     return values
 
 
-def initial_settings(**arguments: object) -> list[float]:
+def initial_settings(clear: object = "after", **arguments: object) -> list[float]:
     values = {slots.VERSION: float(FORMAT_VERSION), **encode_settings(**arguments)}
+    if options.one_of("after", "before")("clear", clear) == "before":
+        values[slots.GAMMA] = -values[slots.GAMMA]
     if values.get(slots.UNTIL) and values.get(slots.MOMENTUM):
         raise ValueError("With momentum= the count levels off and may never reach until=. Use one.")
     return [values.get(slot, 0.0) for slot in range(slots.COUNT)]
@@ -70,10 +73,18 @@ def scaled_until(until: object, factor: int) -> float | None:
 def decode_setting(values: Sequence[float], name: str) -> Any:
     if name in _FLAGS:
         return values[_FLAGS[name]] > 0.5
+    if name == "clear":
+        return "before" if math.copysign(1, values[slots.GAMMA]) < 0 else "after"
+    if name == "gamma":
+        return abs(values[slots.GAMMA])
     setting = _SETTINGS[name]
     if name == "clip" and values[slots.CLIP_ON] <= 0.5:
         return None
     return None if setting.none_is_zero and values[setting.slot] == 0 else values[setting.slot]
+
+
+def decode_settings(values: Sequence[float]) -> dict[str, Any]:
+    return {name: decode_setting(values, name) for name in (*_SETTINGS, *_FLAGS, "clear")}
 
 
 def _check_version(version: float) -> None:

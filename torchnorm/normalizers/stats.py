@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchnorm import options
 from torchnorm._compat.torch_internals import assert_in_graph
-from torchnorm.kernels import torch_backend
+from torchnorm.kernels import slots, torch_backend
 from torchnorm.kernels.dispatch import Binder, Binding, describe
 from torchnorm.kernels.interface import EMIT, LEARN, Buffers, ObservePlan, State
 from torchnorm.kernels.memory import check_buffers
@@ -28,7 +28,14 @@ from torchnorm.normalizers.calls import (
     plan_observation,
     planned,
 )
-from torchnorm.normalizers.inputs import Numbers, as_tensor, is_compiling, output_dtype, read_values
+from torchnorm.normalizers.inputs import (
+    Device,
+    Numbers,
+    as_tensor,
+    is_compiling,
+    output_dtype,
+    read_values,
+)
 from torchnorm.normalizers.state import check_entry, scaled_until
 from torchnorm.spaces import to_shape
 
@@ -64,6 +71,31 @@ class Moments(Normalizer):
     @clip.setter
     def clip(self, value: float | None) -> None:
         self._write_settings(clip=value)
+
+    @property
+    def mean(self) -> Any:
+        """A copy of the mean, in float64. For a dict or tuple, a dict of them by key."""
+        return self._mean_and_divisor()[0]
+
+    @property
+    def std(self) -> Any:
+        """The divisor, likewise: the standard deviation, with `eps` and any floor."""
+        return self._mean_and_divisor()[1]
+
+    def _mean_and_divisor(self) -> tuple[Any, Any]:
+        return centre_and_divisor(self)
+
+    def _figures(self, x: Any) -> dict[str, Tensor]:
+        figures = super()._figures(x)
+        for name, values in zip(("mean", "std"), centre_and_divisor(self), strict=True):
+            if values.ndim:
+                figures[f"{name}_min"], figures[f"{name}_max"] = values.aminmax()
+            else:
+                figures[name] = values
+        if x is not None:
+            clipped = reaches_clip(self, x)
+            figures["clipped"] = clipped.sum(dtype=torch.float64) / max(clipped.numel(), 1)
+        return figures
 
     def _sample(self) -> Sample:
         return Sample(())
@@ -101,10 +133,10 @@ class Moments(Normalizer):
         alerts = self._alerts  # a module's attributes are slow to reach
         if not is_compiling():
             alerts.readings.check(buffers["running_var"], work & LEARN)
-            if alerts.was_passed_over:
-                self._require_statistics(self.is_frozen or not (self.training or work & LEARN))
-        elif alerts.was_passed_over and not (self.training or work & LEARN):
-            assert_in_graph(self.running_count.any() | self.running_mean.any(), PASSED_OVER)
+        elif work == EMIT:
+            alerts.note_compiled_use()
+        if alerts.was_passed_over:
+            self._require_statistics(may_learn=bool(self.training or work & LEARN))
         binding = self._binder.bind(buffers, alerts)
         if not binding.is_pinned:
             if work == EMIT and not is_compiling() and self.training and torch.is_grad_enabled():
@@ -130,11 +162,14 @@ class Moments(Normalizer):
             check_out_memory(out, x)
         return kept.plan
 
-    def _require_statistics(self, is_in_use: bool) -> None:
+    def _require_statistics(self, may_learn: bool) -> None:
         """Refuses to stand in for statistics that a load has passed over, except to learn anew."""
-        if not is_blank(self):
+        if is_compiling():
+            if not may_learn:
+                assert_in_graph(self.running_count.any() | self.running_mean.any(), PASSED_OVER)
+        elif not is_blank(self):
             self._alerts.was_passed_over = False
-        elif is_in_use:
+        elif self.is_frozen or not may_learn:
             raise RuntimeError(PASSED_OVER)
 
     def _note_use_while_blank(self, x: Any) -> None:
@@ -151,10 +186,16 @@ class Moments(Normalizer):
     def _denormalize(self, y: Numbers) -> Tensor:
         if not is_compiling():
             self._alerts.readings.check(self.running_var)
+        if self._alerts.was_passed_over:
+            self._require_statistics(may_learn=self.training)
+        return torch_backend.denormalize(*self._state_and_values(y)).to(output_dtype(y))
+
+    def _state_and_values(self, x: Numbers) -> tuple[State, Tensor]:
+        """Gives the arguments of a function of the plain-torch back end."""
         state = self._binder.bind(self._buffers, self._alerts).state
-        values = read_values(y, state.device)
+        values = read_values(x, state.device)
         leading_shape(values, self._sample(), type(self).__name__)
-        return torch_backend.denormalize(state, values).to(output_dtype(y))
+        return state, values
 
 
 def _statistics_text(norm: Moments) -> str:
@@ -168,10 +209,18 @@ def _statistics_text(norm: Moments) -> str:
 
 
 def centre_and_divisor(norm: Moments) -> tuple[Tensor, Tensor]:
-    """Copies of what it subtracts, and of what it then divides by."""
-    divisor = torch_backend.divisor(norm.running_var, norm.settings)
+    """Gives copies of the mean and of the divisor."""
+    peak = norm._buffers.get("running_peak")
+    divisor = torch_backend.divisor(norm.running_var, norm.settings, peak)
     centre, divisor = torch_backend.snapshot(norm.running_mean.clone(), divisor)
     return centre, divisor
+
+
+def reaches_clip(norm: Moments, x: Numbers) -> Tensor:
+    """Tells for each value of `x` whether its output is at the clip."""
+    state, values = norm._state_and_values(x)
+    y = torch_backend.normalize(state, values.detach().double(), torch.float64)
+    return (y.abs() >= state.settings[slots.CLIP]) & (state.settings[slots.CLIP_ON] > 0.5)
 
 
 def is_learning(norm: Moments) -> Tensor:
@@ -260,6 +309,7 @@ class RunningMeanStd(Moments):
             each update. None weighs all samples alike.
         max_abs: Values of a larger magnitude are left out of the statistics, as NaN and infinities
             are.
+        device: Where the statistics live. None is torch's default device.
 
     Attributes:
         running_mean (Tensor): The mean of each feature, in float64. It starts at 0.
@@ -274,17 +324,24 @@ class RunningMeanStd(Moments):
         until: float | None = None,
         momentum: float | None = None,
         max_abs: float = 1e20,
+        device: Device = None,
     ) -> None:
         super().__init__()
-        self._create_moments(to_shape(shape), None, until=until, momentum=momentum, max_abs=max_abs)
+        self._create_moments(
+            to_shape(shape), None, device, until=until, momentum=momentum, max_abs=max_abs
+        )
 
     def _create_moments(
-        self, shape: tuple[int, ...], channel_dim: int | None, **settings: float | None
+        self,
+        shape: tuple[int, ...],
+        channel_dim: int | None,
+        device: Device,
+        **settings: float | None,
     ) -> None:
         statistics_shape = self._set_shape(shape, channel_dim)
         if channel_dim is not None:  # the count is of pixels, not images
             settings["until"] = scaled_until(settings["until"], self._inner * self._rows_per_sample)
-        self._create_state(statistics_shape, **settings)
+        self._create_state(statistics_shape, device, **settings)
 
     def _set_shape(self, shape: tuple[int, ...], channel_dim: int | None) -> tuple[int, ...]:
         """Returns the shape of the statistics."""

@@ -11,6 +11,7 @@ from torchnorm.kernels import slots, torch_backend
 from torchnorm.kernels.memory import check_buffers
 from torchnorm.normalizers.base import Normalizer
 from torchnorm.normalizers.inputs import (
+    Device,
     Numbers,
     is_compiling,
     output_dtype,
@@ -35,6 +36,7 @@ class ValueNorm(RunningMeanStd):
         max_abs: Values of a larger magnitude are left out of the statistics, as NaN and infinities
             are.
         zero_nan: Output 0 where the input is NaN. By default NaN stays NaN.
+        device: Where the statistics live. None is torch's default device.
     """
 
     def __init__(
@@ -45,11 +47,13 @@ class ValueNorm(RunningMeanStd):
         min_std: float = 0.1,
         max_abs: float = 1e20,
         zero_nan: bool = False,
+        device: Device = None,
     ) -> None:
         Normalizer.__init__(self)
         self._create_moments(
             to_shape(shape),
             None,
+            device,
             momentum=momentum,
             per_batch=momentum is not None,
             std_floor=min_std,
@@ -94,6 +98,7 @@ class PopArt(ValueNorm):
         max_abs: Values of a larger magnitude are left out of the statistics, as NaN and infinities
             are.
         zero_nan: Output 0 where the input is NaN. By default NaN stays NaN.
+        device: Where the statistics live, and the layer is moved. None is the layer's device.
     """
 
     _has_rounded = False  # whether it has rescaled weights of less than float32
@@ -106,16 +111,21 @@ class PopArt(ValueNorm):
         min_std: float = 1e-4,
         max_abs: float = 1e20,
         zero_nan: bool = False,
+        device: Device = None,
     ) -> None:
         if not isinstance(layer, nn.Linear) or layer.bias is None:
             raise TypeError(f"PopArt needs the critic's last nn.Linear, with a bias; got {layer}.")
         _require_own_weights(layer)
         shape = () if layer.out_features == 1 else (layer.out_features,)
         super().__init__(
-            shape, momentum=momentum, min_std=min_std, max_abs=max_abs, zero_nan=zero_nan
+            shape,
+            momentum=momentum,
+            min_std=min_std,
+            max_abs=max_abs,
+            zero_nan=zero_nan,
+            device=layer.weight.device if device is None else device,
         )
-        self.to(layer.weight.device)
-        self.layer = layer
+        self.layer = layer if device is None else layer.to(device)
 
     def update(self, x: Numbers, mask: Numbers | None = None) -> None:
         """Learn from `x`, or from its samples whose `mask` is true, and rescale the layer."""
@@ -199,6 +209,7 @@ class PercentileScale(Normalizer):
         max_abs: Values of a larger magnitude are left out of the statistics, as NaN and infinities
             are.
         zero_nan: Output 0 where the input is NaN. By default NaN stays NaN.
+        device: Where the statistics live. None is torch's default device.
     """
 
     _LEARNED: ClassVar[dict[str, float]] = dict.fromkeys(
@@ -217,6 +228,7 @@ class PercentileScale(Normalizer):
         min_scale: float = 1.0,
         max_abs: float = 1e20,
         zero_nan: bool = False,
+        device: Device = None,
     ) -> None:
         super().__init__()
         if len(percentiles) != 2 or not 0 <= percentiles[0] < percentiles[1] <= 100:
@@ -224,7 +236,7 @@ class PercentileScale(Normalizer):
         if momentum is None:
             raise ValueError("momentum must be above 0 and at most 1: percentiles cannot be pooled")
         self._create_state(
-            (), momentum=momentum, std_floor=min_scale, max_abs=max_abs, zero_nan=zero_nan
+            (), device, momentum=momentum, std_floor=min_scale, max_abs=max_abs, zero_nan=zero_nan
         )
         self._register_constant("quantiles", [float(p) / 100 for p in percentiles])
 
@@ -276,6 +288,10 @@ class PercentileScale(Normalizer):
         """Turn scaled values `y` back into raw ones."""
         values, out_dtype = self._read(y)
         return (values * self._scale_and_zero_nan()[0]).to(out_dtype)
+
+    def _figures(self, x: object) -> dict[str, Tensor]:
+        figures = super()._figures(x) | {"low": self.running_low, "high": self.running_high}
+        return figures if x is None else figures | {"clipped": self.settings.new_zeros(())}
 
     def _read(self, x: Numbers, learns: bool = False) -> tuple[Tensor, torch.dtype]:
         if not is_compiling():

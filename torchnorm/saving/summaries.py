@@ -16,7 +16,8 @@ from torchnorm.importers.exported import read_exported
 from torchnorm.importers.survey import Importable
 from torchnorm.kernels import slots
 from torchnorm.kernels.interface import MOMENTS
-from torchnorm.normalizers.state import check_entry, decode_setting, padded
+from torchnorm.kernels.torch_backend import divisor
+from torchnorm.normalizers.state import check_entry, decode_settings, padded
 from torchnorm.spaces import Spec
 
 
@@ -101,14 +102,17 @@ def _normalizers(state: Any) -> dict[str, dict[str, Any]]:
                 check_entry(name, state.get(prefix + name), shape)
             except ValueError as error:
                 raise ValueError(f"{prefix + name}: {error}") from None
-        values = padded(state[prefix + "settings"]).tolist()
+        settings, var = padded(state[prefix + "settings"]).double(), state[prefix + "running_var"]
+        by_name, peak = decode_settings(settings.tolist()), state.get(prefix + "running_peak")
         found[urllib.parse.unquote(prefix.rstrip(".")) or "normalizer"] = {
             "of": "discounted returns" if prefix + "returns" in state else "samples",
             "shape": list(mean.shape),
             "count": float(state[prefix + "running_count"].max()),
             "skipped": float(state[prefix + "skipped_count"].sum()),
-            **{name: decode_setting(values, name) for name in ("eps", "clip", "frozen")},
+            **{name: by_name[name] for name in ("eps", "clip", "frozen")},
+            "settings": by_name,
             "mean": mean.flatten().tolist(),
-            "std": state[prefix + "running_var"].sqrt().flatten().tolist(),
+            "std": var.sqrt().flatten().tolist(),
+            "divisor": divisor(var.double(), settings, peak).flatten().tolist(),
         }
     return found

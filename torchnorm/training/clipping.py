@@ -6,9 +6,8 @@ import torch
 
 from torchnorm.agents.base import Agent
 from torchnorm.features import feature_names, features_text
-from torchnorm.kernels.torch_backend import limit
 from torchnorm.normalizers.inputs import Observation
-from torchnorm.normalizers.stats import centre_and_divisor, is_learning
+from torchnorm.normalizers.stats import is_learning, reaches_clip
 from torchnorm.spaces import pick
 
 MOSTLY = 0.5
@@ -30,9 +29,7 @@ class ClippingWatch:
         """`obs` is a sample of one cycle's raw observations."""
         weight = min(steps_per_cycle / WINDOW, 1.0)
         for path, norm in self._norms.items():
-            centre, divisor = centre_and_divisor(norm)
-            scores = (pick(obs, path).double() - centre) / divisor
-            is_clipped = scores.abs() > limit(scores, norm.settings).abs()
+            is_clipped = reaches_clip(norm, pick(obs, path))
             is_inert = norm.running_count > INERT * max(steps_per_cycle, WINDOW)
             is_stuck = is_clipped & (is_inert | ~is_learning(norm))
             self._shares[path].lerp_(is_stuck.double().mean(0), weight)

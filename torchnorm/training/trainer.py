@@ -19,6 +19,7 @@ from torchnorm.envs.making import MakeEnv
 from torchnorm.envs.record import texts_to_keep
 from torchnorm.envs.source import DIVERGED, CutEpisode, Episode, claim
 from torchnorm.features import Names
+from torchnorm.normalizers.tying import outermost_normalizers
 from torchnorm.policy.recording import Recorder
 from torchnorm.training import setup
 from torchnorm.training.algorithm import AgentT, Algorithm, ConfigT
@@ -340,6 +341,11 @@ class Trainer(Generic[AgentT, ConfigT]):
     def _read_metrics(self, metrics: dict[str, Tensor]) -> dict[str, float]:
         """Reads them in one transfer, with a check for NaN weights, which discrete actions hide."""
         clipping = self._algorithm.clipping
+        metrics = metrics | {
+            f"{path}/{name}": figure
+            for path, norm in outermost_normalizers(self.agent).items()
+            for name, figure in norm._figures(None).items()
+        }
         tensors = [weights_are_finite(self.agent), clipping.worst, *metrics.values()]
         is_finite, clipped_share, *values = torch.stack(
             [tensor.double() for tensor in tensors]

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import sys
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -11,21 +12,18 @@ import torch
 
 from torchnorm import options
 from torchnorm.envs.simulators import simulator_of
-from torchnorm.envs.stack import core_of, normalized_by
+from torchnorm.envs.stack import core_of, is_from, normalized_by
 from torchnorm.normalizers.base import normalizers_in
 from torchnorm.normalizers.inputs import Numbers
 from torchnorm.normalizers.stats import Moments
+from torchnorm.options import Default
 from torchnorm.wrappers.rms import RmsSlot
 
 GYMNASIUM_PRIOR = 1e-4
-
-
-class Default(float):
-    """Marks an argument that was left at its default, so that `norm=` may differ from it."""
-
-
+# Before gymnasium 1.0 a batch is an `Env`, which the plain wrappers take.
+_BATCH_WRAPPERS = "torchnorm.wrappers" + ".vector" * (not issubclass(gym.vector.VectorEnv, gym.Env))
+WRAP_THE_BATCH = f"Wrap the vector environment with {_BATCH_WRAPPERS} instead."
 EPSILON = Default(1e-8)
-GAMMA = Default(0.99)
 
 
 class Borrowed:
@@ -44,6 +42,13 @@ def check_epsilon(epsilon: float) -> None:
         raise gym.error.InvalidBound(f"`epsilon` should be strictly positive. Received {epsilon}")
 
 
+def _require_gymnasiums_interface() -> None:
+    """Refuses a gym whose `reset` gives no info, and whose `step` has one flag."""
+    version = sys.modules["gym"].__version__
+    if not version.startswith("0.26"):
+        raise TypeError(f"The wrappers need gymnasium or gym 0.26, but this is gym {version}.")
+
+
 class Normalizing(gym.utils.RecordConstructorArgs):
     """Users pickle wrappers, so their attributes keep the names of release 1."""
 
@@ -52,8 +57,10 @@ class Normalizing(gym.utils.RecordConstructorArgs):
     def _wrap(self, base: Any, env: object) -> None:
         """gymnasium's constructors insist on its own classes, which a simulator need not be."""
         simulator, is_vector = simulator_of(env), isinstance(env, gym.vector.VectorEnv)
-        if simulator and not isinstance(env, gym.Env | gym.vector.VectorEnv):
-            if not simulator.takes_wrappers:
+        if is_from(env, "gym"):
+            _require_gymnasiums_interface()
+        if (simulator or is_from(env, "gym")) and not (isinstance(env, gym.Env) or is_vector):
+            if simulator and not simulator.takes_wrappers:
                 raise TypeError(
                     "Wrap the simulator first, and give the result to rsl_rl's wrapper."
                 )
@@ -128,7 +135,7 @@ class Normalizing(gym.utils.RecordConstructorArgs):
         if in_worker and self._is_borrowed and norm._home_pid != os.getpid() and not norm.is_frozen:
             raise RuntimeError(
                 "norm= was copied into a worker process, where it would drift away from the "
-                "agent's. Wrap the vector environment with torchnorm.wrappers.vector instead."
+                f"agent's. {WRAP_THE_BATCH}"
             )
         self._set_applying(not self._collect_only)
 

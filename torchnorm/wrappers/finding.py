@@ -10,6 +10,7 @@ from torchnorm.envs.stack import layers, workers_have
 from torchnorm.normalizers.base import normalizers_in
 from torchnorm.normalizers.state import check_state
 from torchnorm.normalizers.stats import Moments
+from torchnorm.wrappers.base import WRAP_THE_BATCH
 from torchnorm.wrappers.rewards import RewardNormalizing
 
 
@@ -62,7 +63,7 @@ def find_normalizers(env: object, *, merged: bool = False) -> nn.ModuleDict:
         if workers_have(layer, "obs_rms") or workers_have(layer, "return_rms"):
             raise ValueError(
                 f"The normalizers live in {type(layer).__name__}'s workers, out of reach. "
-                "Wrap the vector environment with torchnorm.wrappers.vector instead."
+                + WRAP_THE_BATCH
             )
     found = WrapperStatistics()
     for name in ("obs_norm", "reward_norm"):

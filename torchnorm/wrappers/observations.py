@@ -1,5 +1,6 @@
 """Observation normalization, for single and vector wrappers alike."""
 
+import sys
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torchnorm.envs.simulators import FINAL_OBS_KEYS, reset_mask, simulator_of
-from torchnorm.envs.stack import attribute
+from torchnorm.envs.stack import attribute, is_from
 from torchnorm.normalizers.inputs import Numbers, Observation, to_tensor
 from torchnorm.normalizers.obs import ObsNorm
 from torchnorm.spaces import Spec, pick, to_spec
@@ -44,14 +45,16 @@ class ObservationNormalizing(Normalizing):
             return
         self.observation_space = normalized_space
         if self._envs is not None:
+            batch_space = _library_of(space).vector.utils.batch_space
             self.single_observation_space = normalized_space
-            self.observation_space = gym.vector.utils.batch_space(normalized_space, self._envs)
+            self.observation_space = batch_space(normalized_space, self._envs)
 
     def _single_space(self) -> Any:
         if self._envs is None:
             return self.env.observation_space
         space = attribute(self.env, "single_observation_space")
-        return space if isinstance(space, gym.Space) else _gymnasium_space(to_spec(space))
+        is_known = isinstance(space, _library_of(space).Space)
+        return space if is_known else _gymnasium_space(to_spec(space))
 
     @property
     def obs_norm(self) -> ObsNorm:
@@ -153,6 +156,11 @@ def _like_input(result: Any, raw: object) -> Any:
     return result if isinstance(result, np.ndarray) else result.cpu().numpy()
 
 
+def _library_of(space: object) -> Any:
+    """Gives gymnasium, or else the old gym, whose vector environments refuse gymnasium's spaces."""
+    return sys.modules["gym"] if is_from(space, "gym") else gym
+
+
 def _gymnasium_space(spec: Spec) -> Any:
     """For simulators with space classes of their own, which have only Dicts and Boxes."""
     if spec.is_nested:
@@ -163,19 +171,20 @@ def _gymnasium_space(spec: Spec) -> Any:
 
 def _normalized_space(space: Any, norm: ObsNorm, place: str) -> Any:
     """`space` after normalization. Raises if `norm` doesn't fit it."""
+    spaces = _library_of(space).spaces
     if not norm._entry_keys():
         if space.shape != norm._sample().shape:
             raise ValueError(f"{place} is {space}, but norm= is for shape {norm._sample().shape}.")
-        return gym.spaces.Box(-np.inf, np.inf, space.shape, np.float32)
+        return spaces.Box(-np.inf, np.inf, space.shape, np.float32)
     entries: dict[Any, Any]
-    if isinstance(space, gym.spaces.Tuple):
+    if isinstance(space, spaces.Tuple):
         entries = dict(enumerate(space.spaces))
     else:
-        entries = dict(space.spaces) if isinstance(space, gym.spaces.Dict) else {}
+        entries = dict(space.spaces) if isinstance(space, spaces.Dict) else {}
     for key in norm._entry_keys():
         if key not in entries:
             raise ValueError(f"{place} is {space}, but norm= needs the key {key!r}.")
         entries[key] = _normalized_space(entries[key], norm[key], f"{place}[{key!r}]")
-    if isinstance(space, gym.spaces.Tuple):
-        return gym.spaces.Tuple(entries.values())
-    return gym.spaces.Dict(list(entries.items()))
+    if isinstance(space, spaces.Tuple):
+        return spaces.Tuple(entries.values())
+    return spaces.Dict(list(entries.items()))

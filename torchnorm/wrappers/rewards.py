@@ -31,7 +31,7 @@ class RewardNormalizing(Normalizing):
         settings = {"gamma": gamma, "eps": epsilon, "clip": clip}
         norm = self._take_module(RewardNorm, norm, "rewards", collect_only, settings)
         if norm is None:
-            norm = RewardNorm(float(gamma), eps=float(epsilon), clip=clip)
+            norm = RewardNorm(gamma, eps=float(epsilon), clip=clip)
         self._reward_norm: RewardNorm = norm
         self._install(norm, {"gamma": gamma, "epsilon": epsilon, "clip": clip})
 

@@ -1,5 +1,6 @@
 """The wrappers for a `gym.Env`."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +12,8 @@ from torchnorm.envs.simulators import is_batched
 from torchnorm.normalizers.inputs import Numbers, Observation
 from torchnorm.normalizers.obs import ObsNorm
 from torchnorm.normalizers.reward import RewardNorm
-from torchnorm.wrappers.base import EPSILON, GAMMA
+from torchnorm.options import GAMMA
+from torchnorm.wrappers.base import EPSILON
 from torchnorm.wrappers.observations import ObservationNormalizing
 from torchnorm.wrappers.rewards import RewardNormalizing
 
@@ -74,7 +76,11 @@ class NormalizeReward(RewardNormalizing, gym.Wrapper):
         self._set_up(gamma, epsilon, clip, norm, collect_only)
         self._is_batched = is_batched(env)
         self._start_returns()
-        self._reward, self._terminated = np.zeros(1), np.zeros(1, bool)
+
+    @functools.cached_property
+    def _step_arrays(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """One step's reward and flags, as a batch of one. Making them anew would be slower."""
+        return np.zeros(1), np.zeros(1, bool), np.zeros(1, bool)
 
     @property
     def discounted_reward(self) -> Any:
@@ -109,6 +115,8 @@ class NormalizeReward(RewardNormalizing, gym.Wrapper):
         if self._is_batched:
             return self._step_batch(action)
         obs, reward, terminated, truncated, info = self.env.step(action)
-        self._reward[0], self._terminated[0] = one_number("reward", reward), terminated
-        scaled = self._scale(self._reward, self._terminated, None)
+        rewards, terminations, truncations = self._step_arrays
+        rewards[0] = one_number("reward", reward)
+        terminations[0], truncations[0] = terminated, truncated
+        scaled = self._scale(rewards, terminations, truncations)
         return obs, reward if self._collect_only else scaled[0], terminated, truncated, info

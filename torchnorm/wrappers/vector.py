@@ -8,14 +8,15 @@ import gymnasium as gym
 from torchnorm.normalizers.inputs import Numbers, Observation
 from torchnorm.normalizers.obs import ObsNorm
 from torchnorm.normalizers.reward import RewardNorm
-from torchnorm.wrappers.base import EPSILON, GAMMA
+from torchnorm.options import GAMMA
+from torchnorm.wrappers.base import EPSILON
 from torchnorm.wrappers.observations import ObservationNormalizing
 from torchnorm.wrappers.rewards import RewardNormalizing
 
 if not hasattr(gym.vector, "AutoresetMode"):
     raise ImportError(
         f"torchnorm's vector wrappers need gymnasium 1.1 or newer, found {gym.__version__}. "
-        "Upgrade it, or wrap each environment with torchnorm.wrappers and a shared norm=."
+        "Upgrade it. With gymnasium 0.29, put those of torchnorm.wrappers around the batch."
     )
 
 __all__ = ["NormalizeObservation", "NormalizeReward"]
