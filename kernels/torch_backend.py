@@ -163,7 +163,7 @@ NORMALIZE = graph_ops.transparent(
 _SNAPSHOT = graph_ops.transparent("snapshot(Tensor[] tensors) -> Tensor", _stacked)
 
 
-def may_use_ops() -> bool:
+def is_tracing_with_ops() -> bool:
     """Whether Dynamo is tracing a graph that may hold ops of ours."""
     if not torch.compiler.is_dynamo_compiling():
         return False
@@ -179,7 +179,7 @@ def snapshot(*tensors: Tensor) -> Sequence[Tensor]:
     """
     if not torch.compiler.is_dynamo_compiling():
         return tensors
-    return (_SNAPSHOT if may_use_ops() else torch.stack)(list(tensors)).unbind()
+    return (_SNAPSHOT if is_tracing_with_ops() else torch.stack)(list(tensors)).unbind()
 
 
 def scripted(
@@ -217,7 +217,7 @@ def _normalize(state: State, x: Tensor, setting: Settings, dtype: torch.dtype) -
     if torch.jit.is_tracing() and torch.onnx.is_in_onnx_export():
         return _for_onnx(state, x).to(dtype)
     statistics = state.mean, state.var, state.settings, state.peak
-    if may_use_ops():
+    if is_tracing_with_ops():
         return NORMALIZE(x, *statistics, state.inner).to(dtype)
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return _apply_table(x, _table(*statistics, work_dtype(x)), state.inner).to(dtype)

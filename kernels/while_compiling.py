@@ -1,6 +1,8 @@
 """Functions that Dynamo runs while it traces, where it would otherwise trace into them.
 
 Import this only from code that is being compiled: it imports Dynamo, which takes a second.
+No other module may have these functions' names: torch 2.4 stores each result as a global of that
+name, in the module whose function is compiled.
 """
 
 import importlib.util

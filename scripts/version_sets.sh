@@ -7,8 +7,8 @@ cd "$(dirname "$0")/.."
 export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}
 
 MODULES=(tests/normalizers/test_{base,obs,reward,value,dicts_and_tuples,tying}.py
-    tests/normalizers/test_{copies_and_casts,compile}.py tests/exporting
-    tests/kernels/test_custom_ops.py tests/tuning)
+    tests/normalizers/test_{copies_and_casts,compile,never_learned,ranges,return_rules,everyday_calls}.py
+    tests/exporting tests/kernels/test_custom_ops.py tests/tuning)
 RESUME=(tests/training/test_resume{,_batches}.py)
 
 once() {  # folder, command...: makes the folder, unless an earlier run has finished doing so

@@ -67,6 +67,7 @@ def leanrl():
     source = source.replace("in pbar:", "in range(1, args.num_iterations + 1):")
     source = source.replace("pbar.set_description", "print")
     flags = "--env-id InvertedPendulum-v4 --total-timesteps 20480 --num-envs 32 --num-steps 32"
+    source += "    assert torch.equal(agent_inference(next_obs), agent(next_obs))\n"
     return patched(source, page("LeanRL"), resuming), f"{flags} --compile", 20480 + 1024
 
 
@@ -87,8 +88,7 @@ def lstm():
         "+        agent.reward_norm.reset_returns()\n", ""
     )
     flags = "--env-id ALE/Tetris-v5 --total-timesteps 1024 --num-envs 4 --num-steps 32"
-    # Each of the two processes learns from its first observations.
-    return patched(source, page("Pixels and an LSTM"), resuming), flags, (1024 + 8) * 84 * 84
+    return patched(source, page("Pixels and an LSTM"), resuming), flags, (4 + 1024) * 84 * 84
 
 
 def killed_after_its_first_save(arguments, env):

@@ -30,7 +30,7 @@ def test_each_that_shares_a_graph_is_noticed_at_its_next_save(make, x):
     first, second, unused = make(), make(), make()
     call = compiled(lambda norm: norm(x))
     call(first)
-    with torch.compiler.set_stance("fail_on_recompile"):
+    with torch._dynamo.config.patch(error_on_recompile=True):
         call(first), call(second)
     unused.state_dict()
     for norm in first, second:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torchnorm.kernels import torch_backend
 from torchnorm.kernels.interface import EMIT, KEEP_ARRAYS, LEARN
-from torchnorm.kernels.torch_backend import NORMALIZE, may_use_ops
+from torchnorm.kernels.torch_backend import NORMALIZE, is_tracing_with_ops
 from torchnorm.kernels.torch_internals import is_readable
 from torchnorm.normalizers.base import Normalizer
 from torchnorm.normalizers.calls import check_entries_apart, leading_shape
@@ -189,7 +189,7 @@ class ObsNorm(RunningMeanStd):
 
     def _as_one_op(self, x: Observation) -> Tensor | None:
         """Takes the usual input past `_plan`. Each call of a graph checks all that Dynamo read."""
-        if self._is_nested or type(x) is not Tensor or not may_use_ops():
+        if self._is_nested or type(x) is not Tensor or not is_tracing_with_ops():
             return None
         mean, var = self.running_mean, self.running_var
         if not (
