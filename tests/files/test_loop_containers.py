@@ -181,3 +181,55 @@ def test_an_optimizer_of_another_agent_than_the_loaded_one_is_refused(tmp_path):
         torchnorm.load(path, state=loop(lively_agent()))
     torchnorm.save(agent, path, state=loop(None))
     assert_same(torchnorm.load(path, state=loop(None)).state_dict(), agent.state_dict())
+
+
+def random_item(rng, depth):
+    leaves = [
+        lambda: rng.choice([None, True, 1, 1.0, 1 << 70, -0.0, float("inf"), "é", np.bool_(True)]),
+        lambda: rng.choice([np.float32(rng.random()), np.array(rng.random()), np.ones(2, ">i2")]),
+        lambda: np.full((2, rng.randrange(2)), rng.random()),
+        lambda: torch.full((rng.randrange(2),) * rng.randrange(2), rng.random()).bfloat16(),
+    ]
+    if depth == 0 or rng.random() < 0.4:
+        return rng.choice(leaves)()
+    items = [random_item(rng, depth - 1) for _ in range(rng.randrange(4))]
+    by_key = dict(zip(rng.sample("abc", len(items)), items, strict=True))
+    return rng.choice([items, tuple(items), by_key, Memory(items, None)])
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_long_containers_of_small_items_come_back_with_every_type(seed, trip):
+    rng = random.Random(seed)
+    items = [random_item(rng, 2) for _ in range(200)]
+    few_long_rows, with_bytes = [items[:50], items[50:100]] + [0] * 40, [*items, b"no column"]
+    for saved in items, collections.deque(items), dict(enumerate(items)), few_long_rows, with_bytes:
+        assert described(trip(saved, None)) == described(saved)
+    assert trip(pairs := {(i, -i) for i in range(99)}, set()) == pairs
+
+
+def test_a_history_of_100_000_returns_and_a_deque_of_transitions_come_back(trip):
+    returns = np.random.default_rng(0).random(100_000).tolist()
+    assert trip(returns, []) == returns
+    steps = [(np.full(40, i), torch.full((40,), i), i % 2 == 0, {}) for i in range(3000)]
+    back = trip(collections.deque(steps, 5000), collections.deque(maxlen=5000))
+    assert described(list(back)) == described(steps) and back[0][0].base is None
+
+
+class Rows:
+    def __init__(self, fill, make):
+        self.rows = make((1 << 20,), fill)
+
+    def state_dict(self):
+        return {"rows": self.rows}
+
+    def load_state_dict(self, state):
+        self.rows[:] = state["rows"]
+
+
+@pytest.mark.parametrize("make", [np.full, torch.full])
+@pytest.mark.parametrize("fill", [0.0, 2.0])
+def test_a_failed_load_gives_a_large_buffer_its_rows_back(make, fill, tmp_path):
+    torchnorm.save(nn.Linear(1, 1), path := tmp_path / "a.pt", state={"x": Rows(1.0, make)})
+    with pytest.raises(CheckpointError):
+        torchnorm.load(path, into=nn.Linear(2, 2), state=(state := {"x": Rows(fill, make)}))
+    assert (state["x"].rows == fill).all()

@@ -1,8 +1,9 @@
 """The entries of `state=` that are not plain data: objects with a state, and large arrays."""
 
+import copy
 import functools
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -68,6 +69,31 @@ def _load_module(module: nn.Module, state: Mapping[str, object]) -> None:
     renamed = OrderedDict((names.get(uncompiled_key(k), k), v) for k, v in state.items())
     vars(renamed).update(getattr(state, "__dict__", {}))
     module.load_state_dict(renamed)
+
+
+def copy_for_undoing(state: object) -> object:
+    """Copies an object's state. The zeros of a new replay buffer get no memory in the copy."""
+    zeros: dict[int, Any] = {}
+    for values in _arrays_in(state):
+        if values.nbytes >= bulk.PIECE_BYTES and _has_only_zero_bytes(values):
+            untouched = np.zeros(values.nbytes, np.uint8)
+            own: Any = torch.from_numpy(untouched) if isinstance(values, Tensor) else untouched
+            zeros[id(values)] = own.view(values.dtype).reshape(values.shape)
+    return copy.deepcopy(state, zeros)
+
+
+def _arrays_in(state: object) -> Iterator[Array]:
+    if type(state) is np.ndarray or (type(state) is Tensor and state.layout == torch.strided):
+        yield state
+    elif isinstance(state, dict | list | tuple):
+        for item in state.values() if isinstance(state, dict) else state:
+            yield from _arrays_in(item)
+
+
+def _has_only_zero_bytes(values: Array) -> bool:
+    if isinstance(values, np.ndarray):
+        return values.dtype.kind in "biuf" and not shared_tensor(values).numpy().any()
+    return values.is_cpu and not shared_tensor(values).view(-1).view(torch.uint8).numpy().any()
 
 
 def kind_of_object(value: object) -> str:

@@ -4,7 +4,6 @@ Large tensors and arrays go into the file and back piece by piece, so memory hol
 """
 
 import contextlib
-import copy
 import functools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -20,6 +19,7 @@ from torchnorm.files.loop_entries import (
     SavedArray,
     SavedObject,
     access_to,
+    copy_for_undoing,
     kind_of_object,
     shared_tensor,
     unsaved_attributes,
@@ -115,7 +115,7 @@ def restoring_state(
     bulk.require_intact(merge.unread)  # since what they replace cannot be put back
     with contextlib.ExitStack() as undo:
         for path, access, saved in merge.objects:
-            undo.callback(access.set, copy.deepcopy(access.get()))
+            undo.callback(access.set, copy_for_undoing(access.get()))
             try:
                 access.set(saved)
             except Exception as error:
@@ -138,8 +138,12 @@ def _decoded(tree: Node, heap: Tensor, large: Mapping[str, bulk.Stored]) -> obje
             large[v[0]], DTYPES[v[1]], tuple(v[2]), None if v[3] else gpu
         ),
     }
-    read: Decode = {
+    at_once: Decode = {
         "large array": lambda v: unread["large array"](v).read(),
+        "large tensor": lambda v: unread["large tensor"](v).read(),
+    }
+    read: Decode = {
+        **at_once,
         "large tensor": lambda v: unread["large tensor"](v)._replace(device=None).read(),
         "object": lambda v: decode_data(v[1], heap, None, read),
     }
@@ -153,6 +157,7 @@ def _decoded(tree: Node, heap: Tensor, large: Mapping[str, bulk.Stored]) -> obje
 
     others: Decode = {
         "object": saved_object,
+        "column": lambda column: decode_data(("column", column), heap, gpu, at_once),
         "dict or list": lambda items: _DictOrList(decode(("dict", items))),
     }
     return decode(tree)
@@ -179,6 +184,8 @@ class _Merge:
 
     def merged(self, live: Any, saved: Any, path: Path) -> object:
         """Gives what takes the place of `live`, which is that itself wherever it can be filled."""
+        if live is None and _is_complete(saved):
+            return saved
         if isinstance(saved, SavedObject):
             return self._object(live, saved, path)
         if isinstance(saved, _DictOrList):
@@ -235,7 +242,7 @@ class _Merge:
             self._require_no_object(live, path)
         for i, item in enumerate(old[len(saved) :], len(saved)):
             self._require_no_object(item, (*path, i))
-        if {*map(type, saved), *map(type, old)} <= set(SCALARS):
+        if {*map(type, old)} <= set(SCALARS) and all(map(_is_complete, saved)):
             items = list(saved)
         else:
             old += [None] * (len(saved) - len(old))
@@ -293,6 +300,15 @@ class _Merge:
                     f"{_name(path)} trains weights that are not those of the new agent, which "
                     "would never learn. Give its module as into=."
                 )
+
+
+def _is_complete(saved: object) -> bool:
+    """Tells whether a saved value needs neither more of the file nor an object of the loop."""
+    if type(saved) in (SavedObject, SavedArray, _DictOrList):
+        return False
+    if isinstance(saved, (dict, *_SEQUENCES)):
+        return all(map(_is_complete, saved.values() if isinstance(saved, dict) else saved))
+    return True
 
 
 def _refill_dict(target: dict[Any, Any], items: Mapping[Any, object]) -> None:

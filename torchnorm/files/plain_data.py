@@ -1,6 +1,7 @@
 """Turns nested data into what `torch.load` takes safely, with all arrays' bytes in one tensor."""
 
 import collections
+import contextlib
 import pathlib
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from torchnorm.files.columns import NoColumn, from_column, to_column
 from torchnorm.spaces import Path, path_text
 
 Node = tuple[str, Any]  # a kind, and its content
@@ -18,6 +20,8 @@ DTYPES = {str(kind): kind for kind in vars(torch).values() if isinstance(kind, t
 SCALARS = bool, int, float, str, type(None)
 _COLLECTIONS = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
 _COLLECTIONS |= {"Size": torch.Size}
+_IN_COLUMNS = {kind.__name__: kind for kind in (list, dict, set, frozenset)}
+_FEWEST_IN_COLUMNS = 32
 _FACTORIES = {kind.__name__: kind for kind in (list, dict, set, int, float, deque, Counter)}
 _FROM_TEXT: Decode = {"device": torch.device, "dtype": DTYPES.__getitem__, "path": pathlib.Path}
 
@@ -57,6 +61,10 @@ def encode_data(
     if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
         kind = "array" if isinstance(value, np.ndarray) else "scalar"
         return kind, (dtype_text(value.dtype), value.shape, *placed(value.tobytes()))
+    if type(value) in _IN_COLUMNS.values() and len(value) >= _FEWEST_IN_COLUMNS:
+        with contextlib.suppress(NoColumn):
+            column = to_column(list(value.items() if type(value) is dict else value))
+            return "column", (type(value).__name__, part(column))
     if isinstance(value, Counter):  # such as MultiStepLR's milestones
         return "counter", part(dict(value))
     if isinstance(value, defaultdict):
@@ -69,8 +77,6 @@ def encode_data(
         return "deque", (value.maxlen, part(list(value)))
     if isinstance(value, tuple) and (fields := getattr(value, "_fields", None)):
         return "named tuple", (type(value).__name__, list(fields), items())
-    if type(value) is list and len(value) > 8 and _are_all_floats_or_small_integers(value):
-        return "numbers", part(np.array(value))  # many times quicker than one by one
     if type(value) in _COLLECTIONS.values():
         return type(value).__name__, items()
     if type(value) is bytes:
@@ -90,11 +96,6 @@ def _place(path: Path) -> str:
 def dtype_text(dtype: np.dtype) -> object:
     """Gives what `np.lib.format.descr_to_dtype` turns back into this dtype, with its fields."""
     return np.lib.format.dtype_to_descr(dtype)
-
-
-def _are_all_floats_or_small_integers(values: list[Any]) -> bool:
-    kinds = set(map(type, values))
-    return kinds == {float} or (kinds == {int} and max(map(abs, values)) < 1 << 63)
 
 
 def decode_data(saved: Node, heap: torch.Tensor, device: Any, special: Decode | None = None) -> Any:
@@ -125,8 +126,8 @@ def decode_data(saved: Node, heap: torch.Tensor, device: Any, special: Decode | 
             return deque(part(value[1]), value[0])
         case "named tuple":
             return collections.namedtuple(value[0], value[1], rename=True)(*map(part, value[2]))
-        case "numbers":
-            return part(value).tolist()
+        case "column":
+            return _IN_COLUMNS[value[0]](from_column(part(value[1])))
         case "bytes":
             return heap[slice(*value)].numpy().tobytes()
     dtype, shape, start, stop = value

@@ -1,9 +1,11 @@
 """A policy that exists as an ONNX file, and runs on onnxruntime."""
 
+import dataclasses
+import functools
+import itertools
 import json
 import math
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,7 +20,8 @@ from torchnorm.spaces import Spec, pick, to_spec
 _ACTION_NAMES = "actions", "action", "mu"
 
 
-class _Port(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _Port:
     """An input or an output of the file."""
 
     name: str
@@ -26,16 +29,21 @@ class _Port(NamedTuple):
     dtype: str
     batch_dim: int | None  # None where it takes one row, without a dimension for that
 
-    @property
+    @functools.cached_property
     def row_shape(self) -> tuple[int, ...]:
         return tuple(size or 1 for dim, size in enumerate(self.dims) if dim != self.batch_dim)
 
     def fed(self, rows: np.ndarray) -> np.ndarray:
         rows = rows.reshape(-1, *self.row_shape).astype(self.dtype, copy=False)
-        return rows[0] if self.batch_dim is None else np.moveaxis(rows, 0, self.batch_dim)
+        return rows[0] if self.batch_dim is None else _moved(rows, 0, self.batch_dim)
 
     def rows_of(self, values: np.ndarray) -> np.ndarray:
-        return values[None] if self.batch_dim is None else np.moveaxis(values, self.batch_dim, 0)
+        return values[None] if self.batch_dim is None else _moved(values, self.batch_dim, 0)
+
+
+def _moved(values: np.ndarray, source: int, target: int) -> np.ndarray:
+    """`np.moveaxis` takes as long as a small network, even where nothing moves."""
+    return values if source == target else np.moveaxis(values, source, target)
 
 
 class OnnxPolicy(Stepping, nn.Module):
@@ -70,7 +78,9 @@ class OnnxPolicy(Stepping, nn.Module):
         self._batch_size = 1 if first.batch_dim is None else first.dims[0]
         if any(p.batch_dim is None or p.dims[p.batch_dim] == 1 for p in self._states):
             self._batch_size = 1
-        self._state_sizes = [math.prod(port.row_shape) for port in self._states]
+        sizes = [math.prod(port.row_shape) for port in self._states]
+        self._state_size = sum(sizes)
+        self._state_columns = [*itertools.pairwise(itertools.accumulate(sizes, initial=0))]
 
     def __reduce__(self) -> tuple[type, tuple[bytes]]:
         return OnnxPolicy, (self._content,)
@@ -88,14 +98,16 @@ class OnnxPolicy(Stepping, nn.Module):
         if not deterministic:
             raise ValueError("An ONNX file gives one action for an observation, and cannot sample.")
         entries, batch = self._read(obs)
-        rows, shape = math.prod(batch), (*batch, sum(self._state_sizes))
-        state = np.zeros(shape, np.float32) if state is None else state_array(state)
+        rows, shape = math.prod(batch), (*batch, self._state_size)
+        is_new = state is None or not self._states
+        state = np.zeros(shape, np.float32) if is_new else state_array(state)
         if state.shape != shape:
             raise unfit_state(state.shape, shape)
-        parts = np.split(state.reshape(rows, shape[-1]), np.cumsum(self._state_sizes, dtype=int), 1)
-        actions, *parts = map(np.concatenate, zip(*self._run([*entries, *parts[:-1]]), strict=True))
-        flat = [np.empty((rows, 0), np.float32), *(part.reshape(rows, -1) for part in parts)]
-        return actions.reshape((*batch, *actions.shape[1:])), np.concatenate(flat, 1).reshape(shape)
+        parts = [state[..., start:stop].reshape(rows, -1) for start, stop in self._state_columns]
+        actions, *parts = self._run([*entries, *parts])
+        if parts:
+            state = np.concatenate([part.reshape(rows, -1) for part in parts], 1).reshape(shape)
+        return actions.reshape((*batch, *actions.shape[1:])), state
 
     def forward(self, obs: Observation, state: object = None) -> tuple[Tensor, Tensor]:
         action, state = self.step(obs, state)
@@ -109,7 +121,9 @@ class OnnxPolicy(Stepping, nn.Module):
             if len(self._entries) == 1:
                 path = tuple(obs) if isinstance(obs, dict) and len(obs) == 1 else path
             is_bare = len(self._entries) == 1 and not isinstance(obs, dict)
-            x = as_tensor(obs if is_bare else pick(obs, path), CPU).numpy(force=True)
+            x = obs if is_bare else pick(obs, path)
+            if not (type(x) is np.ndarray and x.dtype.kind == "f"):
+                x = as_tensor(x, CPU).numpy(force=True)
             leading = x.ndim - len(port.row_shape)
             if x.shape[leading:] != port.row_shape or not x.size:
                 raise ValueError(
@@ -122,16 +136,16 @@ class OnnxPolicy(Stepping, nn.Module):
             raise ValueError(f"The observation's entries differ in their batch: {sorted(batches)}.")
         return entries, batches.pop()
 
-    def _run(self, inputs: list[np.ndarray]) -> Iterator[list[np.ndarray]]:
-        """Yields the outputs for as many rows at a time as the file takes."""
-        rows, ports = len(inputs[0]), [*self._entries, *self._states]
-        size = self._batch_size or rows
-        for start in range(0, rows, size):
-            chosen = np.arange(start, start + size) % rows  # the last batch is filled up
-            feed = {port.name: port.fed(x[chosen]) for port, x in zip(ports, inputs, strict=True)}
-            results = self._session.run(self._output_names, feed)
-            pairs = zip((self._action, *self._states), results, strict=True)
-            yield [port.rows_of(values)[: rows - start] for port, values in pairs]
+    def _run(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
+        """Gives the action and the state, from as many rows at once as the file takes."""
+        rows, size = len(inputs[0]), self._batch_size
+        if size and size != rows:  # the last batch is filled up
+            batches = np.resize(np.arange(rows), (math.ceil(rows / size), size))
+            results = (self._run([x[batch] for x in inputs]) for batch in batches)
+            return [np.concatenate(parts)[:rows] for parts in zip(*results, strict=True)]
+        ports = zip(self._entries + self._states, inputs, strict=True)
+        outputs = self._session.run(self._output_names, {p.name: p.fed(x) for p, x in ports})
+        return [p.rows_of(x) for p, x in zip((self._action, *self._states), outputs, strict=True)]
 
     def extra_repr(self) -> str:
         inputs = [port.name for port in (*self._entries, *self._states)]

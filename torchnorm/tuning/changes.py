@@ -6,8 +6,10 @@ import itertools
 import math
 import operator
 from collections import Counter
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
+
+import numpy as np
 
 from torchnorm.features import feature_text
 from torchnorm.spaces import Path, Spec, entry_text, paths_under, to_spec
@@ -114,11 +116,21 @@ def _refuse_unknown_names(given: list[object], sources: list[int | None], names:
     unknown = [item for item, source in pairs if isinstance(item, str) and source is None]
     dropped = [names[i] for i in sorted(set(range(len(names))) - set(sources))]
     is_new_list = all(isinstance(item, str) for item in given) and len(unknown) < len(given)
-    for name in unknown:
-        alike = difflib.get_close_matches(name, dropped, 1, MISSPELT)
+    for name, candidates in zip(unknown, _with_like_letters(unknown, dropped), strict=True):
+        alike = difflib.get_close_matches(name, candidates, 1, MISSPELT)
         if alike or not is_new_list:
             hint = f"Did you mean {alike[0]!r}?" if alike else f"Its names are like {names[0]!r}."
             raise ValueError(f"it has no feature {name!r}. {hint} For a new one, give None.")
+
+
+def _with_like_letters(names: list[str], others: list[str]) -> Iterator[list[str]]:
+    """Yields for each name the others that pass difflib's `quick_ratio`, but many times faster."""
+    letters = set("".join(names))
+    counts = {x: np.array([other.count(x) for other in others], np.int16) for x in letters}
+    lengths = np.array([*map(len, others)])
+    for name in names:
+        shared = sum(np.minimum(counts[x], count) for x, count in Counter(name).items())
+        yield [others[i] for i in np.flatnonzero(2 * shared >= MISSPELT * (lengths + len(name)))]
 
 
 def _leaf_for(sources: list[int | None], old: Spec | None) -> Spec:
@@ -140,6 +152,7 @@ def _new_names(
 ) -> list[str] | None:
     if names is None:
         return given if all(isinstance(item, str) for item in given) else None
-    spare = (name for i in itertools.count() if (name := f"new/{i}") not in names)
+    taken = set(names)
+    spare = (name for i in itertools.count() if (name := f"new/{i}") not in taken)
     pairs = zip(given, sources, strict=True)
     return [(item or next(spare)) if i is None else names[i] for item, i in pairs]
