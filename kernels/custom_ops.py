@@ -4,7 +4,7 @@ They change nothing. Each gives the new statistics, which the graph copies into 
 Inductor loses track of earlier values where an op itself writes into a graph's input.
 """
 
-from __future__ import annotations  # Dynamo in torch 2.4 cannot evaluate an inner function's
+from __future__ import annotations  # Dynamo in torch 2.4 fails on those of inner functions
 
 import threading
 from collections.abc import Hashable
@@ -44,8 +44,8 @@ _scratch: dict[Hashable, Tensor] = {}
 
 
 def adopt(x: Tensor) -> Tensor:
-    is_readable = x.device.type != "cpu" or x.dtype in _READ_ON_THE_CPU
-    return x if is_readable else x.to(torch_backend.work_dtype(x))
+    kernel_takes_it = x.device.type != "cpu" or x.dtype in _READ_ON_THE_CPU
+    return x if kernel_takes_it else x.to(torch_backend.work_dtype(x))
 
 
 def plan_observe(state: State, task: Task, x: Tensor, mask: Tensor | None) -> ObservePlan:

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import importlib
 import os
+import sys
 import warnings
 from collections.abc import Hashable
 from typing import Any, cast
@@ -268,7 +269,9 @@ def policy_kernel(program: Program, guards: Guards, device: torch.device) -> Pol
 
 
 def _warn_about_fall_back(name: str, device: torch.device, error: Exception) -> None:
-    fix = f"Install {name}" if isinstance(error, ImportError) else "Please report this"
+    is_apart = name == "triton" and sys.platform == "win32"
+    package = "the version of triton-windows that fits your torch" if is_apart else name
+    fix = f"Install {package}" if isinstance(error, ImportError) else "Please report this"
     warnings.warn(
         f"torchnorm cannot use {name} on {device} ({error}) and takes its slower plain-torch "
         f"path. {fix}, or set TORCHNORM_BACKEND=torch to silence this.",

@@ -24,7 +24,7 @@ Plan = Callable[..., Any]  # either, where they are kept together
 # and the next state. None once a guard has failed.
 PolicyPlan = Callable[[Any, Any], Any]
 
-# The bits of a call's `work`. The setting clear="before" overrules both that clear a return.
+# The bits of a call's `work`. With clear="before", the two that clear a return have no effect.
 LEARN = 1
 CLEAR_AFTER_DONE = 2
 CLEAR_BEFORE_TERMINAL = 4

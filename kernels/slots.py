@@ -18,8 +18,8 @@ FROZEN = 8  # flag
 UNTIL = 9  # 0: no limit
 MOMENTUM = 10  # the share of its weight that the past loses at each update
 PER_BATCH = 11  # flag: a batch weighs 1, whatever its size
-# Negative for clear="before". A further slot would change the tensor's shape, which
-# torch.distributed.checkpoint and tensordict refuse when they load an older file.
+# The discount, negated for clear="before". A further slot would change the tensor's shape,
+# which torch.distributed.checkpoint and tensordict refuse when they load an older file.
 GAMMA = 12
 RETURN_BOUND = 13  # 0: none
 COUNT = 14

@@ -55,10 +55,6 @@ def divisor(var: Tensor, settings: Tensor, peak: Tensor | None = None) -> Tensor
     return torch.maximum((var + settings[slots.EPS]).sqrt() + settings[slots.STD_OFFSET], floor)
 
 
-def limit(y: Tensor, settings: Tensor) -> Tensor:
-    return _limit(y, _with_flags(settings))
-
-
 def _clip(setting: Settings) -> Tensor:
     return setting.value[slots.CLIP].masked_fill(setting.is_off[slots.CLIP_ON], math.inf)
 

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from torchnorm.tuning.remapping import remap
     from torchnorm.verification.checks import verify
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "CheckpointError",
     "ConcatObs",

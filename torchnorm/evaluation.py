@@ -136,10 +136,10 @@ def _first_episodes(
     steps_without_an_end = 0
     while len(played) < episodes:
         step = next(steps)
-        if policy.never_forgets:
+        if policy.has_memory_without_reset:
             raise TypeError(
                 "The policy keeps a state, which would last from one episode into the next. Give "
-                "the module a reset() that clears it."
+                "the outermost module a reset() that clears it."
             )
         if watch is not None:
             watch(step)

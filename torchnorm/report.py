@@ -142,7 +142,7 @@ class FeatureFit(NamedTuple):
 
     name: str
     before: float
-    after: float  # the repair
+    after: float  # the same, once it is repaired
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,7 +5,7 @@ import pytest
 import torch
 from gymnasium.wrappers.utils import RunningMeanStd as GymnasiumStatistics
 
-from tests.adapters.recipes import run_recipe
+from tests.support.recipes import run_recipe
 from tests.support.truth import assert_close, normalized
 from torchnorm import ObsNorm, RunningMeanStd
 from torchnorm.importers import from_gymnasium
@@ -24,9 +24,9 @@ def test_pixels_go_wrong_in_both_ways_that_the_manual_names():
 
 def test_td3s_target_actor_has_the_actors_statistics(tmp_path):
     recipe = run_recipe("scripts", "TD3", tmp_path)
-    expected = normalized(recipe["next_observations"], recipe["obs"])
-    assert_close(recipe["target_critic_input"], expected)
-    assert_close(recipe["next_actions"], recipe["actor"].layers(torch.tensor(expected).float()))
+    expected = normalized(recipe["obs"], recipe["obs"])
+    assert_close(recipe["critic_input"], expected)
+    assert_close(recipe["next_actions"], recipe["actor"][1:](torch.tensor(expected).float()))
 
 
 def test_rnd_scales_frames_per_pixel_and_rewards_by_a_return_that_never_ends(tmp_path):
@@ -48,9 +48,11 @@ def test_running_mean_std_takes_the_moments_that_rnds_script_gives_it():
 
 def test_an_old_checkpoint_gives_its_old_values_on_raw_observations(tmp_path):
     recipe = run_recipe("scripts", "An old checkpoint", tmp_path)
-    agent, rms, raw = recipe["Agent"](), recipe["env"].obs_rms, torch.randn(50, 3) * 5
+    agent, rms, raw = recipe["agent"], recipe["env"].obs_rms, torch.randn(50, 3) * 5
+    agent.obs_norm.reset_parameters()
     agent.load_state_dict(torch.load(tmp_path / "new.pt", weights_only=True))
     as_wrapped = np.clip((raw.numpy() - rms.mean) / np.sqrt(rms.var + 1e-8), -10, 10)
-    assert_close(agent.get_value(raw), recipe["old_agent"].critic(torch.tensor(as_wrapped).float()))
+    old_values = recipe["critic"](torch.tensor(as_wrapped).float())
+    assert_close(agent.critic(agent.obs_norm(raw)), old_values)
     with_returns = {**recipe["old"], "return_rms": GymnasiumStatistics(epsilon=7)}
     assert from_gymnasium(with_returns, clip=10).reward_norm.running_count == 7

@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from huggingface_hub import PyTorchModelHubMixin
 
 import torchnorm
-from tests.adapters.recipes import run_recipe
 from tests.support.processes import ROOT, python
+from tests.support.recipes import run_recipe
 from tests.support.truth import assert_statistics
 from torchnorm import ObsNorm, RewardNorm
 
@@ -30,15 +31,27 @@ def test_rl_zoo_trains_a_zip_that_verifies_and_that_its_own_enjoy_plays(tmp_path
     assert "Episode Reward" in played.stdout
 
 
+class HubPolicy(torch.nn.Module, PyTorchModelHubMixin):
+    def __init__(self, features: int):
+        super().__init__()
+        self.obs_norm, self.head = ObsNorm(features), torch.nn.Linear(features, 1)
+
+    def forward(self, obs):
+        return self.head(self.obs_norm(obs))
+
+
 def test_the_hubs_mixin_keeps_the_statistics_and_strict_notices_their_loss(tmp_path):
-    recipe, obs = run_recipe("recipes", "The Hugging Face Hub", tmp_path), torch.randn(5, 3) + 50
-    assert torch.equal(recipe["loaded"](obs), recipe["policy"](obs))
-    assert recipe["loaded"].obs_norm.running_mean.dtype == torch.float64
-    weights = recipe["policy"].head.state_dict(prefix="head.")
+    policy, obs = HubPolicy(3), torch.randn(100, 3) + 50
+    policy.obs_norm.update(obs)
+    policy.save_pretrained(tmp_path / "policy")
+    loaded = HubPolicy.from_pretrained(tmp_path / "policy")
+    assert torch.equal(loaded(obs), policy(obs))
+    assert loaded.obs_norm.running_mean.dtype == torch.float64
+    weights = policy.head.state_dict(prefix="head.")
     safetensors.torch.save_file(weights, tmp_path / "policy/model.safetensors")
-    assert not recipe["Policy"].from_pretrained(tmp_path / "policy").obs_norm.running_count.any()
+    assert not HubPolicy.from_pretrained(tmp_path / "policy").obs_norm.running_count.any()
     with pytest.raises(RuntimeError, match="running_mean"):
-        recipe["Policy"].from_pretrained(tmp_path / "policy", strict=True)
+        HubPolicy.from_pretrained(tmp_path / "policy", strict=True)
 
 
 def test_pettingzoos_agents_count_for_as_long_as_each_is_alive(tmp_path, monkeypatch):

@@ -18,7 +18,8 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecNormalize
 from torch import nn
 
-from tests.adapters.sb3_envs import (
+from tests.support.processes import ROOT, python
+from tests.support.sb3_envs import (
     SETTINGS,
     Depth,
     Far,
@@ -29,7 +30,6 @@ from tests.adapters.sb3_envs import (
     make_model,
     raw_batch,
 )
-from tests.support.processes import ROOT, python
 from tests.support.truth import assert_same, assert_statistics
 from torchnorm import ObsNorm
 from torchnorm.adapters._sb3_envs import ScaledRewards, ScaledSamples

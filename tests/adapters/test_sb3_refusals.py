@@ -9,7 +9,7 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecCheckNan, VecNormalize
 
-from tests.adapters.sb3_envs import Far, Mixed, Pixels, make_env, make_model
+from tests.support.sb3_envs import Far, Mixed, Pixels, make_env, make_model
 from torchnorm.adapters.sb3 import normalized
 
 

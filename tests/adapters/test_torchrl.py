@@ -1,4 +1,6 @@
-"""The manual's recipes, with the real TorchRL."""
+"""The examples for TorchRL, with the real library."""
+
+import runpy
 
 import pytest
 import torch
@@ -6,11 +8,17 @@ from tensordict.nn import TensorDictModule, TensorDictSequential
 from torchrl.modules import MLP, ValueOperator
 from torchrl.objectives import ClipPPOLoss, SACLoss, SoftUpdate
 
-from tests.adapters.recipes import run_recipe
+from tests.support.processes import ROOT
 from tests.support.truth import assert_close, assert_statistics, normalized
 from torchnorm import ObsNorm, tie
 
 pytestmark = pytest.mark.filterwarnings("ignore:::torchrl", "ignore::DeprecationWarning")
+
+
+@pytest.fixture
+def run_example(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return lambda algorithm: runpy.run_path(str(ROOT / f"examples/{algorithm}_torchrl.py"))
 
 
 def record_calls(monkeypatch, owner, method, record):
@@ -23,14 +31,14 @@ def record_calls(monkeypatch, owner, method, record):
     monkeypatch.setattr(owner, method, recording)
 
 
-@pytest.mark.parametrize(("heading", "loss_class"), [("PPO", ClipPPOLoss), ("SAC", SACLoss)])
+@pytest.mark.parametrize(("algorithm", "loss_class"), [("ppo", ClipPPOLoss), ("sac", SACLoss)])
 def test_the_losses_get_what_the_current_statistics_give(
-    heading, loss_class, monkeypatch, tmp_path
+    algorithm, loss_class, monkeypatch, run_example
 ):
     seen, batches = [], []
     record_calls(monkeypatch, ObsNorm, "update", seen.append)
     record_calls(monkeypatch, loss_class, "forward", lambda data: batches.append((data, seen[:])))
-    recipe = run_recipe("torchrl", heading, tmp_path)
+    recipe = run_example(algorithm)
     assert_statistics(recipe["obs_norm"], torch.cat(seen))
     assert len(torch.cat(seen)) == 192 and len(batches) == 12
     assert "observation" not in recipe["loss_module"].in_keys
@@ -38,7 +46,7 @@ def test_the_losses_get_what_the_current_statistics_give(
         for part in (batch, batch["next"]):
             assert_close(part["normalized"], normalized(part["observation"], torch.cat(rows)))
     acted_on = recipe["rollout"]["observation"], torch.cat(seen[:-1])
-    if heading == "SAC":  # PPO's recipe overwrites this entry
+    if algorithm == "sac":  # PPO's recipe overwrites this entry
         assert_close(recipe["rollout"]["normalized"], normalized(*acted_on))
     else:
         assert recipe["reward_norm"].running_count == 192
@@ -46,8 +54,8 @@ def test_the_losses_get_what_the_current_statistics_give(
     assert any(name.endswith("running_mean") for name in recipe["policy"].state_dict())
 
 
-def test_a_normalizer_inside_a_sac_critic_misses_its_updates_until_it_is_tied(tmp_path):
-    recipe, norm = run_recipe("torchrl", "SAC", tmp_path), ObsNorm(3)
+def test_a_normalizer_inside_a_sac_critic_misses_its_updates_until_it_is_tied(run_example):
+    recipe, norm = run_example("sac"), ObsNorm(3)
     critic = TensorDictSequential(
         TensorDictModule(norm, ["observation"], ["inside"]),
         ValueOperator(MLP(4, 1, num_cells=[4]), in_keys=["inside", "action"]),

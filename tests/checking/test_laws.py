@@ -171,3 +171,38 @@ def test_verify_calls_a_slow_or_frozen_sensor_dead(every, tmp_path):
     torchnorm.save(policy := nn.Linear(3, 1), tmp_path / "p.pt", env="Pendulum-v1")
     report = torchnorm.verify(tmp_path / "p.pt", lambda: Held(every), into=policy)
     assert causes(report) == [("dead_sensor", [2])]
+
+
+def spoiled(values, random):
+    """Damages some rows and columns in one of the ways in which logs are damaged."""
+    rows = (
+        slice(*sorted(random.integers(len(values) + 1, size=2))) if random.random() < 0.6 else ...
+    )
+    part, columns = values[rows], random.random(values.shape[1]) < random.choice([0.1, 0.5, 1])
+    chosen = part[:, columns]
+    part[:, columns] = [
+        lambda: random.choice([0, 1, np.nan, np.inf, 1e19, 1e-300, 1e300]),
+        lambda: chosen * random.choice([-1, 1e-9, 1e9, 57.3]),
+        lambda: chosen.round(random.integers(3)),
+        lambda: random.permutation(chosen, random.integers(2)),
+        lambda: chosen[np.arange(len(chosen)) // 3 * 3],
+    ][random.integers(5)]()
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("logs", [40, pytest.param(2000, marks=pytest.mark.slow)])
+def test_any_damaged_log_gets_a_report_with_finite_repairs(logs):
+    whole = walk(150, seed=2)
+    for seed in range(logs):
+        random = np.random.default_rng(seed)
+        obs, actions = (x[: [1, 2, 3, 25, 60, 150, 150][seed % 7]].copy() for x in whole)
+        obs, times = stacked(obs, random.choice([1, 3])), SECONDS * np.arange(len(obs))[:, None]
+        for _ in range(random.integers(1, 4)):
+            with np.errstate(all="ignore"):
+                spoiled([obs, obs, actions, times][random.integers(4)], random)
+        ended = random.random(len(obs)) < random.choice([0, 0, 0.05, 1])
+        report = diagnosed(obs, actions, ended=ended, times=times[:, 0] if seed % 2 else None)
+        for found in (*report.findings, *report.leads):
+            assert np.isfinite([*found.factors, *found.offsets]).all(), (seed, found)
+            assert "nan" not in found.message.split(), (seed, found)
+        assert np.isfinite(np.hstack([obs, actions])).all() or not report.ok, seed

@@ -357,7 +357,7 @@ def test_a_state_that_nothing_clears_or_that_cannot_be_passed_is_refused():
         def forward(self, obs, h, c):
             return self.cell(obs, (h, c))
 
-    with pytest.raises(TypeError, match=r"Give the module a reset\(\)"):
+    with pytest.raises(TypeError, match=r"Give the outermost module a reset\(\)"):
         torchnorm.evaluate(HasNoReset(), pendulum, 2)
     with pytest.raises(TypeError, match=r"further arguments \['h', 'c'\]"):
         torchnorm.evaluate(TakesTwo(), pendulum, 2)

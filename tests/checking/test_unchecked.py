@@ -44,7 +44,7 @@ def test_the_critics_normalizer_is_not_taken_for_the_actors(tmp_path):
     module["pi"][0].update(torch.randn(999, 3) * torch.tensor([0.7, 0.7, 3]))
     torchnorm.save(module, tmp_path / "m.pt", env=envs, policy=module["pi"], step_model=False)
     report = torchnorm.verify(tmp_path / "m.pt", envs, into=module, policy=module["pi"])
-    assert report.ok and any("range of the statistics" in text for text in report.passed)
+    assert report.ok and any("spreads from its mean" in text for text in report.passed)
 
 
 def test_a_file_whose_module_cannot_be_built_says_that_its_statistics_went_unchecked(tmp_path):

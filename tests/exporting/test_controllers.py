@@ -39,7 +39,7 @@ def test_the_recipe_for_c_gives_the_files_own_examples(tmp_path):
     pytest.importorskip("emx_onnx_cgen")
     exported(RecurrentAgent(5, 2, rnn_size=64, activation="elu"), path := tmp_path / "policy.onnx")
     page = (ROOT / "docs/robots.md").read_text()
-    (tmp_path / "main.c").write_text(re.search(r"```c\n(.*?)```", page, re.S)[1])
+    shutil.copy(ROOT / "examples/controller.c", tmp_path)
     tools = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     for line in re.search(r"```bash\n(emx-onnx-cgen.*?)```", page, re.S)[1].splitlines():
         subprocess.run(line.split(), cwd=tmp_path, env=os.environ | tools, check=True)

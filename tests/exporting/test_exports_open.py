@@ -168,3 +168,12 @@ def test_the_batch_of_a_state_is_found_by_its_size(shape, tmp_path):
     else:
         state = np.arange(6, dtype=np.float32).reshape(3, 2)
         assert_close(torchnorm.load(path).step(np.ones((3, 3)), state)[1], np.exp(state), 1e-4)
+
+
+def test_torchscript_is_written_again_in_eval_mode_and_with_its_metadata(cli):
+    layers = nn.Sequential(nn.Linear(3, 32), nn.Dropout(0.5), nn.Linear(32, 1))
+    torchnorm.export(torch.jit.script(layers), "a.pt", metadata={"gains": [20]})
+    cli("export a.pt b.pt --run-code")
+    loaded = torch.jit.load("b.pt", _extra_files=(extra := {"torchnorm.json": ""}))
+    assert loaded(torch.ones(1, 3)).equal(layers.eval()(torch.ones(1, 3)))
+    assert b'"gains": [20]' in extra["torchnorm.json"]

@@ -233,3 +233,20 @@ def test_a_failed_load_gives_a_large_buffer_its_rows_back(make, fill, tmp_path):
     with pytest.raises(CheckpointError):
         torchnorm.load(path, into=nn.Linear(2, 2), state=(state := {"x": Rows(fill, make)}))
     assert (state["x"].rows == fill).all()
+
+
+@pytest.mark.parametrize("make", [np.array, torch.tensor])
+def test_a_buffer_is_filled_although_a_view_of_it_comes_first(make, trip):
+    rows = make([[0.0, 0.0], [0.0, 0.0]])
+    back = trip([make([7.0, 8.0]), make([[1.0, 2.0], [3.0, 4.0]])], [rows[0], rows])
+    assert rows.tolist() == [[1, 2], [3, 4]] and back[0].tolist() == [7, 8]
+
+
+@pytest.mark.parametrize("less", [None, {"best": 3.0}])
+@pytest.mark.parametrize("items", [1, 100_000])
+def test_a_loop_with_an_optimizer_is_not_replaced_by_less(items, less, tmp_path):
+    module, path = nn.Linear(1, 1), tmp_path / "a.pt"
+    state = {"optimizer": torch.optim.Adam(module.parameters()), "log": tuple(range(items))}
+    torchnorm.save(module, path, state=state)
+    with pytest.raises(FileExistsError, match="optimizer"):
+        torchnorm.save(module, path, state=less)

@@ -90,3 +90,19 @@ def test_an_action_normalizer_that_a_load_passed_over_refuses_to_invert():
         policy(torch.from_numpy(STATES))
     with pytest.raises(TypeError, match="passed over"):
         fuse(policy)
+
+
+def test_a_range_of_actions_with_any_name_is_not_taken_for_one_that_was_forgotten():
+    policy = nn.ModuleDict({"net": nn.Linear(4, 4), "scale": ObsNorm.from_quantiles(STATES)})
+
+    def act(state):
+        return policy.scale.inverse(policy.net(state))
+
+    assert_close(fuse(policy, policy=act)(STATES), act(torch.tensor(STATES)).detach())
+
+
+def test_the_inputs_of_a_policy_with_two_ranges_are_remapped():
+    policy = Imitator(ACTIONS.reshape(70, 6), nn.Identity())
+    before = policy(torch.tensor(STATES))
+    torchnorm.remap(policy, [3, 2, 1, 0], layers=["net"])
+    assert_close(policy(torch.tensor(STATES).flip(1)).detach(), before.detach())

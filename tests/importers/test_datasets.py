@@ -72,3 +72,10 @@ def test_without_a_constant_feature_no_library_is_needed(encoding, tmp_path):
 def test_a_file_that_does_not_serve_is_refused_by_cause(key, mode, changes, message, tmp_path):
     with pytest.raises(CheckpointError, match=message):
         from_dataset_statistics(written(tmp_path / "s.json", CHUNKS[:, 0], **changes), key, mode)
+
+
+def test_a_cameras_statistics_apply_to_each_channel(tmp_path):
+    path = written(tmp_path / "stats.json", CHUNKS[:, 0, :2, None, None])
+    norm, image = from_dataset_statistics(path, "action", "mean_std"), CHUNKS[:6, :, :2]
+    scaled = (image - CHUNKS[:, 0, :2].mean(0)) / (CHUNKS[:, 0, :2].std(0) + 1e-8)
+    np.testing.assert_allclose(norm(image), scaled, atol=1e-5)

@@ -138,3 +138,43 @@ def test_each_kind_plays_alike_in_each_format(kind, suffix, tmp_path):
             state = [np.zeros((2, 1, 4), np.float32)] * parts if starts[0] else state
             action, *state = run([row, *state])
         assert_close(action, expected[:1])
+
+
+def rsl_rl_model(role, kind="MLPModel", distribution=None, outputs=3):
+    from rsl_rl import models
+    from tensordict import TensorDict
+
+    obs = TensorDict({"policy": torch.randn(4, 5)}, [4])
+    options = {
+        "hidden_dims": [8],
+        "distribution_cfg": distribution and {"class_name": distribution},
+    }
+    return getattr(models, kind)(obs, {role: ["policy"]}, role, outputs, **options), obs
+
+
+@pytest.mark.parametrize("distribution", [None, "BetaDistribution"])
+def test_a_student_opens_without_a_config_only_if_its_outputs_are_the_actions(
+    distribution, tmp_path
+):
+    student, obs = rsl_rl_model("student", distribution=distribution)
+    teacher, _ = rsl_rl_model("teacher", distribution="GaussianDistribution")
+    states = {
+        "student_state_dict": student.state_dict(),
+        "teacher_state_dict": teacher.state_dict(),
+    }
+    torch.save(states, path := tmp_path / "model_0.pt")
+    if distribution is None:
+        assert_close(
+            torchnorm.load(path, activation="elu").act(obs["policy"]), student(obs).detach()
+        )
+    else:
+        with pytest.raises(torchnorm.CheckpointError, match="Give the run's config"):
+            torchnorm.load(path, activation="elu")
+
+
+def test_an_actor_opens_although_its_critic_has_a_memory(tmp_path):
+    actor, obs = rsl_rl_model("actor", distribution="GaussianDistribution")
+    critic, _ = rsl_rl_model("critic", "RNNModel", outputs=1)
+    states = {"actor_state_dict": actor.state_dict(), "critic_state_dict": critic.state_dict()}
+    torch.save(states, path := tmp_path / "model_0.pt")
+    assert_close(torchnorm.load(path, activation="elu").act(obs["policy"]), actor(obs).detach())

@@ -11,7 +11,7 @@ import torchnorm
 from tests.support.runs import saved_state
 from tests.support.truth import assert_close, assert_same
 from torchnorm import training
-from torchnorm._compat.held import cloned
+from torchnorm.held import cloned
 from torchnorm.importers import agent_from_sb3
 
 pytestmark = pytest.mark.filterwarnings("ignore:No statistics")

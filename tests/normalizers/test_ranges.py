@@ -88,3 +88,34 @@ def test_a_policy_with_two_ranges_is_saved_compiled_and_exported(tmp_path):
     for found in other(x), compiled, torch.as_tensor(exported):
         torch.testing.assert_close(found, expected)
     assert other.action_norm.is_frozen
+
+
+def test_a_range_outlasts_resetting_the_parameters_and_the_meta_device():
+    with torch.device("meta"):
+        late = ObsNorm.from_range(np.array([0.0, 0.0]), np.array([10.0, 100.0]))
+    (early := ObsNorm.from_range([0, 0], [10, 100])).reset_parameters()
+    for norm in early, late.to_empty(device="cpu"):
+        assert norm([10, 0]).tolist() == [1, -1] and norm.is_frozen
+
+
+def test_quantiles_of_a_data_loader_are_those_of_its_one_part():
+    from torch.utils.data import DataLoader, TensorDataset
+
+    x = torch.randn(128, 3)
+    norm = ObsNorm.from_quantiles(DataLoader(TensorDataset(x), 64))
+    assert norm.mean.equal(ObsNorm.from_quantiles(x).mean)
+    with pytest.raises(ValueError, match="2 parts"):
+        ObsNorm.from_quantiles(DataLoader(TensorDataset(x, x), 64))
+    with pytest.raises(TypeError, match="one of the entries"):
+        ObsNorm.from_quantiles([{"state": x}])
+
+
+def test_other_libraries_wrappers_stop_learning_when_they_get_a_range():
+    import gymnasium as gym
+
+    vec_env = pytest.importorskip("stable_baselines3.common.vec_env")
+    norm, env = ObsNorm.from_range([-1] * 3, [1] * 3), gym.make("Pendulum-v1")
+    torchnorm.importers.to_gymnasium(wrapped := gym.wrappers.NormalizeObservation(env), norm)
+    batch = vec_env.VecNormalize(vec_env.DummyVecEnv([lambda: env]), norm_reward=False)
+    torchnorm.importers.to_sb3(batch, norm)
+    assert not wrapped.update_running_mean and not batch.training

@@ -94,3 +94,25 @@ def test_a_load_is_quiet_about_a_default_and_about_the_same_gamma():
     agent = PPOAgent(3, gym.spaces.Discrete(2))
     agent.load_state_dict(PPOAgent(3, gym.spaces.Discrete(2), gamma=0.9).state_dict())
     assert agent.reward_norm.gamma == 0.9
+
+
+class TwoSteps(gym.Env):
+    observation_space = action_space = gym.spaces.Box(-1, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = 0
+        return np.zeros(1, "f"), {}
+
+    def step(self, action):
+        self.steps += 1
+        return np.zeros(1, "f"), 1.0, self.steps == 2, False, {}
+
+
+def test_a_trainer_carries_the_return_past_a_step_that_only_resets():
+    from torchnorm.training import PPO
+
+    agent = PPOAgent(TwoSteps.observation_space, TwoSteps.action_space)
+    agent.reward_norm, envs = RewardNorm(0.5, clear="before"), gym.vector.SyncVectorEnv([TwoSteps])
+    PPO(env_fn=lambda: envs, agent=agent, gamma=0.5, progress=False, device="cpu").learn(6)
+    assert_close(agent.reward_norm.running_mean, np.mean([1, 1, 1.5, 1]))

@@ -8,9 +8,7 @@ import torch
 
 import torchnorm
 from tests.support.processes import ROOT, python
-from tests.support.truth import assert_same
 from torchnorm._compat import MOVED
-from torchnorm.kernels import slots
 
 DATA = ROOT / "tests" / "data"
 OLD_NAMES = [
@@ -40,26 +38,6 @@ print([name for name in ("gymnasium", "tensordict", "tyro", "numba") if name in 
 def test_an_old_path_hides_no_function_and_imports_no_other_package(module):
     printed = python("-c", FIRST_IMPORT_BY_PICKLE, module).stdout
     assert printed.splitlines() == [str([True] * 4), "[]"]
-
-
-@pytest.mark.parametrize("name", ["format_1/sac_trainer.pt", "release_2/keyed_agent.pt"])
-def test_a_further_setting_is_0_in_an_older_file(name, monkeypatch):
-    before = torchnorm.load(DATA / name).state_dict()
-    monkeypatch.setattr(slots, "COUNT", slots.COUNT + 1)
-    for key, value in torchnorm.load(DATA / name).state_dict().items():
-        is_settings = key.endswith("settings")
-        assert_same(
-            value, torch.cat([before[key], value.new_zeros(1)]) if is_settings else before[key]
-        )
-
-
-def test_a_further_setting_is_0_in_an_older_pickle_also_after_a_reset(monkeypatch):
-    pickled, x = pickle.dumps(torchnorm.ObsNorm(3, clip=2)), torch.full((3,), 5.0)
-    monkeypatch.setattr(slots, "COUNT", slots.COUNT + 1)
-    norm = pickle.loads(pickled)
-    norm.reset_parameters()
-    assert norm.settings[-1] == 0 and len(norm.settings) == slots.COUNT
-    assert norm(x).tolist() == [2, 2, 2]
 
 
 @pytest.mark.parametrize("length,complaint", [(13, "expected shape"), (99, "upgrade")])

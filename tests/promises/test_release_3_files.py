@@ -10,9 +10,9 @@ import stable_baselines3 as sb3
 import torch
 
 import torchnorm
-from tests.envs.test_names import NAMES as SIMULATORS_NAMES
-from tests.envs.test_names import Managed
 from tests.support.make_release_3_files import NAMES, X, loop_state, own_module, swapped_log
+from tests.support.managed import NAMES as SIMULATORS_NAMES
+from tests.support.managed import Managed
 from tests.support.truth import assert_close
 from torchnorm.adapters.sb3 import normalized
 from torchnorm.training import resume

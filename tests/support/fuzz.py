@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 import io
+import json
 import pickle
 import random
 import resource
@@ -21,6 +22,7 @@ from gymnasium.spaces import Box, Dict
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 import torchnorm
+from tests.support import recurrent_runs
 from tests.support.processes import ROOT
 from tests.support.robot_runs import checkpoint_in
 from tests.support.runs import short_run
@@ -108,6 +110,7 @@ def subjects(path):
     yield from robots()
     yield from logs_and_exports(trainer, path)
     yield from loop_state(path)
+    yield from memories_and_ranges(path)
     normalized(sb3.A2C)("MlpPolicy", "Pendulum-v1", policy_kwargs={"net_arch": [4]}).learn(70).save(
         path
     )
@@ -158,6 +161,44 @@ def loop_state(path):
     state = {"optimizer": torch.optim.Adam(module.parameters()), "rows": torch.eye(300)}
     torchnorm.save(module, path, state=state)
     yield "loop state", path.read_bytes(), load, load(path).state_dict()
+
+
+def memories_and_ranges(path):
+    stored = ROOT / "tests/data/release_4"
+
+    def acting(file):
+        policy = torchnorm.load(file)
+        with contextlib.suppress(ValueError):  # a damaged file may be a policy for other inputs
+            policy.act(np.ones(3, "f"))
+        return policy
+
+    def load_containers(file):
+        policy = torch.nn.Sequential(torchnorm.ObsNorm(3), torch.nn.Linear(3, 1))
+        module = torch.nn.ModuleDict({"policy": policy, "rewards": torchnorm.RewardNorm()})
+        return torchnorm.load(file, into=module, state={})
+
+    readers = dict.fromkeys(["lstm_agent.pt", "recorded_onnx.pt"], acting)
+    for name, read in {**readers, "loop.pt": load_containers}.items():
+        yield name, (stored / name).read_bytes(), read, read(stored / name).state_dict()
+    for name in "lstm_state_dict.pt", "lstm.onnx":
+        yield name, (stored / name).read_bytes(), torchnorm.load, None
+    for run in "rsl_rl-1.0.2-lstm", "rsl_rl-6.1.0-student-gru":
+        model = checkpoint_in(ROOT / "tests/data/recurrent" / run)
+        options = {"group_sizes": {"scan": 2}} if "student" in run else {}
+        config = model.parent / "params/agent.yaml"
+        read = functools.partial(importers.agent_from_rsl_rl, config=config, **options)
+        yield run, model.read_bytes(), read, None
+    (folder := path.with_name("rl_games")).mkdir()
+    model = recurrent_runs.rl_games_run(folder, concat_input=True, layer_norm=True)[0]
+    read = functools.partial(torchnorm.load, config=next(folder.rglob("*.yaml")))
+    yield "rl_games lstm", model.read_bytes(), read, None
+    (folder := path.with_name("sb3")).mkdir()
+    model = recurrent_runs.recurrent_ppo_run(folder)[0]
+    yield "RecurrentPPO", model.read_bytes(), torchnorm.load, None
+    limits = {"min": [0, -1.5], "max": [2, 3e4], "mean": [1, 2], "std": [0.5, 9], "q01": None}
+    for mode in "min_max", "mean_std":
+        read = functools.partial(importers.from_dataset_statistics, key="action", mode=mode)
+        yield f"stats.json {mode}", json.dumps({"action": limits}).encode(), read, None
 
 
 def give_up(number, frame):

@@ -14,11 +14,11 @@ from rsl_rl import modules
 from torch import nn
 
 import torchnorm
-from tests.envs.test_names import Managed
+from tests.support.managed import Managed
 from tests.support.processes import ROOT
 from tests.support.robot_runs import checkpoint_in
 from tests.support.runs import short_run
-from tests.tuning.test_keeping import cloned
+from tests.support.tuned import cloned
 from torchnorm.adapters.rsl_rl import replace_normalizers
 from torchnorm.adapters.sb3 import normalized
 from torchnorm.training import SaveBest, resume

@@ -74,3 +74,12 @@ def lively_agent(kind="ppo", env=None, **options):
     agent.obs_norm.update(observations(env, 50, seed=100))
     torch.nn.init.normal_(agent.actor.layers[-1].weight, std=0.15)
     return agent
+
+
+class At(Callback):
+    def __init__(self, step, action):
+        self.step, self.action = step, action
+
+    def on_step(self, trainer, step):
+        if trainer.steps == self.step:
+            self.action()

@@ -12,7 +12,7 @@ from tests.support.fake_cuda import CrossesDevices, FakeMode, OneDeviceOnly
 from tests.support.processes import python
 from tests.support.runs import observations, short_run
 from tests.support.truth import assert_close
-from torchnorm import agents
+from torchnorm import RewardNorm, agents
 from torchnorm.envs.episode_log import EpisodeLog
 from torchnorm.normalizers.base import is_blank
 from torchnorm.training.algorithms import ppo
@@ -34,6 +34,7 @@ def reads_on_fake_tensors(kind, env_type, monkeypatch, fault=lambda output: None
     monkeypatch.setattr(torch, "_fused_adam_", adam_without_tensor_rate)
     monkeypatch.setattr(torch, "Generator", lambda device, real=torch.Generator: real())
     monkeypatch.setattr(EpisodeLog, "read", lambda log: reads.append(trainer.steps) or [])
+    monkeypatch.setattr(RewardNorm, "clear", "after")  # read once, before the loop
     limits = {} if kind == "ppo" else {"action_bounds": (-1, 1)}
     spaces = env_type.single_observation_space, env_type.single_action_space
     with FakeMode(allow_non_fake_inputs=True):  # torch.tensor stays a plain meta tensor

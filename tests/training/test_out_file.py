@@ -17,21 +17,12 @@ import torch
 import torchnorm
 from tests.support.envs import Camera
 from tests.support.processes import python
-from tests.support.runs import lively_agent, short_run
+from tests.support.runs import At, lively_agent, short_run
 from tests.support.sb3_models import Playback
 from tests.support.truth import assert_same
 from torchnorm.cli import main
 from torchnorm.files import archive
 from torchnorm.training import Callback, SaveCheckpoints, resume
-
-
-class At(Callback):
-    def __init__(self, step, action):
-        self.step, self.action = step, action
-
-    def on_step(self, trainer, step):
-        if trainer.steps == self.step:
-            self.action()
 
 
 def run(out, **options):
@@ -121,7 +112,8 @@ def test_a_save_removes_what_killed_saves_left_but_not_a_running_ones(tmp_path):
 def test_an_interrupt_of_the_whole_process_group_saves_a_run_with_workers(tmp_path):
     code = """
 import os, signal, sys
-from tests.training.test_out_file import At, run
+from tests.support.runs import At, short_run
+run = lambda out, **options: short_run("ppo", "CartPole-v1", out=out, **options)
 os.setpgrp()
 interrupt = At(40, lambda: os.killpg(0, signal.SIGINT))
 trainer = run(sys.argv[1], num_envs=2, vectorize="async", callbacks=[interrupt])

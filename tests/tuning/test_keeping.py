@@ -10,7 +10,17 @@ from torch import nn
 import torchnorm
 from tests.support.runs import TRAINERS, lively_agent, saved_state, short_run
 from tests.support.truth import assert_close, assert_same, assert_statistics, snapshot
-from tests.tuning.test_remap import ACTIONS, DATA, ByHand, Script, all_outputs, box, rows, with_data
+from tests.support.tuned import (
+    ACTIONS,
+    DATA,
+    ByHand,
+    Script,
+    all_outputs,
+    box,
+    cloned,
+    rows,
+    with_data,
+)
 from torchnorm import ObsNorm, RewardNorm, keeping_outputs
 from torchnorm.agents import PPOAgent, SACAgent
 from torchnorm.importers import agent_from_sb3
@@ -213,19 +223,6 @@ def test_a_feature_that_stays_clipped_is_named_with_the_remedy(kind, state):
     found = [str(one.message) for one in caught if "clipped" in str(one.message)]
     assert len(found) == (state in ("old", "frozen"))
     assert all("feature 2 (speed) of" in text and "keeping_outputs" in text for text in found)
-
-
-def cloned(kind):
-    agent = TRAINERS[kind].ALGORITHM.AGENT(
-        box(3), gym.make("Pendulum-v1").action_space, hidden_sizes=(16, 16)
-    )
-    agent.obs_norm.update(x := torch.randn(64, 3))
-    optimizer = torch.optim.Adam(agent.actor.parameters(), 1e-2)
-    for _ in range(5):
-        optimizer.zero_grad()
-        (agent(x) - 1).square().mean().backward()
-        optimizer.step()
-    return agent
 
 
 @pytest.mark.parametrize("kind", ["sac", "tqc", "td3"])

@@ -9,43 +9,29 @@ from gymnasium.spaces import Box, Dict, Discrete, Tuple
 from torch import nn
 
 import torchnorm
-from tests.envs.test_names import Managed, last_action, term
 from tests.support.envs import Camera
-from tests.support.processes import ROOT
+from tests.support.managed import Managed, last_action, term
 from tests.support.runs import TRAINERS, as_tensors, lively_agent, observations, short_run
 from tests.support.truth import assert_close, assert_same, assert_statistics, snapshot
+from tests.support.tuned import (
+    ACTIONS,
+    DATA,
+    ZOO,
+    ByHand,
+    Script,
+    all_outputs,
+    box,
+    rows,
+    with_data,
+)
 from torchnorm import ConcatObs, ObsNorm, StepModel, remap
 from torchnorm.agents import PPOAgent, SACAgent
 from torchnorm.importers import agent_from_sb3
-
-DATA, ZOO = ROOT / "tests" / "data", ROOT.parent / "shared" / "zoo"
-ACTIONS = Box(-1, 1, (2,))
-
-
-def box(*shape):
-    return Box(-np.inf, np.inf, shape)
-
-
-def rows(size, count=64):
-    return torch.randn(count, size) * torch.arange(1, size + 1) + 5
 
 
 def gathered(x, sources):
     """New features get values that would show."""
     return torch.stack([torch.full_like(x[:, 0], 7) if i is None else x[:, i] for i in sources], 1)
-
-
-def all_outputs(agent, obs):
-    if isinstance(agent, PPOAgent):
-        return torch.cat([agent(obs), agent.value(obs)[:, None]], 1)
-    values = agent.critic(agent._network_inputs(obs)[1], torch.full_like(agent(obs), 0.3))
-    return torch.cat([agent(obs), values], 1)
-
-
-def with_data(agent, obs):
-    agent.obs_norm.update(obs)
-    nn.init.normal_(agent.actor.layers[-1].weight, std=0.15)
-    return agent
 
 
 def reloaded(agent, tmp_path):
@@ -298,16 +284,6 @@ def test_bad_entries_are_refused_and_change_nothing():
     assert_same(snapshot(agent), before)
 
 
-class Script(nn.Module):
-    """As in CleanRL: one normalizer in two sequences, and no forward."""
-
-    def __init__(self, size):
-        super().__init__()
-        self.norm, self.steps = ObsNorm(size), StepModel(size, 2)
-        self.actor = nn.Sequential(self.norm, nn.Linear(size, 3), nn.Tanh(), nn.Linear(3, 2))
-        self.critic = nn.Sequential(self.norm, nn.Flatten(), nn.Sequential(nn.Linear(size, 1)))
-
-
 def test_a_users_module_becomes_the_one_that_its_class_builds():
     module, x, sources = Script(3), rows(3), [2, None, 1, 0]
     module.norm.update(x)
@@ -334,19 +310,6 @@ def test_a_users_dict_module(order):
         assert_close(
             one({"a": rows(1), "mode": obs["mode"], "z": obs["z"][:, [1, 2, 0]]}), expected
         )
-
-
-class ByHand(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.norm, self.first, self.second = ObsNorm(3), nn.Linear(3, 3), nn.Linear(3, 1)
-        self.q = nn.Linear(6, 1)
-        self.norm.update(rows(3))
-
-    def forward(self, x):
-        y = self.norm(x)
-        action = self.second(self.first(y).tanh())
-        return self.q(torch.cat([action, action, y, action], 1))
 
 
 def test_layers_that_are_called_by_hand_must_be_named_and_are_checked():

@@ -54,3 +54,13 @@ def test_a_single_wrapper_on_a_vector_environment_names_the_right_one(wrapper):
         pytest.skip("before gymnasium 1.0, it takes a vector environment")
     with pytest.raises(TypeError, match=f"{wrapper.__name__} from torchnorm.wrappers.vector"):
         wrapper(gym.vector.SyncVectorEnv([lambda: gym.make("Pendulum-v1")]))
+
+
+def test_the_merged_copy_refuses_a_load_and_counts_shared_statistics_once():
+    envs = gym.vector.SyncVectorEnv([lambda: NormalizeObservation(gym.make("Pendulum-v1"))] * 2)
+    envs.envs[1].obs_rms = envs.envs[0].obs_rms
+    envs.reset(seed=0)
+    merged = find_normalizers(envs, merged=True)
+    assert merged["obs_norm"].running_count.round().tolist() == [2] * 3
+    with pytest.raises(RuntimeError, match="Load into find_normalizers"):
+        merged.load_state_dict(merged.state_dict())

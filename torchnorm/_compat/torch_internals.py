@@ -15,6 +15,7 @@ from torch import Tensor, nn
 if TYPE_CHECKING:
     from torchnorm.kernels.guards import Guards
 
+OF_EVERY_MODULE = frozenset(vars(nn.Module()))  # the attributes that torch itself sets
 COMPILED_INNER = "_orig_mod"  # what `torch.compile`'s wrapper calls the module inside it
 COMPILED_CALL = "_compiled_call_impl"  # what `module.compile()` adds to a module
 DDP_IGNORE_LIST = "_ddp_params_and_buffers_to_ignore"

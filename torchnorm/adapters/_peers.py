@@ -27,7 +27,7 @@ def importing(module: str) -> Iterator[None]:
     """Around a peer's imports: raises an ImportError unless a supported version is installed."""
     peer = PEERS[module]
     wanted = f"{peer.package}>={peer.oldest[0]}.{peer.oldest[1]},<{peer.first_unsupported_major}"
-    need, fix = f"This adapter needs {wanted}", f"Run: pip install '{wanted}'"
+    need, fix = f"This adapter needs {wanted}", f'Run: pip install "{wanted}"'
     if importlib.util.find_spec(module) is None:
         raise ModuleNotFoundError(f"{need}, which is not installed. {fix}", name=module)
     with contextlib.suppress(metadata.PackageNotFoundError):  # a source folder has no version

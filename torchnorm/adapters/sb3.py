@@ -22,7 +22,7 @@ from torchnorm.importers.sb3.saved_model import (
     SavedModel,
     used_vec_normalize,
 )
-from torchnorm.importers.sb3.vec_normalize import question_the_pair, read_vec_normalize
+from torchnorm.importers.sb3.vec_normalize import read_vec_normalize, warn_if_mismatched
 from torchnorm.importers.statistics import finite_or_none
 from torchnorm.normalizers.base import is_blank
 from torchnorm.normalizers.obs import ObsNorm
@@ -294,7 +294,7 @@ class _Normalized(BaseAlgorithm):
 
     def _import_vecnormalize(self, vecnormalize: object) -> None:
         source, wrapper = read_vec_normalize(vecnormalize)
-        question_the_pair(used_vec_normalize(vars(self)), self.num_timesteps, source)
+        warn_if_mismatched(used_vec_normalize(vars(self)), self.num_timesteps, source)
         keys: Any = None
         layout = None
         if source.obs_norm is not None:

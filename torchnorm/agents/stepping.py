@@ -49,5 +49,6 @@ def state_array(state: object) -> np.ndarray:
     """Gives a caller's state as a contiguous array of float32."""
     if isinstance(state, tuple):
         raise TypeError("The state is one array, as step() has returned it, and not a tuple.")
-    array = state if isinstance(state, np.ndarray) else as_tensor(state, CPU).numpy(force=True)
-    return np.ascontiguousarray(array, np.float32)
+    if not isinstance(state, np.ndarray):
+        state = as_tensor(state, CPU).float().numpy(force=True)
+    return np.ascontiguousarray(state, np.float32)

@@ -13,6 +13,7 @@ from torchnorm.cli.opening import AS_IT_IS, Opening
 from torchnorm.cli.terminal import File, say
 from torchnorm.exporting.copies import Export
 from torchnorm.exporting.signature import InputNames
+from torchnorm.normalizers.roles import observation_norms
 from torchnorm.spaces import Spec, to_spec
 from torchnorm.verification.checks import policy_of, verify_policy
 
@@ -59,7 +60,7 @@ def export(
     if info.probe is not None:
         if findings := verify_policy(saved, policy_of(saved, None, part)).findings:
             raise ValueError(f"{findings[0].message} Nothing was exported.")
-        observations = info.probe.trace.batch(obs_spec)
+        observations = None if is_copied else info.probe.trace.batch(obs_spec)
     torchnorm.export(
         module,
         out,
@@ -91,8 +92,8 @@ def _renaming(names: tuple[str, ...]) -> InputNames:
 
 
 def _normalized_shape(module: nn.Module) -> Spec:
-    norms = [layer for layer in module.modules() if isinstance(layer, torchnorm.ObsNorm)]
-    if len(norms) != 1:
+    norms = [*observation_norms(module)]
+    if len(norms) != 1 or norms[0]._entry_keys():
         raise ValueError(
             "The file does not say what the module's observations are. Save it with "
             "torchnorm.save(module, path, env=env)."

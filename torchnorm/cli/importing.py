@@ -1,4 +1,4 @@
-"""The commands that import another library's agent or statistics."""
+"""The command that imports another library's agent or statistics."""
 
 import inspect
 from pathlib import Path

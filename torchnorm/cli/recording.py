@@ -33,7 +33,8 @@ def record(
         env_id: By default the environment that the file records.
         env_fn: module:function that makes an environment of your own.
         env_kwargs: A JSON object of arguments for the environment.
-        steps: How many to play with noise, for the step model. By default up to 2000.
+        steps: How many to play with noise, for the step model. By default up to 2000 in each
+            environment. For `diagnose`, give 5000 or more.
         names: A JSON file with the names of "observations" and "actions".
         policy: module:function that returns your module, or it and the part that acts.
         overwrite: Replace an existing file at --out.

@@ -60,4 +60,4 @@ def remap(
         kept = len(set(old) & set(new))
         counts = f"{kept} kept, {len(new) - kept} new, {len(old) - kept} dropped"
         say(f"{entry_text(path)}: {counts}.")
-    say(f"Wrote {out}, with a probe from the new environment. Train it there with agent=.")
+    say(f"Wrote {out}, with a probe from the new environment.")

@@ -5,6 +5,8 @@ import dataclasses
 import inspect
 import os
 import shlex
+import subprocess
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -148,7 +150,7 @@ def _placement(run: Run) -> Iterator[dict[str, Any]]:
     device, distributed = run.device, "TORCHELASTIC_RUN_ID" in os.environ
     with contextlib.ExitStack() as cleanup:
         if distributed:
-            if on_gpu := device != "cpu" and _has_a_gpu_per_process():
+            if on_gpu := device != "cpu" and _can_use_gpus():
                 device = f"cuda:{os.environ['LOCAL_RANK']}"
                 torch.cuda.set_device(device)
             else:
@@ -164,11 +166,14 @@ def _placement(run: Run) -> Iterator[dict[str, Any]]:
         }
 
 
-def _has_a_gpu_per_process() -> bool:
+def _can_use_gpus() -> bool:
     gpus, processes = torch.cuda.device_count(), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    if 0 < gpus < processes and os.environ["LOCAL_RANK"] == "0":
-        say(f"There are {processes} processes but {gpus} GPU(s), so all train on the CPU.")
-    return gpus >= processes
+    if gpus >= processes and dist.is_nccl_available():
+        return True
+    if gpus and os.environ["LOCAL_RANK"] == "0":
+        few = f"There are {processes} processes but {gpus} GPU(s)"
+        say(f"{few if gpus < processes else 'This torch has no NCCL'}, so all train on the CPU.")
+    return False
 
 
 def _say_how_to_go_on(trainer: Trainer, run: Run, out: Path) -> None:
@@ -176,10 +181,12 @@ def _say_how_to_go_on(trainer: Trainer, run: Run, out: Path) -> None:
         say("Interrupted before anything was saved.")
         return
     flags = {"--env-fn": run.env_fn, "--eval-env-fn": run.eval_env_fn, "--log-dir": run.log_dir}
+    flags["--device"] = run.device
     if run.env_fn:  # an id's arguments are in the file
         flags["--env-kwargs"] = run.env_kwargs
     words = [word for flag, value in flags.items() if value for word in (flag, str(value))]
-    command = shlex.join(["torchnorm", "resume", str(out), *words])
+    quoted = subprocess.list2cmdline if sys.platform == "win32" else shlex.join
+    command = quoted(["torchnorm", "resume", str(out), *words])
     say(f"Interrupted. The file is at step {saved}. Go on with: {command}")
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from torchnorm.diagnosis.distributions import check_distributions
 from torchnorm.diagnosis.reference import Log, Reference
-from torchnorm.diagnosis.replay import MOST_ROWS, check_policy
+from torchnorm.diagnosis.replay import check_policy
 from torchnorm.diagnosis.sensors import check_ranges
 from torchnorm.diagnosis.steps import check_steps
 from torchnorm.envs.stack import is_a
@@ -24,14 +24,15 @@ from torchnorm.normalizers.inputs import CPU, Observation, as_tensor
 from torchnorm.normalizers.obs import ObsNorm
 from torchnorm.policy.base import Norms, Policy, lone_normalizer, norms_that_fit
 from torchnorm.policy.conversion import as_policy, info_of, is_sb3_model
+from torchnorm.policy.kept_memory import KeptMemory
 from torchnorm.policy.onnx_policy import OnnxPolicy
 from torchnorm.policy.users_code import Act
-from torchnorm.report import Diagnosis, Subject, unchecked
+from torchnorm.report import Diagnosis, Finding, Subject, unchecked
 from torchnorm.saving.readers import open_file
 from torchnorm.saving.saved_file import SavedFile
 from torchnorm.spaces import Path, Spec, assemble, entry_text, pick, to_spec
 
-MAX_STEPS, MOST_JUDGED = 1_000_000, 20_000
+MAX_STEPS, MOST_JUDGED, MOST_REPLAYED = 1_000_000, 20_000, 1000
 _NO_NORM = unchecked(
     Subject.DISTRIBUTIONS,
     "the statistics, since they are not stored as one ObsNorm for these features.",
@@ -54,7 +55,7 @@ def diagnose(
     """Look for reasons why a log does not suit a policy, such as two joints that are swapped.
 
     With `actions`, it runs the policy on the log. With a step model too, it checks the laws that
-    the features obey, and how they answer the actions. Otherwise it can only check their ranges. It
+    the features obey, and how they answer the actions. Without them it checks only ranges. It
     returns a report with `ok`, `findings`, `leads` and `unchecked`, and changes nothing.
 
     Args:
@@ -154,32 +155,40 @@ def diagnose_log(
     """Makes all checks that the log and the reference allow. Without `acting`, no policy is run."""
     spec, model, vectors = info.obs_spec, info.step_model, vector_entries(info.obs_spec)
     reference = None if model is None else _reference(model, Features(vectors, info.names))
-    report, is_down, judged = Diagnosis(), np.zeros(0, bool), set()
+    report, is_down, judged, bad_rows = Diagnosis(), np.zeros(0, bool), set(), 0
     if actions is not None:
         entries = [_gather(observations, path, spec) for path, _ in vectors.leaves()]
         log, seconds = _read_log(entries, actions, ended, times, model)
+        report, bad_rows = (
+            Diagnosis(samples=len(entries[0]) if entries else 0),
+            log.bad_rows().sum(),
+        )
         if acting is not None:
             report += _check_policy(acting, info, observations, log)
         if reference is not None:
             by_steps, is_down = check_steps(reference, log, seconds, trusts_actions=report.ok)
-            report += dataclasses.replace(by_steps, samples=len(entries[0]))
+            report += by_steps
             judged = {path for path, _ in vectors.leaves()}
             if len(entries[0]) > MOST_JUDGED:
                 reason = f"the steps after the first {MOST_JUDGED:,}."
                 report += Diagnosis._of(unchecked(Subject.DYNAMICS, reason))
     elif reference is not None and not norms:
         rows = torch.cat([_gather(observations, path, spec) for path, _ in vectors.leaves()], -1)
-        report += Diagnosis._of(*check_ranges(reference, rows.reshape(-1, rows.shape[-1]).numpy()))
+        report += check_ranges(reference, rows.reshape(-1, rows.shape[-1]).numpy())
     for path, norm in norms.items():
         values = _gather(observations, path, spec)
         leading_shape(values, norm._sample(), f"{entry_text(path)}: ObsNorm" if path else "ObsNorm")
         if is_down.any():  # which takes every feature out of its range
             values = values[: len(is_down)][~is_down] if not is_down.all() else values[:1]
         found = check_distributions(norm, values, path, feature_names(info.names, path))
-        # The steps have shown the ranges better, and what has led out of them.
-        known = {"out_of_range"} if report.ok else {"out_of_range", "heavy_clipping"}
+        # A good step model has judged the ranges. After a finding, clipping is only a symptom.
+        known = set() if report.ok else {"out_of_range", "heavy_clipping"}
+        known |= {"out_of_range"} if reference and reference.knows_the_range else set()
         kept = (one for one in found.findings if path not in judged or one.cause not in known)
         report += dataclasses.replace(found, findings=(*kept,))
+    if bad_rows and all(one.cause != "skipped_values" for one in report.findings):
+        message = f"NaN, infinite or huge values in {bad_rows} rows of the log. Find their source."
+        report += Diagnosis._of(Finding("skipped_values", message))
     if (actions is None) != (reference is None):
         missing = "a log with the actions" if reference else _STEP_MODEL
         reason = f"how the features answer the actions, since that takes {missing}."
@@ -205,8 +214,10 @@ def _check_policy(acting: Acting, info: PolicyInfo, observations: object, log: L
     try:
         policy: Policy = as_policy(module, part, info=info)
         spec = policy.info.obs_spec
-        rows = (_gather(observations, path, spec)[:MOST_ROWS] for path, _ in spec.leaves())
-        return Diagnosis._of(*check_policy(policy, assemble(spec, rows), log.actions, log.ended))
+        rows = (_gather(observations, path, spec)[:MOST_REPLAYED] for path, _ in spec.leaves())
+        steps = assemble(spec, rows), log.actions[:MOST_REPLAYED], log.ended[:MOST_REPLAYED]
+        with KeptMemory(part or module, module).restoring():  # also one that has no reset()
+            return Diagnosis._of(*check_policy(policy, *steps))
     except Exception as error:  # the module need not be a policy, and the other checks stand
         reason = f"the policy's actions, since it does not run on this log ({error})."
         return Diagnosis._of(unchecked(Subject.POLICY, reason))

@@ -42,7 +42,9 @@ def check_distributions(
     found = Diagnosis._of(*_examine(norm, x, samples, label))
     leads = [_NORMALIZED] if samples >= MIN_SAMPLES and _looks_normalized(norm, _thinned(x)) else []
     if found.ok and not found._has_skipped(Subject.DISTRIBUTIONS):
-        reason = "The values are in the range of the statistics. That test misses many faults."
+        reason = (
+            f"No feature lies {FAR_OUTSIDE:g} spreads from its mean. That test misses many faults."
+        )
         found += Diagnosis._of(passed(Subject.DISTRIBUTIONS, reason))
     place = f"{entry_text(path)}: " if path else ""
     findings, leads = (

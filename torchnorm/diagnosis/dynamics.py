@@ -21,7 +21,7 @@ MARGIN_OF_AN_ORDER, MARGIN_OF_UNITS = 0.5, 1.6  # a body's mirror image fits a f
 HEALTHY_FIT, BAD_FIT = 0.75, 1.5  # excesses per feature. A sound robot that shakes lies between
 BAD_FEATURE = 4.0  # a feature's squared residual, where training has 1
 BEYOND_ANY_LOAD = 3.0  # spreads. A smaller offset may be a joint that carries another weight
-WELL_TRAINED, IN_RANGE = 10_000, 2.0  # a model of fewer steps says nothing beyond this range
+IN_RANGE = 2.0  # spreads. A model of few steps says nothing beyond that
 
 
 def check_dynamics(reference: Reference, log: Log, firsts: np.ndarray) -> Diagnosis:
@@ -61,7 +61,7 @@ def check_dynamics(reference: Reference, log: Log, firsts: np.ndarray) -> Diagno
     residuals = misfit.residuals(misfit.base)
     excess = misfit.excess(misfit.base) / misfit.weights.sum()
     if min(gains) > CLEAR_GAIN or excess > BAD_FIT:
-        if whole.steps < WELL_TRAINED // 2 and misfit.distances().mean() > IN_RANGE:
+        if not reference.knows_the_range and misfit.distances().mean() > IN_RANGE:
             return _not_checked(f"the log lies outside the step model's {whole.steps} steps")
         ranks = misfit.residuals(repair) - residuals if found else -residuals
         worst = columns[np.argsort(ranks)[:3]]

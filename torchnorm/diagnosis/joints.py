@@ -8,7 +8,7 @@ from torchnorm.diagnosis.sensors import clipping_limit, joint_pairs
 from torchnorm.report import Subject, listing, passed, unchecked
 
 WINDOW, LEAST_WINDOWS = 3, 12  # steps, over which an angle's noise cancels
-OBEYED, RELATED, UNRELATED = 0.8, 0.7, 0.25  # correlations: in the reference, and twice in a log
+OBEYED, RELATED, UNRELATED = 0.8, 0.7, 0.25  # correlations. The first is for the reference
 MOVING = 0.2  # the share of the reference's motion from which a joint can be judged
 SAME_FACTOR = 1.6
 USUAL_MOTION, IMPOSSIBLE_MOTION = (0.15, 4.0), (0.06, 6.0)  # of angles, in the reference's spreads

@@ -9,11 +9,13 @@ import numpy as np
 from torchnorm.diagnosis.moments import Moments
 from torchnorm.features import Features
 from torchnorm.info.step_model import StepModel
+from torchnorm.normalizers.state import MAX_ABS
 from torchnorm.report import Check, Finding
 
 Results = Iterator[Finding | Check]
 Indices = Sequence[int] | np.ndarray
 _COPY = 1e-4  # the share of a feature's changes that may be left, if it is a copy
+_STEPS_THAT_SHOW_THE_RANGE = 5000
 
 
 class Reference:
@@ -25,6 +27,7 @@ class Reference:
         self.features, self.seconds_per_step = features, model.seconds_per_step
         self.mean, self.spread = mean[: moments.inputs], moments.spread[: moments.inputs]
         self.moves = self.spread > 1e-6 * np.abs(self.mean) + 1e-12
+        self.knows_the_range = moments.steps >= _STEPS_THAT_SHOW_THE_RANGE
         # The column that each of these features takes its next value from.
         copies = _copies(moments, self.moves)
         self.history = {i: j for i, j in copies.items() if j < moments.features}
@@ -107,6 +110,10 @@ class Log(NamedTuple):
     actions: np.ndarray
     ended: np.ndarray  # the next row does not follow from this one
     doubtful: set[int]  # columns with a fault that has no repair, which later checks leave alone
+
+    def bad_rows(self) -> np.ndarray:
+        """Flags those with a NaN, an infinity or a huge value."""
+        return np.asarray(~(abs(np.hstack([self.observations, self.actions])) <= MAX_ABS).all(1))
 
     def firsts(self, steps: int = 1) -> np.ndarray:
         """Gives the rows after which so many steps follow without a break."""

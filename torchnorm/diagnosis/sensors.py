@@ -3,7 +3,7 @@
 import numpy as np
 
 from torchnorm.diagnosis.reference import Log, Reference, Results, about
-from torchnorm.report import Subject, passed, unchecked
+from torchnorm.report import Diagnosis, Subject, passed, unchecked
 
 GYRO = "base_ang_vel", "imu_ang_vel"
 JOINT_POS, JOINT_VEL = ("joint_pos", "joint_pos_rel"), ("joint_vel", "joint_vel_rel")
@@ -93,7 +93,18 @@ def joint_pairs(reference: Reference) -> np.ndarray:
     return np.array(pairs, int).reshape(-1, 2).T
 
 
-def check_ranges(reference: Reference, x: np.ndarray) -> Results:
+def check_ranges(reference: Reference, x: np.ndarray) -> Diagnosis:
+    """Gives leads in place of findings if the reference is too short to show all of the range."""
+    far = Diagnosis._of(*_far_terms(reference, x))
+    if far.ok or reference.knows_the_range:
+        return far
+    reason = (
+        f"the ranges, since the log lies outside the step model's {reference.moments.steps} steps."
+    )
+    return Diagnosis((), (unchecked(Subject.DISTRIBUTIONS, reason),), leads=far.findings)
+
+
+def _far_terms(reference: Reference, x: np.ndarray) -> Results:
     """Finds terms that are far outside the reference's range, in the first rows and in most."""
     for columns in reference.terms():
         distances = np.linalg.norm(x[:, columns] - reference.mean[columns], axis=1)

@@ -7,7 +7,6 @@ import numpy as np
 from torchnorm.diagnosis import body, copies, joints, sensors
 from torchnorm.diagnosis.dynamics import check_dynamics
 from torchnorm.diagnosis.reference import Log, Reference
-from torchnorm.info.step_model import LARGEST_VALUE
 from torchnorm.report import Diagnosis, Finding, Status, Subject, unchecked
 
 MOST_REPEATS = 0.3  # the share of steps in which nothing changes
@@ -25,7 +24,8 @@ def check_steps(
         reason = (
             "the steps, since rows repeat: the robot stands still, or the rate is above training's."
         )
-        return report + Diagnosis._of(unchecked(Subject.DYNAMICS, reason)), none
+        report += Diagnosis._of(unchecked(Subject.DYNAMICS, reason))
+        return report + sensors.check_ranges(reference, x), none
     is_same_rate = pace is None or 1 / SAME_RATE < pace < SAME_RATE
     if is_same_rate:
         report += Diagnosis._of(*copies.check_history(reference, log))
@@ -47,14 +47,13 @@ def check_steps(
         report = _with_dynamics(report, reference, log, firsts[~is_down[firsts + 1]])
     if all(finding.cause == "different_dynamics" for finding in report.findings):
         upright = x[:1] if is_down.all() else x[~is_down]
-        far = Diagnosis._of(*sensors.check_ranges(reference, upright))
+        far = sensors.check_ranges(reference, upright)
         report = report + far if far.ok else far + dataclasses.replace(report, findings=())
     return report, is_down
 
 
 def _leave_out_bad_rows(reference: Reference, log: Log) -> Diagnosis:
-    is_bad = ~(np.abs(np.hstack([log.observations, log.actions])) <= LARGEST_VALUE).all(1)
-    steps = len(log.firsts())
+    is_bad, steps = log.bad_rows(), len(log.firsts())
     log.observations[is_bad], log.actions[is_bad] = reference.mean[: reference.moments.features], 0
     log.ended[:] |= is_bad | np.append(is_bad[1:], False)
     reason = f"{steps - len(log.firsts())} steps with NaN or infinity, which are left out."
@@ -67,7 +66,7 @@ def _pace(reference: Reference, log: Log, times: np.ndarray) -> float | None:
     if not (lengths > 0).any() or not (usual := float(np.median(lengths))) > 0:
         return None
     log.ended[:-1] |= (lengths > GAP * usual) | (lengths < 0)
-    if reference.seconds_per_step is None or (lengths == 1).all():  # which only counts the rows
+    if reference.seconds_per_step is None or usual == 1:  # which only counts the rows
         return None
     ratio = usual / reference.seconds_per_step
     return float(ratio / 1000 ** max(round(np.log10(ratio) / 3), 0))  # it may count in ms, us or ns

@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchnorm._compat.held import Held, cloned
 from torchnorm._compat.torch_internals import mark_static
 from torchnorm.envs import source
 from torchnorm.envs.episode_log import EpisodeLog, Outcome, SimulatorLog
@@ -19,6 +18,7 @@ from torchnorm.envs.own_state import OwnState
 from torchnorm.envs.simulators import Autoreset, RawStep, Simulator
 from torchnorm.envs.source import MAX_ABS, Episode, Listener, Transition
 from torchnorm.files.plain_data import heap_tensor
+from torchnorm.held import Held, cloned
 from torchnorm.normalizers.alerts import WarnedOnce
 from torchnorm.normalizers.inputs import Observation, as_tensor
 from torchnorm.spaces import Spec, assemble, entry_text, pick

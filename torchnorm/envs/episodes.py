@@ -1,4 +1,4 @@
-"""One environment that plays an episode for each of some seeds, with nothing cast or checked."""
+"""One environment that plays an episode for each of some seeds, without casting observations."""
 
 import math
 from collections.abc import Iterable

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from torchnorm.envs.stack import core_of
+from torchnorm.normalizers.state import MAX_ABS
 from torchnorm.spaces import Spec
 
-MAX_ABS = 1e20  # larger values count as bad, like NaN
 PLACEHOLDER_RADIUS = 20  # half the range of an action; real ranges are rarely wider
 BAD_VALUES = (
     "The environment gave NaN, infinity or a huge value. Such steps are left out, and counted in "

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from torchnorm import files, options
-from torchnorm._compat.held import copy_without_graphs
 from torchnorm._compat.torch_internals import uncompiled, validates_distributions
 from torchnorm.agents.base import Agent
 from torchnorm.exporting import examples
@@ -28,13 +27,20 @@ from torchnorm.exporting.subject import subject_of
 from torchnorm.exporting.torch_formats import require_no_checkpoint, to_pt2, to_torchscript
 from torchnorm.features import Names, checked_names
 from torchnorm.generators import own_randomness
+from torchnorm.held import copy_without_graphs
 from torchnorm.importers.sb3.live import LivePolicy
 from torchnorm.info.policy_info import PolicyInfo
 from torchnorm.info.step_model import StepModel
 from torchnorm.normalizers.base import frozen
 from torchnorm.normalizers.obs import ObsNorm
-from torchnorm.normalizers.roles import actor_norms, affect, calls_so_far, never_called, trained_for
-from torchnorm.policy.conversion import info_of, is_all_of, is_sb3_model
+from torchnorm.normalizers.roles import (
+    actor_norms,
+    calls_so_far,
+    change_the_outputs,
+    never_called,
+    trained_for,
+)
+from torchnorm.policy.conversion import info_of, is_its_usual_action, is_sb3_model
 from torchnorm.policy.passed_state import PassedState
 from torchnorm.policy.users_code import Act
 from torchnorm.saving.loading import module_of
@@ -75,7 +81,7 @@ def export(
     """Write a policy as an ONNX, `torch.export` or TorchScript file that takes raw observations.
 
     The file computes in float32 and runs without torchnorm. Before it is written, it is run and its
-    outputs are compared with the module's.
+    outputs are compared with the module's, unless that is an export already.
 
     Args:
         module: An agent, an SB3 model, or the file of either. Or an `ObsNorm`, or a module of yours
@@ -123,16 +129,16 @@ def export(
     given = PolicyInfo(names=names, step_model=step_model)
     if isinstance(module, Export):
         layout = policy, like, input_names, output_names, batch_size, opset, flat_inputs or None
-        if any(option is not None for option in layout):
+        if any(option is not None for option in (*layout, observations)):
             raise ValueError(
                 "An ONNX or TorchScript policy keeps its inputs and outputs. Leave out the options "
-                "that change them, or export the checkpoint that it came from."
+                "that change or check them, or export the checkpoint that it came from."
             )
         facts |= _facts_of_export(given, known)
         return _write(path, copy_of_export(module, suffix, facts, texts))
 
     spec = _input_spec(module, observation_space, known)
-    is_whole = policy is None or (isinstance(module, Agent) and is_all_of(module, policy))
+    is_whole = policy is None or (isinstance(module, Agent) and is_its_usual_action(module, policy))
     acting = module if is_whole else ActingPart(module, policy)
     subject = subject_of(acting, spec, observations, given, known, like)
     is_script = _WRITERS[suffix] is to_torchscript
@@ -140,9 +146,11 @@ def export(
         if batch_size not in (None, 1):
             raise ValueError("This export has a batch of 1. Leave out batch_size=.")
         batch_size = 1
-    signature, reference = subject.signature(input_names, batch_size, like), subject.module
     has_one_entry = len(subject.spec.leaves()) == 1
     keeps_state = is_script and has_one_entry and bool(like or subject.takes_one_row)
+    if keeps_state and subject.state_shapes and input_names is not None:
+        raise ValueError("This TorchScript file keeps its state inside. Leave out input_names=.")
+    signature, reference = subject.signature(input_names, batch_size, like), subject.module
     original = (
         copy_without_graphs(reference if isinstance(reference, PassedState) else acting)
         .cpu()
@@ -221,7 +229,7 @@ def _require_statistics_in_use(
     )
     calls = calls_so_far(norms)
     outputs()
-    if norms and calls_so_far(norms) == calls and not affect(norms, outputs):
+    if norms and calls_so_far(norms) == calls and not change_the_outputs(norms, outputs):
         raise never_called(norms)
 
 

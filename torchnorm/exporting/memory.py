@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchnorm._compat.held import mapped, tensors_in
 from torchnorm.agents.recurrent import RecurrentAgent
 from torchnorm.exporting.examples import TOLERANCE
 from torchnorm.exporting.signature import ActingPart, flat_outputs
 from torchnorm.generators import own_randomness
+from torchnorm.held import mapped, tensors_in
 from torchnorm.normalizers.inputs import CPU, Observation
 from torchnorm.policy.kept_memory import KeptMemory, copied
 from torchnorm.policy.passed_state import PassedState, find_passed_state, part_names
@@ -94,9 +94,7 @@ def _kept_state(module: nn.Module, memory: KeptMemory, rows: list[Any]) -> KeptS
         try:
             with own_randomness(0):
                 expected = [flat_outputs(module(row))[0].clone() for row in rows[:-1]]
-        except (
-            Exception
-        ):  # such as a module for one batch size. A real fault shows at the next call
+        except Exception:  # as for one batch size. A real fault shows at the next call
             return None
         changed = {at: v for at, v in copied(memory.values()).items() if _differ(first.get(at), v)}
         # A counter may show its effect only much later.
@@ -119,6 +117,11 @@ def _kept_state(module: nn.Module, memory: KeptMemory, rows: list[Any]) -> KeptS
         if not _are_floats(value):
             raise _would_be_lost(f"{name!r} is of the type {type(value).__name__}")
         start = first.get((i, name))  # None stands for zeros, as it does for torch's layers
+        if not memory.has_reset and any(x.any() for x in tensors_in(start)):
+            raise TypeError(
+                f"The module's memory {name!r} is not zero, and may be from the middle of an "
+                "episode. Give the outermost module a reset() that clears it."
+            )
         kept.append(
             (memory.holders[i], name, mapped(torch.zeros_like, value) if start is None else start)
         )

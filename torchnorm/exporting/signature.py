@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from torchnorm._compat.torch_internals import uncompiled
-from torchnorm.spaces import Path, Spec, assemble
+from torchnorm.spaces import Path, Spec, assemble, flat_name
 
 _STATE = "the state"  # begins the path of a part that is no entry of the observation
 InputNames = str | Sequence[str] | Mapping[str, str] | None
@@ -33,7 +33,7 @@ class Signature:
     ) -> None:
         """`state` has the shapes of a `PassedState`, whose parts follow the observation."""
         self.spec, self.batch_size, self.like = spec, batch_size, like
-        entries = [Input("/".join(map(str, p)) or "obs", p, leaf) for p, leaf in spec.leaves()]
+        entries = [Input(flat_name(p) or "obs", p, leaf) for p, leaf in spec.leaves()]
         parts = [
             Input(f"{name}_in", (_STATE, name), Spec("Box", shape))
             for name, shape in (state or {}).items()

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchnorm._compat.held import copy_without_graphs, mapped
 from torchnorm.exporting import examples
 from torchnorm.exporting.isaaclab import JoinedEntries, LikeIsaacLab
 from torchnorm.exporting.memory import KeptState, played_in_order, with_passed_state
 from torchnorm.exporting.signature import InputNames, Signature
 from torchnorm.features import Names, checked_names
+from torchnorm.held import copy_without_graphs, mapped
 from torchnorm.info.policy_info import PolicyInfo
 from torchnorm.info.step_model import StepModel, vector_entries
 from torchnorm.normalizers.base import frozen

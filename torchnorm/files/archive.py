@@ -200,7 +200,7 @@ def from_text(text: object) -> dict[str, object]:
         sections = dict(_read_container(io.BytesIO(base64.b64decode(str(text)))))
         _require_checksum("its probe", sections.pop("checksum", None), sections)
     except Exception as error:
-        raise ValueError(f"its probe is damaged ({error})") from error
+        raise ValueError(f"its probe or step model is damaged ({error})") from error
     return sections
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import json
 import math
 import warnings
 import zipfile
@@ -67,6 +68,8 @@ def _is_in_another_file(message: Any) -> bool:
 def scripted_bytes(module: torch.jit.ScriptModule, description: str | None = None) -> bytes:
     """Gives a TorchScript file without the stack traces, which hold the user's paths."""
     saved, buffer = io.BytesIO(), io.BytesIO()
+    if description is None and (known := vars(module).get("_description")):
+        description = json.dumps(known)
     with without_deprecations():
         torch.jit.save(module, saved, {DESCRIPTION_NAME: description} if description else None)
     with zipfile.ZipFile(saved) as source, zipfile.ZipFile(buffer, "w") as target:
@@ -77,9 +80,12 @@ def scripted_bytes(module: torch.jit.ScriptModule, description: str | None = Non
 
 
 def scripted_module(content: bytes) -> Any:
-    """Loads TorchScript, which runs its code."""
+    """Loads TorchScript, which runs its code. It keeps our description, to be written again."""
+    extra = {DESCRIPTION_NAME: ""}
     with without_deprecations():
-        return torch.jit.load(io.BytesIO(content), map_location="cpu")
+        module = torch.jit.load(io.BytesIO(content), "cpu", extra)
+    vars(module)["_description"] = dict(json.loads(extra[DESCRIPTION_NAME] or "{}"))
+    return module
 
 
 @contextlib.contextmanager

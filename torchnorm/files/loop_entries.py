@@ -10,12 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchnorm._compat.torch_internals import uncompiled_key
+from torchnorm._compat.torch_internals import OF_EVERY_MODULE, uncompiled_key
 from torchnorm.files import bulk
 from torchnorm.generators import Access, generator_access
 
 Array = Tensor | np.ndarray
-_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 
 
 class SavedObject(NamedTuple):
@@ -74,7 +73,7 @@ def _load_module(module: nn.Module, state: Mapping[str, object]) -> None:
 def copy_for_undoing(state: object) -> object:
     """Copies an object's state. The zeros of a new replay buffer get no memory in the copy."""
     zeros: dict[int, Any] = {}
-    for values in _arrays_in(state):
+    for values in arrays_in(state):
         if values.nbytes >= bulk.PIECE_BYTES and _has_only_zero_bytes(values):
             untouched = np.zeros(values.nbytes, np.uint8)
             own: Any = torch.from_numpy(untouched) if isinstance(values, Tensor) else untouched
@@ -82,12 +81,12 @@ def copy_for_undoing(state: object) -> object:
     return copy.deepcopy(state, zeros)
 
 
-def _arrays_in(state: object) -> Iterator[Array]:
+def arrays_in(state: object) -> Iterator[Array]:
     if type(state) is np.ndarray or (type(state) is Tensor and state.layout == torch.strided):
         yield state
     elif isinstance(state, dict | list | tuple):
         for item in state.values() if isinstance(state, dict) else state:
-            yield from _arrays_in(item)
+            yield from arrays_in(item)
 
 
 def _has_only_zero_bytes(values: Array) -> bool:
@@ -117,7 +116,7 @@ def unsaved_attributes(value: object) -> dict[str, object]:
     if saves_itself or next(value.parameters(), None) is not None:
         return {}
     own = vars(value).items()
-    return {name: item for name, item in own if name not in _OF_EVERY_MODULE and _is_data(item)}
+    return {name: item for name, item in own if name not in OF_EVERY_MODULE and _is_data(item)}
 
 
 def _is_data(value: object) -> bool:

@@ -19,6 +19,7 @@ from torchnorm.files.loop_entries import (
     SavedArray,
     SavedObject,
     access_to,
+    arrays_in,
     copy_for_undoing,
     kind_of_object,
     shared_tensor,
@@ -34,9 +35,10 @@ from torchnorm.files.plain_data import (
     dtype_text,
     encode_data,
     heap_tensor,
+    place_text,
 )
 from torchnorm.generators import Access, global_generators
-from torchnorm.spaces import Path, path_text
+from torchnorm.spaces import Path
 
 _HEAP = "heap"
 _LARGE_BYTES = 1 << 18
@@ -56,7 +58,7 @@ def pack_state(state: object) -> tuple[dict[str, object], dict[str, Tensor]]:
             return "large tensor", (name, str(value.dtype), tuple(value.shape), value.is_cpu)
         if hasattr(value, "unwrapped") and access_to(value) is None:
             raise TypeError(
-                f"{_name(path)} is a {type(value).__name__}, which has no state_dict and "
+                f"{place_text(path)} is a {type(value).__name__}, which has no state_dict and "
                 "load_state_dict. For an environment in wrappers, give env.unwrapped."
             )
         if (access := access_to(value)) is None:
@@ -90,10 +92,6 @@ def _require_dict(state: object) -> None:
         raise TypeError(f"state= takes a dict, got {type(state).__name__}.")
 
 
-def _name(path: Path) -> str:
-    return f"state{path_text(path)}"
-
-
 @contextlib.contextmanager
 def restoring_state(
     state: dict[Any, Any],
@@ -109,6 +107,7 @@ def restoring_state(
     heap = torch.empty(large[_HEAP].shape, dtype=torch.uint8, device="cpu")
     bulk.copy_into({_HEAP: heap}, large)
     merge = _Merge([] if module is None else [*module.parameters(), *module.buffers()])
+    merge.leave_views_alone(state)
     merge.merged(state, _decoded(section["state"], heap, large), ())
     if module is None:
         merge.require_optimizers_of_its_own()
@@ -119,7 +118,7 @@ def restoring_state(
             try:
                 access.set(saved)
             except Exception as error:
-                raise ValueError(f"it does not fit {_name(path)}: {error}") from error
+                raise ValueError(f"it does not fit {place_text(path)}: {error}") from error
         yield
         undo.pop_all()
     for write in merge.writes:
@@ -178,9 +177,17 @@ class _Merge:
         self.writes: list[Callable[[], object]] = []
         self.unread: list[bulk.Stored] = []
         self._optimizers: dict[Path, torch.optim.Optimizer] = {}
+        self._views: set[int] = set()
         self._restored: set[int] = set()  # the ids of tensors that get their saved values
         # Memory that gets other values already, as in `[np.zeros(3)] * 4` or `agent.state_dict()`.
         self._taken = {tensor.data_ptr() for tensor in module_tensors}
+
+    def leave_views_alone(self, state: object) -> None:
+        """Notes arrays that are part of another in `state`, so that this one is filled instead."""
+        arrays = list(arrays_in(state))
+        extents = set(map(_extent, arrays))
+        parts = (one for one in arrays if _memory_of(one) != _extent(one))
+        self._views = {id(one) for one in parts if _memory_of(one) in extents}
 
     def merged(self, live: Any, saved: Any, path: Path) -> object:
         """Gives what takes the place of `live`, which is that itself wherever it can be filled."""
@@ -207,10 +214,11 @@ class _Merge:
     def _object(self, live: object, saved: SavedObject, path: Path) -> object:
         if (access := access_to(live)) is None:
             raise ValueError(
-                f"it also has {_name(path)}, {saved.kind}, which state= lacks. Make that first."
+                f"it also has {place_text(path)}, {saved.kind}, which state= lacks. "
+                "Make that first."
             )
         if (kind := kind_of_object(live)) != saved.kind:
-            raise ValueError(f"{_name(path)} is {kind}, but was saved as {saved.kind}.")
+            raise ValueError(f"{place_text(path)} is {kind}, but was saved as {saved.kind}.")
         self.objects.append((path, access, saved.state))
         if isinstance(live, torch.optim.Optimizer):
             self._optimizers[path] = live
@@ -229,8 +237,8 @@ class _Merge:
             self._require_no_object(live, path)
         for key in old.keys() - saved.keys():
             if not path:  # a misspelt key would otherwise start anew without a word
-                known = ", ".join(_name((other,)) for other in saved) or "no entry"
-                raise ValueError(f"it has no {_name((key,))}. It has {known}.")
+                known = ", ".join(place_text((other,)) for other in saved) or "no entry"
+                raise ValueError(f"it has no {place_text((key,))}. It has {known}.")
             self._require_no_object(old[key], (*path, key))
         items = {key: self.merged(old.get(key), item, (*path, key)) for key, item in saved.items()}
         self.writes.append(functools.partial(_refill_dict, target, items))
@@ -263,7 +271,8 @@ class _Merge:
         if isinstance(live, Tensor if is_tensor else np.ndarray) and _is_writable(live):
             fits = tuple(live.shape) == tuple(saved.shape) and _can_hold(live.dtype, saved.dtype)
             is_trained = getattr(live, "requires_grad", False)
-            if fits and (self._is_free(_address(live)) or is_trained):
+            is_own = fits and id(live) not in self._views and self._is_free(_address(live))
+            if is_own or (fits and is_trained):
                 self._restored.add(id(live))
                 self.unread += [saved.stored] if isinstance(saved, SavedArray) else []
                 self.writes.append(functools.partial(_fill, live, saved))
@@ -271,8 +280,9 @@ class _Merge:
             # A buffer of another size has another name in the script, which would stay empty.
             if not fits and (is_trained or np.prod(live.shape) > 1):
                 raise ValueError(
-                    f"{_name(path)} is {_array_text(live)}, but was saved as {_array_text(saved)}. "
-                    "If your loop replaces it by one of that kind, let it start as None."
+                    f"{place_text(path)} is {_array_text(live)}, but was saved as "
+                    f"{_array_text(saved)}. If your loop replaces it by one of that kind, let it "
+                    "start as None."
                 )
         return saved.read() if isinstance(saved, SavedArray) else saved
 
@@ -285,7 +295,7 @@ class _Merge:
     def _require_no_object(self, live: object, path: Path) -> None:
         """Refuses to drop an object, which could not get its state."""
         if access_to(live) is not None:
-            raise ValueError(f"it has no state for {_name(path)}, a {type(live).__name__}.")
+            raise ValueError(f"it has no state for {place_text(path)}, a {type(live).__name__}.")
         if isinstance(live, (dict, *_SEQUENCES)):
             for key, item in live.items() if isinstance(live, dict) else enumerate(live):
                 if type(item) not in SCALARS:
@@ -297,7 +307,7 @@ class _Merge:
             weights = (weight for group in optimizer.param_groups for weight in group["params"])
             if not self._restored.issuperset(map(id, weights)):
                 raise ValueError(
-                    f"{_name(path)} trains weights that are not those of the new agent, which "
+                    f"{place_text(path)} trains weights that are not those of the new agent, which "
                     "would never learn. Give its module as into=."
                 )
 
@@ -333,6 +343,17 @@ def _can_hold(dtype: Any, other: Any) -> bool:
 
 def _address(values: Array) -> int:
     return values.data_ptr() if isinstance(values, Tensor) else values.ctypes.data
+
+
+def _extent(values: Array) -> tuple[int, int]:
+    return _address(values), values.nbytes
+
+
+def _memory_of(values: Array) -> tuple[int, int]:
+    """Gives the extent of what it is a view of, or else its own."""
+    if isinstance(values, Tensor):
+        return values.untyped_storage().data_ptr(), values.untyped_storage().nbytes()
+    return _extent(values.base if isinstance(values.base, np.ndarray) else values)
 
 
 def _is_writable(values: Array) -> bool:

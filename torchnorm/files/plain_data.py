@@ -51,7 +51,7 @@ def encode_data(
         return node
     if isinstance(value, torch.Tensor):
         if value.layout != torch.strided or value.is_quantized or value.is_nested or value.is_meta:
-            raise TypeError(f"{_place(path)} is a tensor that is not dense. Use to_dense().")
+            raise TypeError(f"{place_text(path)} is a tensor that is not dense. Use to_dense().")
         # A new one, since `contiguous` keeps odd strides of size 1, and lazy signs.
         dense = torch.empty(value.shape, dtype=value.dtype, device="cpu").copy_(value.detach())
         content = dense.view(-1).view(torch.uint8).numpy().tobytes()
@@ -84,12 +84,12 @@ def encode_data(
     if isinstance(value, torch.device | torch.dtype | pathlib.Path):
         return "path" if isinstance(value, pathlib.Path) else type(value).__name__, str(value)
     raise TypeError(
-        f"{_place(path)} is a {type(value).__name__}. Use tensors, arrays, plain values, and "
+        f"{place_text(path)} is a {type(value).__name__}. Use tensors, arrays, plain values, and "
         "dicts, lists, tuples, sets or deques of these."
     )
 
 
-def _place(path: Path) -> str:
+def place_text(path: Path) -> str:
     return f"state{path_text(path)}"
 
 

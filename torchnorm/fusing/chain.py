@@ -35,6 +35,7 @@ class Reader:
         self.takes_bare_entry = False  # whether a dict's only entry may come without the dict
         self.takes_one_batch_dimension = False  # at most, as with `dim=1`
         self.least_batch_dimensions = 0  # of the output, which an operand's shape can add
+        self.inverted: set[ObsNorm] = set()
         self._root = root
 
     def attribute(self, module: nn.Module, name: str) -> Any:
@@ -95,7 +96,7 @@ class Reader:
         return tensor
 
     def use_statistics(self, norm: ObsNorm) -> None:
-        """Checks that a kernel may do what the normalizer does. A dict's has only entries."""
+        """Checks that a kernel may do what the normalizer does. A dict's entries come later."""
         if type(norm) is not ObsNorm:
             raise CannotFuse("it is not a plain ObsNorm")
         if self.guards.item(vars(norm._alerts), "was_passed_over") and is_blank(norm):
@@ -214,6 +215,7 @@ class Chain:
         """Adds `norm.inverse`. The steps of an action chunk may share the statistics."""
         self.reader.guards.type_of(norm)
         self.reader.use_statistics(norm)
+        self.reader.inverted.add(norm)
         if norm._entry_keys():
             raise CannotFuse("it gives a dict. Use the inverse of norm[key]")
         sample, shape = norm._sample().shape, self.shape or ()
@@ -226,7 +228,8 @@ class Chain:
         if chain.shape is None:
             return chain._with_raw_shape(shape)
         if chain.shape != shape:
-            raise CannotFuse(f"it takes shape {shape}, and gets {chain.shape}")
+            hint = "" if shape and chain.shape else ". An ObsNorm needs statistics for each feature"
+            raise CannotFuse(f"it takes shape {shape}, and gets {chain.shape}{hint}")
         return chain
 
     def with_known_shape(self) -> "Chain":

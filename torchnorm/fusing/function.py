@@ -52,7 +52,7 @@ class FusedPolicy:
         if not any(group.norm for group in chain.groups):
             shapes = {entry.shape for group in chain.groups for entry in group.entries}
             for norm, name in actor_norms(self._module).items():
-                if norm._sample().shape in shapes:
+                if norm._sample().shape in shapes and norm not in chain.reader.inverted:
                     raise CannotFuse(
                         f"the part that acts never calls the ObsNorm {name!r}. Let policy= call "
                         "both. For observations that are normalized already, fuse that part alone"

@@ -22,7 +22,8 @@ def from_dataset_statistics(
 
     Args:
         path: LeRobot's or GR00T's `stats.json`, or openpi's `norm_stats.json`.
-        key: The entry, such as "action" or "observation.state".
+        key: The entry, such as "action" or "observation.state". That of a camera has one
+            statistic per channel, so give it images with the channels last.
         mode: "mean_std", "min_max", or "quantiles" for the 1st and 99th percentiles.
         library: "lerobot", "gr00t" or "openpi". The first two write the same file, but differ on a
             constant feature, so it is needed if there is one.
@@ -53,14 +54,15 @@ def _statistics_in(
     first, second = (np.array(known[name], float) for name in _FIELDS[mode])
     if first.shape != second.shape:
         raise ValueError(f"its {key!r} has statistics of shapes {first.shape} and {second.shape}.")
-    return first, second
+    is_of_an_image = first.shape[1:] == (1, 1)
+    return (first.ravel(), second.ravel()) if is_of_an_image else (first, second)
 
 
 def _around_mean(
     mean: np.ndarray, std: np.ndarray, library: str | None
 ) -> tuple[np.ndarray, np.ndarray]:
     """Gives the values that the library maps to -1 and 1."""
-    library = _certain(library, std == 0)
+    library = _library_or_default(library, std == 0)
     if library == "gr00t":  # which passes a constant feature through
         mean, std = np.where(std == 0, 0, mean), np.where(std == 0, 1, std)
     elif library == "lerobot":
@@ -72,7 +74,7 @@ def _between(
     low: np.ndarray, high: np.ndarray, library: str | None
 ) -> tuple[np.ndarray, np.ndarray]:
     """Gives the values that the library maps to -1 and 1."""
-    library = _certain(library, is_constant := np.isclose(high, low))
+    library = _library_or_default(library, is_constant := np.isclose(high, low))
     if library == "gr00t":
         return low, np.where(is_constant, low, high)
     if library == "openpi":
@@ -81,7 +83,7 @@ def _between(
     return low, high + _OFFSETS[library] * (low == high)
 
 
-def _certain(library: str | None, is_constant: np.ndarray) -> str:
+def _library_or_default(library: str | None, is_constant: np.ndarray) -> str:
     if library is None and is_constant.any():
         raise ValueError(
             f"its feature {is_constant.argmax()} is constant, and libraries differ on that. "

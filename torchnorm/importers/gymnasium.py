@@ -143,6 +143,8 @@ def to_gymnasium(
 ) -> None:
     """Write statistics, with their `eps` and `gamma`, into gymnasium's own wrappers.
 
+    A frozen normalizer stops its wrappers from learning.
+
     Args:
         env: An environment with such wrappers. If there are several of a kind, the count is divided
             among them, so that `from_gymnasium` gives it back.
@@ -162,6 +164,7 @@ def to_gymnasium(
         if not wrappers:
             raise ValueError(f"There is no {kind} wrapper in this process's part of {env}.")
         settings = {"epsilon": norm.eps} | ({"gamma": norm.gamma} if name == "return_rms" else {})
+        settings |= {"update_running_mean": False} if norm.is_frozen else {}
         distinct = {id(rms := getattr(wrapper, name)): rms for wrapper in wrappers}
         for rms in distinct.values():
             values = numpy_statistics(norm, np.shape(rms.mean), kind)

@@ -10,13 +10,13 @@ from torch import Tensor, nn
 
 from torchnorm import options
 from torchnorm.normalizers.inputs import Numbers, Observation, as_tensor, read_flags
+from torchnorm.normalizers.state import MAX_ABS
 from torchnorm.spaces import Spec, pick
 
 MAX_COLUMNS = 700  # 2 * features + actions. Half their covariance, in float32, is just under 1 MB
 MAX_BYTES = 990_000
 RECENT_STEPS = 250_000  # how many a trainer's model remembers. Those of early falls matter too
 ROWS_PER_UPDATE = 1024
-LARGEST_VALUE = 1e20
 
 
 class StepModel(nn.Module):
@@ -69,7 +69,8 @@ class StepModel(nn.Module):
         before, taken, after = (as_tensor(x, device).double() for x in (obs, action, next_obs))
         batch, features = before.shape[:-1], self.observation_size
         fits = before.shape == after.shape == (*batch, features)
-        if not fits or taken.shape not in ((*batch, self.action_size), batch * self.action_size):
+        is_bare_action = self.action_size == 1 and taken.shape == batch
+        if not fits or not (is_bare_action or taken.shape == (*batch, self.action_size)):
             shapes = ", ".join(str(tuple(x.shape)) for x in (before, taken, after))
             raise ValueError(
                 f"StepModel expects {features} features and {self.action_size} actions in each "
@@ -77,7 +78,7 @@ class StepModel(nn.Module):
             )
         parts = before, taken.reshape(*batch, self.action_size), after - before
         rows = torch.cat(parts, -1).reshape(-1, len(self.mean))
-        usable = (rows.abs() <= LARGEST_VALUE).all(1, keepdim=True)
+        usable = (rows.abs() <= MAX_ABS).all(1, keepdim=True)
         if mask is not None:
             usable &= read_flags(mask, batch, device, "mask").reshape(-1, 1)
         new = usable.sum()

@@ -21,7 +21,6 @@ from torchnorm.normalizers.state import (
     decode_setting,
     encode_settings,
     initial_settings,
-    padded,
 )
 
 Self = TypeVar("Self", bound="Normalizer")
@@ -54,7 +53,7 @@ class Normalizer(nn.Module):
         self._links = Links()
         self._sync_history = SharedHistory(self)
         self._home_pid = os.getpid()
-        self._constants: dict[str, list[float]] = {}  # to refill the buffers after `to_empty`
+        self._constants: dict[str, Any] = {}  # to refill the buffers after `to_empty`
 
     def _create_state(self, shape: tuple[int, ...], device: Device, **settings: object) -> None:
         require_float64(torch.empty(0).device if device is None else torch.device(device))
@@ -120,17 +119,17 @@ class Normalizer(nn.Module):
             norm._sync_history.restore(None)
 
     def reset_parameters(self) -> None:
-        """Forget all data, and go back to the settings of the constructor."""
+        """Forget all data, and go back to the constructor's settings, or to its range."""
         for norm in normalizers_in(self):
             norm._fill_as_constructed()
 
     def _fill_as_constructed(self) -> None:
         for name, value in self._LEARNED.items():
             self.get_buffer(name).fill_(value)
-        for name, values in (self._constants or _default_constants(self)).items():
-            constant = torch.tensor(values, dtype=torch.float64, device="cpu")
-            self.get_buffer(name).copy_(padded(constant) if name == "settings" else constant)
         self.reset()
+        with self._sync_history.own_write():
+            for name, values in (self._constants or _default_constants(self)).items():
+                self.get_buffer(name).copy_(torch.tensor(values, dtype=torch.float64, device="cpu"))
 
     def _read_setting(self, name: str) -> Any:
         """The names are those of `state.py`."""
@@ -210,7 +209,7 @@ class Normalizer(nn.Module):
         if "_constants" not in state:
             self._constants = _constants_from_buffers(self)
         if self._buffers:
-            self.settings, self.pause_depth = padded(self.settings), self.settings.new_zeros(())
+            self.pause_depth = self.settings.new_zeros(())
             self._make_buffers_writable()
             self._sync_history.mark()
 
@@ -240,8 +239,6 @@ class Normalizer(nn.Module):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: object) -> None:
         present = check_state(self, state_dict, prefix)
         if present and self._buffers:
-            # torch hands in a copy of the user's dict.
-            state_dict[prefix + "settings"] = padded(state_dict[prefix + "settings"])
             self._prepare_for_load(state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *rest)
         if present and self._buffers:

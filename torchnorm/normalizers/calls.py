@@ -5,7 +5,7 @@ anything is learned. It is then reused for all arguments of the same shapes, dty
 converts them only if the first ones needed that.
 """
 
-from __future__ import annotations  # Dynamo in torch 2.4 cannot evaluate an inner function's
+from __future__ import annotations  # Dynamo in torch 2.4 fails on those of inner functions
 
 import math
 import types

@@ -17,12 +17,14 @@ from torchnorm.normalizers.base import Normalizer
 from torchnorm.normalizers.calls import check_entries_apart, leading_shape
 from torchnorm.normalizers.inputs import Device, Numbers, Observation, is_compiling
 from torchnorm.normalizers.ranges import checked_range, quantile_range
-from torchnorm.normalizers.stats import RunningMeanStd, assign_statistics
+from torchnorm.normalizers.state import MAX_ABS, initial_settings
+from torchnorm.normalizers.stats import RunningMeanStd
 from torchnorm.spaces import (
     Path,
     Spec,
     entry_name,
     entry_text,
+    flat_name,
     path_text,
     paths_under,
     pick,
@@ -120,7 +122,8 @@ class ObsNorm(RunningMeanStd):
     def from_range(low: Numbers, high: Numbers) -> "ObsNorm":
         """Make a frozen normalizer that maps `low` to -1 and `high` to 1, and does not clip.
 
-        A feature whose limits are equal is only centred.
+        A feature whose limits are equal is only centred. The `mean` is the range's middle, `std`
+        is half its width, and the count is 1e8.
 
         Args:
             low: The lower limit of each feature, shaped like one sample, or one number for all.
@@ -129,8 +132,14 @@ class ObsNorm(RunningMeanStd):
         lows, highs = checked_range(low, high)
         norm = ObsNorm(lows.shape, eps=0.0, clip=None)
         half_widths = np.where(lows < highs, (highs - lows) / 2, 1.0)
-        assign_statistics(norm, mean=(lows + highs) / 2, var=half_widths**2, count=_RANGE_COUNT)
-        return norm.freeze()
+        norm._constants = {  # so that `reset_parameters` and `to_empty` keep the range
+            "running_mean": ((lows + highs) / 2).tolist(),
+            "running_var": (half_widths**2).tolist(),
+            "running_count": _RANGE_COUNT,
+            "settings": initial_settings(eps=0.0, clip=None, max_abs=MAX_ABS, frozen=True),
+        }
+        norm.reset_parameters()
+        return norm
 
     @staticmethod
     def from_quantiles(
@@ -312,6 +321,7 @@ class ObsNorm(RunningMeanStd):
         """Makes a normalizer without entries a blank one for `spec`, and returns it."""
         self._spec, self._script_shape = spec, list(spec.shape)
         self._set_shape(spec.shape, None)
+        self._constants = {n: v for n, v in self._constants.items() if n not in self._LEARNED}
         for name, blank in self._LEARNED.items():
             self.register_buffer(name, self.settings.new_full(spec.shape, blank))
         self.reset()
@@ -361,7 +371,7 @@ class ObsNorm(RunningMeanStd):
         if not self._is_nested:
             return super()._figures(x)
         return {
-            "/".join(map(str, (*path, name))): value
+            flat_name((*path, name)): value
             for path, leaf in self._leaves()
             for name, value in leaf._figures(None if x is None else pick(x, path)).items()
         }

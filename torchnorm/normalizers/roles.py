@@ -11,10 +11,12 @@ from torchnorm.generators import own_randomness
 from torchnorm.normalizers.base import is_blank
 from torchnorm.normalizers.obs import ObsNorm
 from torchnorm.normalizers.stats import centre_and_divisor
+from torchnorm.normalizers.tying import outermost_normalizers
 from torchnorm.spaces import Spec
 
 _OTHER_NETWORKS = {"amp", "rnd", "disc", "discriminator"}
-_NO_OBSERVATIONS = {"value", "val", "reward", "return", "returns", "advantage", "action"}
+_NO_OBSERVATIONS = {"value", "val", "reward", "return", "returns", "advantage"}
+_NO_OBSERVATIONS |= {"action", "actions"}
 _CRITICS = {"critic", "value", "vf", "privileged", "teacher", "assymetric", "asymmetric", "central"}
 _TRIAL_SHIFTS = 1, 1, 1, 3, 3, 3, 9, 9  # of the mean, in standard deviations
 
@@ -61,6 +63,15 @@ def actor_norms(module: nn.Module) -> dict[ObsNorm, str]:
     }
 
 
+def observation_norms(module: nn.Module) -> dict[ObsNorm, str]:
+    """Gives the outermost `ObsNorm`s, except those that are named as for actions or values."""
+    return {
+        norm: name
+        for name, norm in outermost_normalizers(module).items()
+        if isinstance(norm, ObsNorm) and role_of(name, ()) is not Role.OTHER
+    }
+
+
 def trained_for(norms: dict[ObsNorm, str], spec: Spec) -> dict[ObsNorm, str]:
     """Keeps those that have seen data, and fit the observation, an entry, or one's frames."""
     shapes = {leaf.shape[i:] for _, leaf in spec.leaves() for i in range(len(leaf.shape) or 1)}
@@ -72,7 +83,7 @@ def calls_so_far(norms: Collection[ObsNorm]) -> int:
     return sum(norm._alerts.uses for norm in norms)
 
 
-def affect(norms: Collection[ObsNorm], outputs: Callable[[], list[Tensor]]) -> bool:
+def change_the_outputs(norms: Collection[ObsNorm], outputs: Callable[[], list[Tensor]]) -> bool:
     """Tells whether other means change the outputs, which shows a use that is no plain call."""
 
     def outputs_now() -> list[Tensor]:

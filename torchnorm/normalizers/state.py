@@ -15,7 +15,7 @@ from torchnorm.kernels import slots
 from torchnorm.kernels.torch_internals import is_readable
 
 FORMAT_VERSION = 1
-FIRST_SLOTS = 14  # what release 1 had. In a later slot, 0 must mean what older states did
+MAX_ABS = 1e20  # by default, larger values count as bad, like NaN
 
 
 class _Setting(NamedTuple):
@@ -111,13 +111,6 @@ def _checked(name: str, argument: object) -> float:
         raise ValueError(f"{error}{hint}") from None
 
 
-def padded(settings: Tensor) -> Tensor:
-    """With the slots that have been added since it was saved."""
-    if settings.ndim != 1 or not FIRST_SLOTS <= len(settings) < slots.COUNT:
-        return settings
-    return nn.functional.pad(settings, (0, slots.COUNT - len(settings)))
-
-
 def check_state(norm: nn.Module, state_dict: Mapping[str, object], prefix: str) -> bool:
     """False if `state_dict` holds nothing at all for `norm`."""
     expected = {
@@ -147,7 +140,6 @@ def check_entry(name: str, value: object, shape: torch.Size) -> None:
         raise ValueError(f"expected a floating-point tensor, got {found}")
     readable = is_readable(value := value.detach())
     if name == "settings":
-        value = padded(value)
         if readable and value.numel():
             _check_version(float(value.flatten()[slots.VERSION]))
         if value.numel() > slots.COUNT:

@@ -380,11 +380,9 @@ class RunningMeanStd(Moments):
     def _sample(self) -> Sample:
         return Sample(self._shape, self._rows_per_sample, self._inner)
 
-    def _normalize(
-        self, x: Numbers, mask: Numbers | None, learn: bool, out: Tensor | None = None
-    ) -> Tensor:
+    def _normalize(self, x: Numbers, mask: Numbers | None, learn: bool) -> Tensor:
         work = LEARN | EMIT if learn else EMIT
-        result: Tensor = self._plan(work, x, mask, out)(x, mask, out)
+        result: Tensor = self._plan(work, x, mask, None)(x, mask, None)
         return result
 
     def extra_repr(self) -> str:

@@ -13,6 +13,7 @@ from torchnorm.info.policy_info import PolicyInfo
 from torchnorm.normalizers.base import frozen, in_eval_mode, normalizers_in
 from torchnorm.normalizers.inputs import CPU, Observation
 from torchnorm.normalizers.obs import ObsNorm
+from torchnorm.normalizers.roles import observation_norms
 from torchnorm.spaces import Path, Spec, map_entries
 
 Norms = dict[Path, ObsNorm]  # by the entry of the observation
@@ -31,7 +32,7 @@ class Policy(abc.ABC):
 
     can_act = True
     has_memory = False  # as far as is known. Some policies show it only at their first call
-    never_forgets = False  # it has shown a memory, and nothing resets that
+    has_memory_without_reset = False
     missing_statistics: str | None = None  # why it needs an environment that normalizes, if so
 
     def __init__(self, module: nn.Module | None, info: PolicyInfo) -> None:
@@ -111,10 +112,9 @@ def joined_decisions(decisions: list[Decision]) -> Decision:
 
 
 def lone_normalizer(module: object) -> Norms:
-    """Gives the normalizer of each entry, if this is a module with exactly one `ObsNorm`."""
-    parts = module.modules() if isinstance(module, nn.Module) else ()
-    norms = [part for part in parts if isinstance(part, ObsNorm)]
-    return dict(norms[0]._leaves()) if norms and norms == list(norms[0].modules()) else {}
+    """Gives the normalizer of each entry, if the module has one `ObsNorm` of observations."""
+    norms = [*observation_norms(module)] if isinstance(module, nn.Module) else []
+    return dict(norms[0]._leaves()) if len(norms) == 1 else {}
 
 
 def norms_that_fit(norms: Norms, spec: Spec) -> Norms:

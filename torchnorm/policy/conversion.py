@@ -1,4 +1,4 @@
-"""`as_policy`: the one place that asks what kind of thing a policy is."""
+"""`as_policy`, which makes a `Policy` of anything that acts."""
 
 import dataclasses
 from typing import Protocol
@@ -91,7 +91,7 @@ def as_policy(
         info = dataclasses.replace(info_of(thing), is_behind_wrapper=is_wrapped)
     if is_absent and part is None:
         return AbsentPolicy(None, info)
-    is_whole = is_all_of(thing, part)
+    is_whole = is_its_usual_action(thing, part)
     if isinstance(thing, Agent):
         info = info.with_spaces(_as_the_env_gives(thing._actor_spec, env), thing._action_spec)
         if is_whole:
@@ -115,7 +115,7 @@ def as_policy(
     )
 
 
-def is_all_of(policy: object, part: Act | None) -> bool:
+def is_its_usual_action(policy: object, part: Act | None) -> bool:
     """Tells whether `part` is only another name for how an agent or an ONNX policy acts."""
     names = ("act", "step", "forward") if isinstance(policy, Stepping) else ("act",)
     is_itself = part is policy and isinstance(policy, Stepping)

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import inspect
 import warnings
 from collections.abc import Callable, Iterator
@@ -11,21 +12,23 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchnorm._compat.held import copy_without_graphs
+from torchnorm._compat.torch_internals import OF_EVERY_MODULE
 from torchnorm.agents.stepping import Stepping
+from torchnorm.held import copy_without_graphs
 from torchnorm.normalizers.alerts import WarnedOnce
 from torchnorm.normalizers.base import learned_buffers, normalizers_in
 
 Place = tuple[int, str]  # a holder, by its position, and the name of its attribute
 _RESETS = "reset_memory", "reset"
 _MUTABLE = Tensor | np.ndarray | list | dict | collections.deque
-_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 
 
 class KeptMemory:
     """Looks at what acts, at the owner of that method, and at the module."""
 
     def __init__(self, function: object, module: nn.Module | None) -> None:
+        while isinstance(function, functools.partial):
+            function = function.func
         owners = [
             o for o in (function, getattr(function, "__self__", None), module) if o is not None
         ]
@@ -162,7 +165,7 @@ def _attributes(holder: object) -> dict[str, object]:
     if not isinstance(holder, nn.Module):
         return vars(holder)
     own = {} if isinstance(holder, torch.jit.ScriptModule) else vars(holder)
-    plain = {name: value for name, value in own.items() if name not in _OF_EVERY_MODULE}
+    plain = {name: value for name, value in own.items() if name not in OF_EVERY_MODULE}
     return plain | dict(holder._buffers.items())
 
 

@@ -20,7 +20,13 @@ from torchnorm.generators import own_randomness
 from torchnorm.importers.sb3.live import LivePolicy
 from torchnorm.info.policy_info import PolicyInfo
 from torchnorm.normalizers.inputs import CPU, Observation, as_tensor
-from torchnorm.normalizers.roles import actor_norms, affect, calls_so_far, never_called, trained_for
+from torchnorm.normalizers.roles import (
+    actor_norms,
+    calls_so_far,
+    change_the_outputs,
+    never_called,
+    trained_for,
+)
 from torchnorm.normalizers.stats import magnifies_rounding
 from torchnorm.policy.base import Decision, Norms, Policy, lone_normalizer, norms_that_fit
 from torchnorm.policy.onnx_policy import OnnxPolicy
@@ -31,9 +37,11 @@ from torchnorm.spaces import Spec, assemble, is_finite, map_entries, pick
 Form = Callable[[Tensor], Tensor | np.ndarray]
 
 
-def actor_group(spec: Spec) -> Spec:
-    """Gives a dict with only the entry that Isaac Lab's and mjlab's exported policies take."""
-    entries = tuple(entry for entry in spec.entries if entry[0] in ACTOR_GROUPS)
+def actor_group(spec: Spec, function: object) -> Spec:
+    """Keeps the entry that an export's input is named after, or else Isaac Lab's or mjlab's."""
+    own = [port.name for port in function._entries] if isinstance(function, OnnxPolicy) else []
+    names = own if dict(spec.entries).keys() & own else ACTOR_GROUPS
+    entries = tuple(entry for entry in spec.entries if entry[0] in names)
     return Spec("Dict", entries=entries) if len(entries) == 1 else spec
 
 
@@ -54,7 +62,7 @@ class ModulePolicy(UsersPolicy):
     ) -> None:
         self._takes_one_tensor = takes_one_tensor(function)
         if self._takes_one_tensor:
-            info = info.with_spaces(actor_group(info.obs_spec), info.action_spec)
+            info = info.with_spaces(actor_group(info.obs_spec, function), info.action_spec)
         super().__init__(module, function, info, deterministic)
         self._form: Form = self._rounded  # of Box entries
         self._passed_state: PassedState | None = None
@@ -62,7 +70,8 @@ class ModulePolicy(UsersPolicy):
 
     def require_fit(self, obs_spec: Spec, action_spec: Spec) -> None:
         super().require_fit(
-            actor_group(obs_spec) if self._takes_one_tensor else obs_spec, action_spec
+            actor_group(obs_spec, self._function) if self._takes_one_tensor else obs_spec,
+            action_spec,
         )
 
     def _act_at_once(self, obs: Observation, state: Any, starts: Tensor | None) -> Decision:
@@ -123,7 +132,7 @@ class ModulePolicy(UsersPolicy):
         )
         self._passed_state = find_passed_state(*trial)
         self.has_memory = self._memory.has_reset or self._passed_state is not None
-        self.never_forgets = not self.has_memory and remembers(*trial)
+        self.has_memory_without_reset = not self.has_memory and remembers(*trial)
         norms = {} if self.module is None else actor_norms(self.module)
         norms, self._form = trained_for(norms, self.info.obs_spec), self._rounded
 
@@ -143,7 +152,7 @@ class ModulePolicy(UsersPolicy):
             )
         if is_called or is_behind_wrapper or not norms:
             return decision
-        if not affect(norms, outputs):
+        if not change_the_outputs(norms, outputs):
             raise never_called(norms)
         return self._decide(obs, state, starts)  # which resets a memory again
 

@@ -15,7 +15,7 @@ from torchnorm.agents.stepping import Stepping, state_array
 from torchnorm.files.exports import DESCRIPTION_NAME, onnx_model
 from torchnorm.kernels.interface import unfit_state
 from torchnorm.normalizers.inputs import CPU, Observation, as_tensor
-from torchnorm.spaces import Spec, pick, to_spec
+from torchnorm.spaces import Path, Spec, pick, to_spec
 
 _ACTION_NAMES = "actions", "action", "mu"
 
@@ -117,7 +117,9 @@ class OnnxPolicy(Stepping, nn.Module):
         """Gives each input with one batch dimension, and the batch shape that they came with."""
         entries, batches = [], set()
         for port in self._entries:
-            path = tuple(port.name.split("/"))
+            path: Path = tuple(port.name.split("/"))
+            if isinstance(obs, tuple) and str(path[0]).isdigit():
+                path = (int(str(path[0])), *path[1:])
             if len(self._entries) == 1:
                 path = tuple(obs) if isinstance(obs, dict) and len(obs) == 1 else path
             is_bare = len(self._entries) == 1 and not isinstance(obs, dict)

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchnorm._compat.held import mapped, tensors_in
 from torchnorm.generators import own_randomness
+from torchnorm.held import mapped, tensors_in
 from torchnorm.normalizers.inputs import Observation
 from torchnorm.policy.kept_memory import KeptMemory
 
@@ -108,6 +108,14 @@ def find_passed_state(
         _further_arguments(function),
         [] if module is None else _recurrent_layers(module),
     )
+    method = getattr(function, "forward", function)
+    if isinstance(method, torch.ScriptMethod) and not all(
+        argument.has_default_value() for argument in method.schema.arguments[2:]
+    ):
+        raise TypeError(
+            "This TorchScript policy takes several arguments, whose roles are not known. Export it "
+            'with like="isaaclab", or as ONNX.'
+        )
     if not (arguments or layers):
         return None
     row = mapped(lambda x: x[:1], obs)
@@ -121,16 +129,29 @@ def find_passed_state(
         found: PassedState | None = _state_argument(tried, arguments, row) if arguments else None
         if found is None and module is not None and layers:
             found = _state_entries(tried, module, row)
+        if found is None and arguments and not memory.has_reset:
+            _require_no_state_among_outputs(lambda: tried(row), layers)
     if found is not None:
         found.function = function
     return found
 
 
+def _require_no_state_among_outputs(
+    call: Callable[[], object], layers: list[nn.RNNBase | nn.RNNCellBase]
+) -> None:
+    """Refuses a state in a form that cannot be passed on, which would be dropped at every step."""
+    sizes = {(layer.hidden_size,) for layer in layers}
+    outputs = call() if layers else None
+    if isinstance(outputs, tuple) and any(x.shape[-1:] in sizes for x in _tensors_of(outputs[1:])):
+        raise TypeError(f"The policy returns a state that torchnorm cannot pass on. {_WAYS}")
+
+
 def remembers(
     function: Function, module: nn.Module | None, memory: KeptMemory, obs: Observation
 ) -> bool:
-    """Tells whether a module with recurrent layers changes what it keeps, and then its outputs."""
-    if module is None or not _recurrent_layers(module):
+    """Tells whether a module that may have a memory changes what it keeps, and then its outputs."""
+    has_part_to_reset = any(hasattr(holder, "reset") for holder in memory.holders)
+    if module is None or not (has_part_to_reset or _recurrent_layers(module)):
         return False
     with torch.no_grad(), memory.restoring():
         with own_randomness(0):

@@ -26,6 +26,7 @@ from torchnorm.importers.survey import (
 from torchnorm.info.policy_info import PolicyInfo, carry
 from torchnorm.info.step_model import step_model_in
 from torchnorm.policy.conversion import info_of
+from torchnorm.policy.onnx_policy import OnnxPolicy
 from torchnorm.saving.exported_files import export_in
 from torchnorm.saving.saved_file import OpenOptions, SavedFile, Summary
 from torchnorm.saving.summaries import summarize, with_imports
@@ -73,6 +74,12 @@ class Checkpoint(SavedFile):
                 _fill(module, unpack(self._content)[1])
             carry(module, *known)
             return module
+
+    def load(self) -> nn.Module:
+        if isinstance(self._into, OnnxPolicy):
+            with files.blaming(self._path):
+                raise ValueError("an ONNX policy has no weights to fill. Leave out into=.")
+        return self.module
 
     @property
     def module_if_any(self) -> nn.Module | None:

@@ -1,4 +1,4 @@
-"""`SavedFile`: a file that has been read once, as every tool sees it."""
+"""`SavedFile`: a file as every tool sees it, whose parts are read on demand."""
 
 import abc
 import contextlib

@@ -17,7 +17,7 @@ from torchnorm.importers.survey import Importable
 from torchnorm.kernels import slots
 from torchnorm.kernels.interface import MOMENTS
 from torchnorm.kernels.torch_backend import divisor
-from torchnorm.normalizers.state import check_entry, decode_settings, padded
+from torchnorm.normalizers.state import check_entry, decode_settings
 from torchnorm.spaces import Spec
 
 
@@ -102,7 +102,7 @@ def _normalizers(state: Any) -> dict[str, dict[str, Any]]:
                 check_entry(name, state.get(prefix + name), shape)
             except ValueError as error:
                 raise ValueError(f"{prefix + name}: {error}") from None
-        settings, var = padded(state[prefix + "settings"]).double(), state[prefix + "running_var"]
+        settings, var = state[prefix + "settings"].double(), state[prefix + "running_var"]
         by_name, peak = decode_settings(settings.tolist()), state.get(prefix + "running_peak")
         found[urllib.parse.unquote(prefix.rstrip(".")) or "normalizer"] = {
             "of": "discounted returns" if prefix + "returns" in state else "samples",

@@ -8,6 +8,7 @@ import os
 import statistics
 import warnings
 from collections import OrderedDict
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -100,14 +101,14 @@ def save(
         source = agent_of_live_model(source)
     if policy is not None and env is None:
         raise TypeError("policy= is only used to record steps for verify. Give env= too.")
+    is_module = isinstance(source, nn.Module)
+    loop, large = pack_state(state) if is_module and state is not None else (None, None)
     if not options.flag("overwrite", overwrite):
-        is_run = not isinstance(source, nn.Module)
-        _require_nothing_lost(path, "trainer" if is_run else None if state is None else "loop")
+        _require_nothing_lost(path, not is_module, loop)
     if isinstance(source, nn.Module):
         _require_loadable_statistics(source)
         is_flag = isinstance(step_model, bool | np.bool_)
         fit = (options.flag if is_flag else options.count_or_zero)("step_model", step_model)
-        loop, large = (None, None) if state is None else pack_state(state)
         sections = _module_sections(source, names, env, policy, fit)
         archive.write(path, sections if state is None else {**sections, "loop": loop}, large)
     elif not is_a(source, "Trainer") or not is_from(source, "torchnorm"):
@@ -120,27 +121,36 @@ def save(
         source._save(path)
 
 
-def _require_nothing_lost(path: files.FilePath, section: str | None) -> None:
-    """Refuses to replace a run that the new file, with this `section`, would not hold."""
+def _require_nothing_lost(
+    path: files.FilePath, is_trainer: bool, loop: Mapping[str, object] | None
+) -> None:
+    """Refuses to replace a run by a file that could not go on with it."""
     with contextlib.suppress(files.CheckpointError):  # what does not open holds no run
-        if held := _training_in(path, section):
+        if held := _training_that_would_be_lost(path, is_trainer, loop):
             raise FileExistsError(
                 f"{os.fspath(path)} holds {held}, and this file could not go on with that "
                 "training. Choose another file, or pass overwrite=True."
             )
 
 
-def _training_in(path: files.FilePath, except_section: str | None) -> str | None:
+def _training_that_would_be_lost(
+    path: files.FilePath, is_trainer: bool, loop: Mapping[str, object] | None
+) -> str | None:
     with files.blaming(path), files.open_for_reading(path) as file:
         if kind_of(file) is Kind.SB3_MODEL:
             return "an SB3 model"
-        if not archive.is_ours(content := ForeignFile(file).content):
+        try:
+            content = ForeignFile(file).content  # which reads no tensors
+        except ValueError:  # as when it is past the limits for other libraries' files
+            content = archive.read(path)
+        if not archive.is_ours(content):
             return (library := library_of(content)) and f"a checkpoint of {library}"
-        if "trainer" in content and except_section != "trainer":
+        if "trainer" in content and not is_trainer:
             return "a trainer's run"
-        # Older files do not say what their loop holds.
-        has_optimizer = "loop" in content and content["loop"].get("has_optimizer", True)
-        return "a loop with its optimizer" if has_optimizer and except_section != "loop" else None
+        # Older files do not say what their loop holds, so any `state=` may replace them.
+        had_optimizer = "loop" in content and content["loop"].get("has_optimizer", loop is None)
+        has_optimizer = loop is not None and loop["has_optimizer"]
+        return "a loop with its optimizer" if had_optimizer and not has_optimizer else None
 
 
 def _require_loadable_statistics(module: nn.Module) -> None:

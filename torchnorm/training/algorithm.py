@@ -8,7 +8,6 @@ from typing import Any, ClassVar, Generic, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from torchnorm._compat.held import Held, tensors_in
 from torchnorm._compat.torch_internals import (
     allowing_more_graphs,
     mark_static,
@@ -17,6 +16,7 @@ from torchnorm._compat.torch_internals import (
 )
 from torchnorm.agents.base import Agent
 from torchnorm.envs.source import Transition
+from torchnorm.held import Held, tensors_in
 from torchnorm.info.step_model import add_steps, new_step_model
 from torchnorm.normalizers.base import in_eval_mode, learned_buffers
 from torchnorm.normalizers.inputs import Observation
@@ -39,7 +39,7 @@ class RewardScaler:
     """Feeds a run's rewards to the agent's normalizer."""
 
     def __init__(self, norm: RewardNorm | None, num_envs: int, device: torch.device) -> None:
-        self._norm = norm
+        self._norm, self._carries_returns = norm, norm is not None and norm.clear == "before"
         self.returns = Returns(torch.zeros(num_envs, dtype=torch.float64, device=device))
 
     def observe(self, step: Transition) -> Tensor:
@@ -48,7 +48,8 @@ class RewardScaler:
             return step.reward
         flags = step.terminated, step.ended, step.valid
         scaled: Tensor = self._norm._advance(self.returns, step.reward, *flags)
-        self.returns.values.mul_(step.valid)  # a row that is left out ends its episode too
+        if not self._carries_returns:  # into the next episode, past the row of a reset
+            self.returns.values.mul_(step.valid)  # a bad row ends its episode too
         return scaled
 
     def end_episodes(self, envs: list[int]) -> None:

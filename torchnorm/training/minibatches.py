@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchnorm._compat.held import mapped
+from torchnorm.held import mapped
 
 
 class Samples(NamedTuple):

@@ -195,6 +195,8 @@ class _Tanh(torch.autograd.Function):
 
 
 class LargeBatches(TorchFunctionMode):
+    """Swaps in a faster tanh and layout of weights for large batches on a CPU."""
+
     def __torch_function__(
         self, func: Any, types: object, args: Any = (), kwargs: Any = None
     ) -> Any:

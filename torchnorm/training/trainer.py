@@ -13,12 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from torchnorm import files, options
-from torchnorm._compat.held import cloned
 from torchnorm.envs import making
 from torchnorm.envs.making import MakeEnv
 from torchnorm.envs.record import texts_to_keep
 from torchnorm.envs.source import DIVERGED, CutEpisode, Episode, claim
 from torchnorm.features import Names
+from torchnorm.held import cloned
 from torchnorm.normalizers.tying import outermost_normalizers
 from torchnorm.policy.recording import Recorder
 from torchnorm.training import setup

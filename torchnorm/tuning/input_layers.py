@@ -19,7 +19,7 @@ from torchnorm.agents.recurrent_network import RecurrentNetwork
 from torchnorm.features import feature_names
 from torchnorm.normalizers.concat import ConcatObs
 from torchnorm.normalizers.obs import ObsNorm
-from torchnorm.normalizers.tying import outermost_normalizers
+from torchnorm.normalizers.roles import observation_norms
 from torchnorm.spaces import Path, Spec, entry_text, paths_under
 
 Layer = nn.Module | str
@@ -143,8 +143,7 @@ def _only_normalizer(module: nn.Module) -> ObsNorm:
     for name, part in module.named_modules():
         if isinstance(part, Agent):
             raise ValueError(f"The module holds an agent, as {name!r}. Pass the agent itself.")
-    found = outermost_normalizers(module).items()
-    norms = {norm: name for name, norm in found if isinstance(norm, ObsNorm)}
+    norms = observation_norms(module)
     if len(norms) != 1 or module in norms:
         raise ValueError(
             f"Expected a module with one ObsNorm and the layers that read it, but this "

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from torchnorm._compat.held import copy_without_graphs
 from torchnorm.generators import own_randomness
+from torchnorm.held import copy_without_graphs
 from torchnorm.normalizers.obs import ObsNorm
 from torchnorm.normalizers.stats import assign_statistics
 from torchnorm.spaces import Path, pick

@@ -42,6 +42,15 @@ class WrapperStatistics(nn.ModuleDict):
         return {**super().__getstate__(), "_wrappers": {}}
 
 
+class MergedStatistics(WrapperStatistics):
+    """A copy, so loading into it would leave the wrappers as they are."""
+
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        raise RuntimeError(
+            "merged=True gives a copy, to save. Load into find_normalizers(env), without it."
+        )
+
+
 def find_normalizers(env: object, *, merged: bool = False) -> nn.ModuleDict:
     """Return the normalizers of all wrappers in `env`, as one module to save, load or freeze.
 
@@ -65,7 +74,7 @@ def find_normalizers(env: object, *, merged: bool = False) -> nn.ModuleDict:
                 f"The normalizers live in {type(layer).__name__}'s workers, out of reach. "
                 + WRAP_THE_BATCH
             )
-    found = WrapperStatistics()
+    found = MergedStatistics() if merged else WrapperStatistics()
     for name in ("obs_norm", "reward_norm"):
         users: dict[Moments, list[Any]] = {}
         for layer in layers(env):
@@ -90,6 +99,8 @@ def _merged(norms: list[Moments]) -> Moments:
             "The wrappers differ in a setting, such as clip, gamma or being frozen, so one "
             "normalizer cannot stand for all. Give them the same settings."
         )
+    # Wrappers that were given the same `obs_rms` share its memory.
+    norms = [*{next(norm.buffers()).data_ptr(): norm for norm in norms}.values()]
     total = copy.deepcopy(norms[0])
     total._write_settings(frozen=False, until=None)  # or it would take no samples
     for norm in norms[1:]:

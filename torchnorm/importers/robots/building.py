@@ -126,7 +126,7 @@ def build_agent(
     for group in normalized:
         _copy_statistics(owners[group], group, sizes, agent)
     weights = {"actions.log_std": log_std}
-    networks = {"critic": _reading_as(actor, critic, sizes)} if has_critic else {}
+    networks = {"critic": _critic_for_actors_statistics(actor, critic, sizes)} if has_critic else {}
     for role, mlp in {"actor": actor, **networks}.items():
         first = mlp.layers[0]._replace(weight=mlp.layers[0].weight[:, mlp.columns(sizes)])
         weights |= mlp_state(f"{role}.layers", [first, *mlp.layers[1:]])
@@ -183,7 +183,7 @@ def _formula(mlp: Mlp) -> tuple[Tensor, Tensor]:
     return (blank, blank + 1) if mlp.norm is None else centre_and_divisor(mlp.norm)
 
 
-def _reading_as(actor: Mlp, critic: Mlp, sizes: Sizes) -> Mlp:
+def _critic_for_actors_statistics(actor: Mlp, critic: Mlp, sizes: Sizes) -> Mlp:
     """The critic, for input whose shared groups are normalized as the actor's are."""
     weight, bias = (values.double().clone() for values in critic.layers[0])
     (centre, divisor), (own_centre, own_divisor) = _formula(actor), _formula(critic)

@@ -1,6 +1,7 @@
 """The checkpoints of rsl_rl 1 to 6."""
 
 import math
+import re
 from typing import NamedTuple
 
 import torch
@@ -92,8 +93,8 @@ def agent_from_rsl_rl(
     """Import a policy or a distilled student of rsl_rl as an agent that gives the same actions.
 
     Its observation is a dict of the groups in `obs_groups`. A trainer that is given a feed-forward
-    policy goes on with the run's hyperparameters, learning rate and Adam state. No code in the
-    files is run.
+    PPO policy, but not a student, goes on with the run's hyperparameters, learning rate and Adam
+    state. No code in the files is run.
 
     Args:
         path: A `model_N.pt`.
@@ -114,9 +115,9 @@ def agent_from_rsl_rl(
         weights = run.weights(*owners)
         _require_stock_models(run.config, role)
         cells, layers = weights.take_cells(keys.memory), weights.take_layers(keys.layers)
-        spread, log_std = _standard_deviation(weights, keys.owner, layers, is_student)
+        spread, log_std = _standard_deviation(run, weights, keys.owner, layers, is_student)
         log_std = _within_its_range(log_std, run.config, role)
-        has_critic = not (cells or is_student)
+        has_critic = not (cells or is_student or run.tensors(critic_keys.memory))
         critic_layers = weights.take_layers(critic_keys.layers)
         if not has_critic:
             teacher = _keys(run, "teacher")
@@ -125,7 +126,7 @@ def agent_from_rsl_rl(
 
         actor = _network(run, role, layers, cells, names)
         critic = (
-            _as_the_critic(run, _network(run, "critic", critic_layers, [], names), actor)
+            _with_critic_groups(run, _network(run, "critic", critic_layers, [], names), actor)
             if has_critic
             else None
         )
@@ -164,6 +165,7 @@ def _require_stock_models(config: Config, actor: str) -> None:
         f"{actor}.distribution_cfg.class_name", [gaussian, f"rsl_rl.modules:{gaussian}"], gaussian
     )
     config.choice("policy.class_name", _POLICIES, _POLICIES[0])
+    config.choice(f"{actor}.state_dependent_std", [False], False)
     for role in (actor, "critic"):
         config.choice(f"{role}.class_name", _MODELS, _MODELS[0])
         if config.get(f"{role}.network_cfg") is not None:
@@ -171,7 +173,7 @@ def _require_stock_models(config: Config, actor: str) -> None:
 
 
 def _standard_deviation(
-    weights: Weights, owner: str, layers: list[Layer], is_student: bool
+    run: Run, weights: Weights, owner: str, layers: list[Layer], is_student: bool
 ) -> tuple[str, Tensor]:
     """Its key, and its logarithm."""
     for name in ("std", "log_std", "distribution.std_param", "distribution.log_std_param"):
@@ -179,6 +181,13 @@ def _standard_deviation(
             values = weights.take(key)
             return key, values if "log" in name else values.clamp(min=1e-6).log()
     if is_student and layers:
+        teacher = run.tensors("teacher_state_dict")
+        spreads = [x for key, x in teacher.items() if re.search(r"\.(log_)?std(_param)?$", key)]
+        if not run.has_config and [x.shape for x in spreads] != [layers[-1].bias.shape]:
+            raise ValueError(
+                "its student may give a distribution's parameters, and not actions. Give the run's "
+                "config, which tells."
+            )
         return "", torch.full_like(layers[-1].bias, math.log(_STUDENT_STD))
     raise ValueError("its policy is no Gaussian with one standard deviation for each action.")
 
@@ -206,7 +215,7 @@ def _network(
     return mlp
 
 
-def _as_the_critic(run: Run, mlp: Mlp, actor: Mlp) -> Mlp:
+def _with_critic_groups(run: Run, mlp: Mlp, actor: Mlp) -> Mlp:
     """Unless it is told, rsl_rl gives the critic the group "critic" if the simulator has one."""
     if run.config.texts("obs_groups.critic"):
         return mlp

@@ -97,7 +97,7 @@ class Config:
 
 
 class Run:
-    """`weights` has the checkpoint's tensors by dotted key, and `entries` all of its values."""
+    """A checkpoint with its config. `entries` has all of its values by dotted key."""
 
     def __init__(self, checkpoint: ForeignFile, config: Mapping[str, object]) -> None:
         self.config, self.has_config = Config(config), bool(config)

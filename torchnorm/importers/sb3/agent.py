@@ -22,8 +22,8 @@ from torchnorm.importers.sb3.inputs import (
 from torchnorm.importers.sb3.saved_model import CHANNELS, SavedModel, class_path
 from torchnorm.importers.sb3.vec_normalize import (
     own_statistics,
-    question_the_pair,
     read_vec_normalize,
+    warn_if_mismatched,
 )
 from torchnorm.importers.sb3.weights import (
     Converted,
@@ -95,7 +95,7 @@ def agent_from_sb3(
         agent = _build(saved, imported, vec_normalize, channels)
     agent.names = names
     if imported is not None and imported is not stats:
-        question_the_pair(saved.used_vec_normalize(), saved.json_value("num_timesteps"), imported)
+        warn_if_mismatched(saved.used_vec_normalize(), saved.json_value("num_timesteps"), imported)
     elif was_wrapped is None and stats is None:
         warnings.warn(
             "No statistics were given (stats= or --stats), and this zip does not show whether it "

@@ -76,7 +76,9 @@ def own_statistics(
     return Imported(obs_norm, reward_norm)
 
 
-def question_the_pair(used_vec_normalize: bool | None, steps: object, statistics: Imported) -> None:
+def warn_if_mismatched(
+    used_vec_normalize: bool | None, steps: object, statistics: Imported
+) -> None:
     """Warns if a model of so many `steps` seems not to have been trained with these statistics."""
     if used_vec_normalize is False:
         warnings.warn(
@@ -120,6 +122,8 @@ def to_sb3(
 ) -> None:
     """Write statistics, with their `eps`, `clip` and `gamma`, into SB3's `VecNormalize`.
 
+    A frozen `obs_norm` sets `training=False`.
+
     Args:
         vecnormalize: A `VecNormalize`, or an environment that holds exactly one.
         obs_norm: Replaces its observation statistics.
@@ -133,7 +137,7 @@ def to_sb3(
     if left_out and target.epsilon not in given:
         raise ValueError(
             f"eps={given.pop()} would replace VecNormalize's {target.epsilon} for observations and "
-            "rewards alike. Give both normalizers, or set its epsilon first."
+            "rewards alike. If that is right, set its `epsilon` to that first."
         )
     edits: list[tuple[Any, dict[str, Any]]] = [(target, {"epsilon": given.pop()})]
     if obs_norm is not None:
@@ -157,5 +161,7 @@ def to_sb3(
             (target.ret_rms, numpy_statistics(reward_norm, (), "VecNormalize")),
             (target, settings),
         ]
+    if obs_norm is not None and obs_norm.is_frozen:  # VecNormalize has one flag for both
+        edits.append((target, {"training": False}))
     for holder, values in edits:
         vars(holder).update(values)

@@ -11,12 +11,12 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from torchnorm import options
-from torchnorm._compat.held import Held, cloned, mapped, tensors_in
 from torchnorm._compat.torch_internals import flattened, uncompiled_key, views_like
 from torchnorm.agents import PPOAgent
 from torchnorm.agents.networks import call
 from torchnorm.agents.policy import OPTIONS
 from torchnorm.envs.source import Transition
+from torchnorm.held import Held, cloned, mapped, tensors_in
 from torchnorm.info.step_model import ROWS_PER_UPDATE
 from torchnorm.kernels.torch_internals import is_readable
 from torchnorm.normalizers.base import is_blank, learned_buffers

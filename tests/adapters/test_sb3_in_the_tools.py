@@ -187,7 +187,7 @@ def test_a_damaged_probe_never_blocks_the_model(tmp_path):
     obs = Drift().reset(seed=0)[0]
     with pytest.warns(UserWarning, match="left out"):
         assert_close(torchnorm.load(path).act(obs), model.predict(obs, deterministic=True)[0])
-    with pytest.raises(CheckpointError, match="probe is damaged"):
+    with pytest.raises(CheckpointError, match="probe or step model is damaged"):
         torchnorm.verify(path, Drift)
     with pytest.warns(UserWarning, match="gets no probe"):
         normalized(sb3.PPO).load(path).save(io.BytesIO())

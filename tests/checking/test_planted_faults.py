@@ -1,4 +1,4 @@
-"""Planted faults and healthy files, by the hundred. `-m slow -s` prints docs/verify.md's counts."""
+"""Planted faults and healthy files, by the hundred. `-m slow -s` prints the counts in the docs."""
 
 import collections
 import functools
