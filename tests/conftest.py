@@ -1,4 +1,6 @@
+import gc
 import importlib.util
+import multiprocessing
 import os
 import signal
 import sys
@@ -16,6 +18,14 @@ else:
         del BACKENDS["numba"]
     if torch.cuda.is_available():
         BACKENDS |= {"triton-cuda": ("triton", "cuda"), "torch-cuda": ("torch", "cuda")}
+
+
+def pytest_collection_finish():
+    # Importing TorchRL chooses "spawn", with which every worker takes seconds to import torch.
+    multiprocessing.set_start_method(None, force=True)
+    # The libraries' millions of objects would be searched for garbage again and again.
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True)

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import sysconfig
 import venv
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -36,16 +37,27 @@ def package(kind, folder):
     return next((folder / "source" / "dist").iterdir())
 
 
-@pytest.mark.parametrize(
-    "kind", ["wheel", *(pytest.param(k, marks=pytest.mark.slow) for k in ("sdist", "git"))]
-)
-def test_the_readme_and_the_command_work_after_an_install(kind, tmp_path):
-    venv.create(tmp_path / "venv")
-    programs = tmp_path / "venv" / "bin"
-    (site,) = (tmp_path / "venv").glob("lib/python*/site-packages")
+def install(kind, folder):
+    """Gives the new environment's folders of programs and of packages."""
+    venv.create(folder / "venv")
+    programs = folder / "venv" / "bin"
+    (site,) = (folder / "venv").glob("lib/python*/site-packages")
     pip = [sys.executable, "-m", "pip", "--python", programs / "python", "install", "--no-deps"]
-    run(*pip, package(kind, tmp_path), cwd=tmp_path)
+    run(*pip, package(kind, folder), cwd=folder)
     (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    return programs, site
+
+
+def modules_in(folder):
+    places = os.walk(folder, followlinks=True)  # to the kernels
+    paths = (Path(place, name) for place, _, names in places for name in names)
+    return {path.relative_to(folder) for path in paths if path.suffix == ".py"}
+
+
+def test_a_wheel_has_every_module_and_runs_the_readme(tmp_path):
+    programs, site = install("wheel", tmp_path)
+    assert modules_in(site / "torchnorm") == modules_in(ROOT / "torchnorm")
+    assert "diagnose" in run(programs / "torchnorm", "--help", cwd=tmp_path)
 
     example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
     example += "import torchnorm.kernels.slots as slots; print(slots.__file__)"
@@ -53,9 +65,21 @@ def test_the_readme_and_the_command_work_after_an_install(kind, tmp_path):
     assert same_actions.endswith("True") and place.startswith(str(site))
     assert (site / "torchnorm" / "py.typed").exists() and not (site / "kernels").exists()
 
-    def command(words):
-        return run(programs / "torchnorm", *words.split(), cwd=tmp_path)
 
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
+def test_the_commands_work_after_an_install(kind, tmp_path):
+    programs, _ = install(kind, tmp_path)
+    check_the_commands(
+        lambda words: run(programs / "torchnorm", *words.split(), cwd=tmp_path), tmp_path
+    )
+
+
+def test_the_commands_work_in_the_checkout(cli, tmp_path):
+    check_the_commands(lambda words: cli(words).out, tmp_path)
+
+
+def check_the_commands(command, tmp_path):
     command(
         "train ppo --env-id CartPole-v1 --total-timesteps 12288 --num-envs 8 --num-steps 128 "
         "--num-minibatches 4 --learning-rate 2e-3 --out run.pt"

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import multiprocessing
 
 import gymnasium as gym
 import numpy as np
@@ -103,6 +104,13 @@ def test_a_file_resumes_evaluates_verifies_and_exports(observation, source, tmp_
     inputs = as_tensors({"b": obs["b"]} if keys else obs)
     exported = torch.jit.load(tmp_path / "policy.pt")
     assert_close(exported(inputs if isinstance(obs, dict) else inputs.float()), agent.act(obs))
+
+
+def test_workers_may_be_spawned_as_on_windows_and_macos(request, tmp_path):
+    multiprocessing.set_start_method("spawn", force=True)
+    request.addfinalizer(lambda: multiprocessing.set_start_method(None, force=True))
+    env_fn = functools.partial(Samples, OBSERVATIONS["Dict"][0])
+    assert_resumes_exactly("ppo", env_fn, tmp_path / "run.pt", **SOURCES["async"][1])
 
 
 INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
