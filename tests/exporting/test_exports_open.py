@@ -76,6 +76,18 @@ def test_a_file_without_a_batch_dimension_or_with_its_weights_beside_it(tmp_path
         torchnorm.load(path)
 
 
+def test_weights_in_a_second_file_count_towards_the_limit(tmp_path, monkeypatch):
+    path = write_onnx(tmp_path / "a.onnx", {"x": [3]}, {"y": [1]}, ["MatMul x w y"])
+    model = onnx.load(path)
+    model.graph.initializer.append(numpy_helper.from_array(np.zeros(10_000, np.float32), "large"))
+    onnx.save(model, path, save_as_external_data=True)
+    monkeypatch.setattr("torchnorm.files.exports.MAX_TENSOR_BYTES", 41_000)
+    assert_close(torchnorm.load(path).act(np.ones(3)), WEIGHT.sum(0))
+    monkeypatch.setattr("torchnorm.files.exports.MAX_TENSOR_BYTES", 40_000)
+    with pytest.raises(CheckpointError, match="past the limit"):
+        torchnorm.load(path)
+
+
 @pytest.mark.parametrize(
     "names,message",
     [
@@ -134,6 +146,26 @@ def test_torchscript_runs_only_when_the_user_says_so(cli):
     cli("verify a.pt --strict --run-code")
     assert torchnorm.verify("a.pt", into=torch.jit.load("a.jit")).ok
     assert b"debug_pkl" not in Path("a.pt").read_bytes()  # which holds the user's paths
+
+
+def test_diagnose_says_what_an_export_without_a_step_model_can_show(cli):
+    layer, obs = nn.Linear(3, 1).requires_grad_(False), torch.randn(50, 3)
+    np.savez("log.npz", observations=obs, actions=layer(obs))
+    for suffix in "onnx", "pt2", "jit":
+        torchnorm.export(layer, f"a.{suffix}", 3)
+    assert "gives the log's actions on 50 rows" in cli("diagnose a.onnx log.npz").out
+    for suffix in "pt2", "jit":
+        assert "`torchnorm record` fits one" in cli(f"diagnose a.{suffix} log.npz", 1).err
+
+
+def test_diagnose_runs_torchscript_only_when_the_user_says_so(cli):
+    layer, obs = nn.Linear(3, 1).requires_grad_(False), torch.randn(50, 3)
+    np.savez("log.npz", observations=obs, actions=-layer(obs))
+    torchnorm.save(torch.jit.script(layer), "b.pt", env="Pendulum-v1", step_model=300)
+    cli("export b.pt b.jit --run-code")
+    cli("export b.jit c.jit --run-code")
+    assert "Not checked: the policy's actions" in cli("diagnose c.jit log.npz", 4).out
+    assert "gives other actions" in cli("diagnose c.jit log.npz --run-code", 3).out
 
 
 @pytest.mark.parametrize("suffix", [".onnx", ".jit"])

@@ -210,6 +210,8 @@ def test_long_containers_of_small_items_come_back_with_every_type(seed, trip):
 def test_a_history_of_100_000_returns_and_a_deque_of_transitions_come_back(trip):
     returns = np.random.default_rng(0).random(100_000).tolist()
     assert trip(returns, []) == returns
+    losses = torch.rand(40_000)
+    assert torch.stack(trip([loss.clone() for loss in losses], [])).equal(losses)
     steps = [(np.full(40, i), torch.full((40,), i), i % 2 == 0, {}) for i in range(3000)]
     back = trip(collections.deque(steps, 5000), collections.deque(maxlen=5000))
     assert described(list(back)) == described(steps) and back[0][0].base is None

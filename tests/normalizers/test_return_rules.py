@@ -109,6 +109,7 @@ class TwoSteps(gym.Env):
         return np.zeros(1, "f"), 1.0, self.steps == 2, False, {}
 
 
+@pytest.mark.skipif(gym.__version__ < "1", reason="gymnasium 0.29 has no such step")
 def test_a_trainer_carries_the_return_past_a_step_that_only_resets():
     from torchnorm.training import PPO
 
