@@ -10,6 +10,10 @@ import torch
 
 pytest.register_assert_rewrite("tests.support")
 
+if not hasattr(torch.jit, "load"):  # gone in torch 2.16. Lint keeps the source from these names
+    torch.jit.load, torch.jit.save = torch.jit._serialization.load, torch.jit._serialization.save
+    torch.jit.script, torch.jit.trace = torch.jit._script.script, torch.jit._trace.trace
+
 if os.environ.get("TRITON_INTERPRET") == "1":
     BACKENDS = {"interpreter": ("triton", "cpu")}
 else:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchnorm._compat import torchscript
 from torchnorm.exporting.signature import (
     Deployed,
     ExportRequest,
@@ -18,12 +19,7 @@ from torchnorm.exporting.signature import (
     flat_outputs,
 )
 from torchnorm.files import FilePath
-from torchnorm.files.exports import (
-    DESCRIPTION_NAME,
-    scripted_bytes,
-    scripted_module,
-    without_deprecations,
-)
+from torchnorm.files.exports import DESCRIPTION_NAME, scripted_bytes, scripted_module
 from torchnorm.files.kinds import Kind, kind_of
 from torchnorm.spaces import Spec
 
@@ -56,13 +52,13 @@ def to_torchscript(request: ExportRequest) -> Written:
             "TorchScript takes a dict only of tensors, with keys that are strings. "
             "Give flat_inputs=True."
         )
-    with without_deprecations():
+    with warnings.catch_warnings():
         # The file is checked afterwards, with other values and sizes.
         warnings.simplefilter("ignore", torch.jit.TracerWarning)
         if request.keeps_state:
             return _with_state_inside(request)
         arguments = _arguments(request, request.example)
-        traced = torch.jit.trace(_deployed(request), arguments, check_trace=False)
+        traced = torchscript.call("trace", _deployed(request), arguments, check_trace=False)
     content = scripted_bytes(traced, request.description)
     return Written(content, _runner(scripted_module(content), request))
 
@@ -106,8 +102,9 @@ def _with_state_inside(request: ExportRequest) -> Written:
     obs, *parts = request.example
     step = _OneState(request)
     zeros = torch.zeros(1, sum(x.numel() for x in parts))
-    traced = torch.jit.trace(step, (obs, zeros), check_trace=False)
-    content = scripted_bytes(torch.jit.script(_Remembering(traced, zeros)), request.description)
+    traced = torchscript.call("trace", step, (obs, zeros), check_trace=False)
+    scripted = torchscript.call("script", _Remembering(traced, zeros))
+    content = scripted_bytes(scripted, request.description)
     loaded = scripted_module(content)
 
     def run(inputs: list[Tensor]) -> list[Tensor]:

@@ -1,16 +1,15 @@
 """Reads and writes the bytes of ONNX and TorchScript files."""
 
-import contextlib
 import io
 import json
 import math
-import warnings
 import zipfile
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 import torch
 
+from torchnorm._compat import torchscript
 from torchnorm.files.foreign import MAX_TENSOR_BYTES
 from torchnorm.files.inert import MAX_OPERATIONS
 
@@ -70,8 +69,9 @@ def scripted_bytes(module: torch.jit.ScriptModule, description: str | None = Non
     saved, buffer = io.BytesIO(), io.BytesIO()
     if description is None and (known := vars(module).get("_description")):
         description = json.dumps(known)
-    with without_deprecations():
-        torch.jit.save(module, saved, {DESCRIPTION_NAME: description} if description else None)
+    torchscript.call(
+        "save", module, saved, {DESCRIPTION_NAME: description} if description else None
+    )
     with zipfile.ZipFile(saved) as source, zipfile.ZipFile(buffer, "w") as target:
         for name in source.namelist():
             if not name.endswith(".debug_pkl"):
@@ -82,16 +82,6 @@ def scripted_bytes(module: torch.jit.ScriptModule, description: str | None = Non
 def scripted_module(content: bytes) -> Any:
     """Loads TorchScript, which runs its code. It keeps our description, to be written again."""
     extra = {DESCRIPTION_NAME: ""}
-    with without_deprecations():
-        module = torch.jit.load(io.BytesIO(content), "cpu", extra)
+    module = torchscript.call("load", io.BytesIO(content), "cpu", extra)
     vars(module)["_description"] = dict(json.loads(extra[DESCRIPTION_NAME] or "{}"))
     return module
-
-
-@contextlib.contextmanager
-def without_deprecations() -> Iterator[None]:
-    """torch warns at every use of TorchScript, which robots' controllers still take."""
-    with warnings.catch_warnings():
-        for category in DeprecationWarning, FutureWarning:
-            warnings.simplefilter("ignore", category)
-        yield

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from torchnorm import files
+from torchnorm._compat.torchscript import LOAD_NAME
 from torchnorm.features import checked_names
 from torchnorm.files.exports import scripted_bytes, scripted_module, whole_onnx
 from torchnorm.files.foreign import ForeignFile
@@ -26,7 +27,7 @@ from torchnorm.spaces import to_spec
 
 _IS_CODE = (
     "its policy is TorchScript, which is code, and loading a file runs none. If you trust it, give "
-    "a command --run-code. In Python, use what torch.jit.load gives for the original: as the "
+    f"a command --run-code. In Python, use what {LOAD_NAME} gives for the original: as the "
     "policy, or as into=."
 )
 
