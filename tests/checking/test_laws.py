@@ -1,6 +1,7 @@
 """`diagnose` on a walking body: the policy's own actions, the laws, and falls."""
 
 import functools
+import re
 
 import gymnasium as gym
 import numpy as np
@@ -18,14 +19,14 @@ GYRO, GRAVITY, ANGLES, SPEEDS, ECHOES = np.split(np.arange(len(FRAME)), [3, 6, 1
 SECONDS = 0.02
 
 
-def walk(steps, seed=0, falls_at=None):
+def walk(steps, seed=0, falls_at=None, pull=0):
     """Gives observations and actions of joints on springs, and of a body that sways."""
     random, rows = np.random.default_rng(seed), []
     pose, spin, (angles, speeds, action) = np.eye(3), np.zeros(3), np.zeros((3, 4))
     for step in range(steps):
         sensors = np.hstack([spin, -pose[2], angles, speeds])
         obs = np.hstack([random.normal(sensors, 0.001), action])
-        rows.append((obs, action := 0.7 * action + random.normal(0, 0.5, 4)))
+        rows.append((obs, action := 0.7 * action + random.normal(pull, 0.5, 4)))
         aim = [0.9, 0, 0] if falls_at and step > falls_at else [0, 0, 0]
         push = random.normal(0, 8, 3)
         for _ in range(4):
@@ -87,10 +88,35 @@ def test_a_law_gives_a_terms_factor_from_a_short_log(columns, factor, frames):
     expected = {i + age * len(FRAME) for i in columns for age in range(frames)}
     assert (finding.cause, set(finding.features)) == ("changed_units", expected)
     assert finding.factors == pytest.approx([factor] * len(expected), rel=0.15)
+    assert not any(finding.offsets)
 
 
-def test_default_angles_that_were_not_subtracted_are_named():
+def test_a_fall_ends_with_its_episode():
+    (fallen, tried), (obs, actions) = walk(150, falls_at=30), walk(150, seed=2)
+    alone = re.search(r"of \d+ rows in a fall", str(diagnosed(fallen, tried)))[0]
+    logs = np.vstack([fallen, obs]), np.vstack([tried, actions])
+    assert alone in str(diagnosed(*logs, ended=np.arange(300) == 149))
+
+
+def test_a_clamped_body_may_rest_but_a_joint_only_at_its_stop():
     obs, actions = walk(60)
+    obs[:, GYRO], obs[:, GRAVITY] = 0, [0, 0, -1]
+    assert diagnosed(obs, actions).ok
+    obs[:, [ANGLES[0], SPEEDS[0]]] = 0
+    assert causes(diagnosed(obs, actions)) == [("dead_sensor", [ANGLES[0], SPEEDS[0]])]
+
+
+@pytest.mark.parametrize("noise", [0.02, 0.05])
+def test_a_noisy_direction_of_gravity_is_no_fault_of_the_gyro(noise):
+    for seed in range(3):
+        obs, actions = walk(90, seed)
+        obs[:, GRAVITY] += np.random.default_rng(seed).normal(0, noise, (90, 3))
+        assert diagnosed(obs, actions).ok
+
+
+@pytest.mark.parametrize("pull", [0, 0.5, -0.5])
+def test_default_angles_that_were_not_subtracted_are_named(pull):
+    obs, actions = walk(60, pull=pull)
     obs[:, ANGLES] += (defaults := [0.8, -1.5, 0.8, -1.5])
     (finding,) = diagnosed(obs, actions).findings
     assert finding.offsets == pytest.approx(defaults, abs=0.05)

@@ -8,6 +8,7 @@ from torch import nn
 
 import torchnorm
 from torchnorm import ObsNorm
+from torchnorm.agents import PPOAgent
 from torchnorm.wrappers import NormalizeObservation
 
 ROWS = torch.randn(300, 3, generator=torch.Generator().manual_seed(1)) * 2 + 5
@@ -121,3 +122,35 @@ def test_a_counter_that_restarts_is_no_clock():
     options = {"actions": actions, "model": model, "times": np.arange(300) % 100}
     report = torchnorm.diagnose(nn.Identity(), obs, **options)
     assert report.ok and not any("as long" in text for text in report.unchecked)
+
+
+def played(env, act, steps):
+    rows, obs = [], env.reset(seed=0)[0]
+    for _ in range(steps):
+        after, _, *ends, _ = env.step(action := act(obs))
+        rows.append((obs, action, after, any(ends)))
+        obs = env.reset()[0] if any(ends) else after
+    return map(np.array, zip(*rows, strict=True))
+
+
+@pytest.mark.parametrize("name", ["Pendulum-v1", "Ant-v5"])
+def test_a_barely_trained_policy_raises_no_alarm(name):
+    """Its faint actions only follow the features, and most of Ant's contact forces stay at 0."""
+    env = gym.make(name)
+    env.action_space.seed(0)
+    obs, actions, after, ended = played(env, lambda _: env.action_space.sample(), 4000)
+    model = torchnorm.StepModel(obs.shape[1], actions.shape[1])
+    model.update(obs, actions, after)
+    for seed in range(4):
+        weight = np.random.default_rng(seed).normal(0, 0.1, (actions.shape[1], obs.shape[1]))
+        obs, actions, _, ended = played(env, lambda x, weight=weight: np.tanh(weight @ x) / 3, 600)
+        report = torchnorm.diagnose(nn.Identity(), obs, actions=actions, ended=ended, model=model)
+        assert report.ok, report
+
+
+def test_discrete_actions_of_an_export_are_not_called_clipped(tmp_path):
+    agent = PPOAgent(4, gym.spaces.Discrete(2), normalize_obs=False)
+    torchnorm.export(agent, tmp_path / "a.onnx")
+    obs = torch.randn(100, 4)
+    report = torchnorm.diagnose(tmp_path / "a.onnx", obs, actions=agent.act(obs))
+    assert "The policy gives the log's actions on 100 rows." in report.passed

@@ -335,3 +335,14 @@ def test_failures_leave_no_file(tmp_path, monkeypatch):
     with pytest.raises(ImportError, match="pip install onnx"):
         torchnorm.export(agent, tmp_path / "agent.onnx")
     assert os.listdir(tmp_path) == []
+
+
+def test_a_container_is_refused_with_advice_that_works(tmp_path):
+    agent = nn.ModuleDict({"obs_norm": ObsNorm(3), "actor": nn.Linear(3, 1)})
+    agent.obs_norm.update(torch.randn(9, 3) + 5)
+    with pytest.raises(TypeError, match="has no forward"):
+        torchnorm.export(agent, path := tmp_path / "a.jit", 3)
+    with pytest.raises(ValueError, match=r"Give nn.Sequential\(normalizer, actor\)"):
+        torchnorm.export(agent, path, 3, policy=agent.actor)
+    torchnorm.export(policy := nn.Sequential(agent.obs_norm, agent.actor), path, 3)
+    assert_close(torch.jit.load(path)(obs := torch.randn(2, 3) + 5), policy(obs))

@@ -341,7 +341,7 @@ def agent_in(content: object) -> Agent:
     description, state = unpack(content)
     if description is None:
         raise ValueError(
-            "it is a state_dict that does not describe its network. Build the module and pass it "
+            "it holds weights, and does not describe its network. Build the module and pass it "
             "as into=, or with --policy; `torchnorm inspect` shows what is inside."
         )
     agent = build_agent(description, state)

@@ -210,5 +210,5 @@ def _learn(trainer: Trainer, run: Run, out: Path) -> None:
     if trainer.rank == 0:
         say(
             f"Saved {out} at step {trainer.steps} of {total}. "
-            f"Mean return of the last 100 episodes: {trainer.mean_return:.1f}"
+            f"Mean return of up to 100 last episodes: {trainer.mean_return:.1f}"
         )

@@ -17,6 +17,7 @@ STILL = 0.1  # the share of training's spread below which a feature is at rest
 LEAST_EFFECT = 0.2  # of the actions, as a share of training's, for a log to pass on them
 # In the misfit's units: the gain of a lead, and that on the other half of a finding.
 LEAST_GAIN, CLEAR_GAIN = 1.0, 3.0
+LEAST_RELIEF = 0.1  # by which the repair of a finding must lower the excess of the residuals
 MARGIN_OF_AN_ORDER, MARGIN_OF_UNITS = 0.5, 1.6  # a body's mirror image fits a flipped sign too
 HEALTHY_FIT, BAD_FIT = 0.75, 1.5  # excesses per feature. A sound robot that shakes lies between
 BAD_FEATURE = 4.0  # a feature's squared residual, where training has 1
@@ -55,12 +56,15 @@ def check_dynamics(reference: Reference, log: Log, firsts: np.ndarray) -> Diagno
     ]
     repair = repairs[int(np.argmax(gains))] if min(gains) > LEAST_GAIN else misfit.base
     found, fits = findings_of(repair, inputs, reference), _fits(misfit, repair, columns, reference)
-    if min(gains) > CLEAR_GAIN and _is_confirmed(first, second, misfit, trained):
+    # A gain alone can be an illusion: actions that only follow the features seem to act on them.
+    relief = misfit.excess(misfit.base) - misfit.excess(repair)
+    is_clear = min(gains) > CLEAR_GAIN and relief > LEAST_RELIEF
+    if is_clear and _is_confirmed(first, second, misfit, trained):
         return Diagnosis((*found,), fits=fits)
 
     residuals = misfit.residuals(misfit.base)
     excess = misfit.excess(misfit.base) / misfit.weights.sum()
-    if min(gains) > CLEAR_GAIN or excess > BAD_FIT:
+    if is_clear or excess > BAD_FIT:
         if not reference.knows_the_range and misfit.distances().mean() > IN_RANGE:
             return _not_checked(f"the log lies outside the step model's {whole.steps} steps")
         ranks = misfit.residuals(repair) - residuals if found else -residuals

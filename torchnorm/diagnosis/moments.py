@@ -64,10 +64,16 @@ class Moments(NamedTuple):
     def precision(self, columns: np.ndarray, ridge: float) -> np.ndarray:
         return np.linalg.inv(self.correlations(columns) + ridge * np.eye(len(columns)))
 
-    def regression(self, inputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each change's slopes on these inputs, in spreads, and the share that they explain."""
-        columns, given = self.columns(inputs), len(inputs)
-        spread = self.spread[np.concatenate([inputs, inputs[inputs < self.features]])]
+    def regression(
+        self, inputs: np.ndarray, features: np.ndarray | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Each change's slopes on these inputs, in spreads, and the share that they explain.
+
+        The changes are those of `features`, or else of the features among the inputs.
+        """
+        features = inputs[inputs < self.features] if features is None else features
+        columns, given = np.append(inputs, features + self.inputs), len(inputs)
+        spread = self.spread[np.append(inputs, features)]
         covariance = self.with_noise(SENSOR_NOISE).covariance[np.ix_(columns, columns)]
         covariance /= np.outer(spread, spread)
         known, shared = covariance[:given, :given], covariance[given:, :given]

@@ -23,14 +23,22 @@ def check_policy(
     policy: Policy, observations: Any, actions: np.ndarray, ended: np.ndarray
 ) -> Results:
     """`observations` is a batch of tensors, with a row for each of `actions`."""
-    starts, limit = torch.from_numpy(np.append(True, ended[:-1])), _clipping_limit(policy, actions)
+    starts = torch.from_numpy(np.append(True, ended[:-1]))
+
+    def played(policy: Policy, starts: torch.Tensor) -> torch.Tensor:
+        with policy.without_learning():
+            return policy.outputs_in_time_order(_as_wrapped(policy, observations), starts).actions
+
+    def clipped(own: torch.Tensor) -> np.ndarray:
+        return own.double().cpu().numpy().reshape(actions.shape).clip(-limit, limit)
 
     def replayed(policy: Policy, starts: torch.Tensor) -> np.ndarray:
-        with policy.without_learning():
-            decision = policy.outputs_in_time_order(_as_wrapped(policy, observations), starts)
-        return decision.actions.double().cpu().numpy().reshape(actions.shape).clip(-limit, limit)
+        return clipped(played(policy, starts))
 
-    found = _errors(own := replayed(policy, starts), actions)
+    first = played(policy, starts)
+    is_continuous = policy.info.action_spec.kind == "Box" and first.is_floating_point()
+    limit = _clipping_limit(actions) if is_continuous else np.inf
+    found = _errors(own := clipped(first), actions)
     if not (is_judged := ~np.isnan(found)).any():
         yield unchecked(Subject.POLICY, "the policy's actions, since every row has or gives NaN.")
         return
@@ -71,11 +79,10 @@ def check_policy(
     )
 
 
-def _clipping_limit(policy: Policy, actions: np.ndarray) -> float:
+def _clipping_limit(actions: np.ndarray) -> float:
     """Gives the log's largest action, if that is reached so often that a controller clips there."""
     largest = np.nanmax(np.abs(actions), initial=0)
-    is_clipped = policy.info.action_spec.kind == "Box" and (abs(actions) == largest).sum() > 2
-    return float(largest) if largest and is_clipped else np.inf
+    return float(largest) if largest and (abs(actions) == largest).sum() > 2 else np.inf
 
 
 def _as_wrapped(policy: Policy, observations: Any) -> Any:

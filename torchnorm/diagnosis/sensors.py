@@ -10,7 +10,7 @@ JOINT_POS, JOINT_VEL = ("joint_pos", "joint_pos_rel"), ("joint_vel", "joint_vel_
 GRAVITY = ("projected_gravity",)
 LEAST_STEPS = 20
 MOVING = 0.15  # the share of the reference's changes from which the rest of a robot is moving
-LEAST_EXPLAINED = 0.05  # of a feature's change, for its standing still to be a fault
+LEAST_EXPLAINED = 0.3  # of a feature's change, for its standing still to be a fault
 LEAST_CHANGES, MOSTLY = 6, 0.85  # a slow sensor changes so often, and so often only for one step
 FAR_OUTSIDE, FIRST_ROWS = 8.0, 10  # the first in spreads
 AT_A_LIMIT = 2.5  # spreads from its mean, where a joint may rest against its stop
@@ -29,10 +29,9 @@ def check_sensors(reference: Reference, log: Log) -> Results:
     )
     is_sensor = np.isin(columns, named)
     is_command = np.array(["command" in reference.features.columns[i].term for i in columns])
-    _, explained = moments.regression(
-        np.append(columns, np.flatnonzero(reference.moves[moments.features :]) + moments.features)
-    )
-    # Of an unknown feature, such as a contact, nothing says how long it may rest.
+    # An unknown feature, such as a contact force, may rest unless what does move would move it.
+    actions = np.flatnonzero(reference.moves[moments.features :]) + moments.features
+    _, explained = moments.regression(np.append(columns[~repeats.all(0)], actions), columns)
     follows_others = ~is_command & (explained > LEAST_EXPLAINED) & repeats.all(0)
 
     faults: dict[str, list[int]] = {}

@@ -139,7 +139,7 @@ def export(
 
     spec = _input_spec(module, observation_space, known)
     is_whole = policy is None or (isinstance(module, Agent) and is_its_usual_action(module, policy))
-    acting = module if is_whole else ActingPart(module, policy)
+    acting = options.with_forward(module) if is_whole else ActingPart(module, policy)
     subject = subject_of(acting, spec, observations, given, known, like)
     is_script = _WRITERS[suffix] is to_torchscript
     if subject.takes_one_row or (like and (subject.state_shapes or not is_script)):

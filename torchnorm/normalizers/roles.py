@@ -110,6 +110,7 @@ def never_called(norms: dict[ObsNorm, str]) -> ValueError:
     name = next(iter(norms.values()))
     return ValueError(
         f"The part that acts never calls the module's ObsNorm {name!r}, so it would get raw "
-        "observations. Let policy= call both, as a method of the module can. If a wrapper with "
-        "norm= applies it, evaluate, save and verify also take the environment in that wrapper."
+        "observations. Give nn.Sequential(normalizer, actor), or as policy= a method that calls "
+        "both. If a wrapper with norm= applies it, evaluate, save and verify also take the "
+        "environment in that wrapper."
     )
