@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Tests other versions than the development set's, which `make test` covers.
 #
-# scripts/version_sets.sh [oldest] [middle] [recent] [peers] [runtime] [host] [compile]
+# scripts/version_sets.sh [oldest] [middle] [recent] [newest] [peers] [runtime] [host] [compile]
 set -euo pipefail
 cd "$(dirname "$0")/.."
 export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}
@@ -76,6 +76,17 @@ recent() {  # Only torch differs from the development set, whose CUDA libraries 
     PYTHONPATH=$PWD/.venv-recent .venv/bin/python -m pytest -q "${MODULES[@]}" "${RESUME[@]}"
 }
 
+make_newest() {  # What a new user gets: the newest torch, which has dropped torch.jit.load.
+    "${PYTHON_NEWEST:-python3.14}" -m venv .venv-newest
+    install .venv-newest --editable '.[onnx,mujoco,tensorboard]' torch==2.16.0 \
+        $(pinned pytest safetensors stable_baselines3)
+}
+
+newest() {
+    once .venv-newest make_newest
+    .venv-newest/bin/python -m pytest -q "${MODULES[@]}" "${RESUME[@]}" tests/fusing tests/promises
+}
+
 peers() {  # The versions of rsl_rl that Isaac Lab and mjlab have pinned.
     make --silent .venv/.ready
     for version in 2.3.3 3.1.2 5.4.2 5.5.1; do
@@ -107,4 +118,4 @@ host() {
     .venv-host/bin/python scripts/gpu_report.py
 }
 
-for set in ${@:-oldest middle recent peers runtime host}; do "$set"; done
+for set in ${@:-oldest middle recent newest peers runtime host}; do "$set"; done

@@ -91,6 +91,14 @@ def test_a_law_gives_a_terms_factor_from_a_short_log(columns, factor, frames):
     assert not any(finding.offsets)
 
 
+def test_a_factor_of_the_last_action_is_named_despite_a_few_bad_rows():
+    obs, actions = walk(200)
+    obs[:, ECHOES] *= 0.25
+    obs[50:53, ECHOES] += 0.02
+    (finding,) = diagnosed(obs, actions).findings
+    assert finding.factors == pytest.approx([0.25] * 4, rel=0.02)
+
+
 def test_a_fall_ends_with_its_episode():
     (fallen, tried), (obs, actions) = walk(150, falls_at=30), walk(150, seed=2)
     alone = re.search(r"of \d+ rows in a fall", str(diagnosed(fallen, tried)))[0]

@@ -41,7 +41,8 @@ for path in pathlib.Path(sys.argv[1]).glob("*.pt2"):
 assert "torchnorm" not in sys.modules
 """
 RUN_TORCHSCRIPT = RUN_PT2.replace("*.pt2", "*.pt").replace(
-    "export.load(path).module()", "jit.load(path)"
+    "export.load(path).module()",
+    "jit._serialization.load(path)",  # also on torch 2.16
 )
 FORMATS = ".onnx", ".pt2", ".pt"
 
