@@ -156,6 +156,8 @@ def test_times_explain_another_rate_and_missing_rows(per_second):
     assert not diagnosed(obs[::2], actions[::2]).ok
     report = diagnosed(obs[::2], actions[::2], times=times[::2])
     assert report.ok and "2 times as long" in str(report)
+    damaged = np.where(np.arange(400) < 10, np.inf, times)[::2]
+    assert "2 times as long" in str(diagnosed(obs[::2], actions[::2], times=damaged))
     kept = np.arange(400) % 50 < 40
     assert "in 312 steps" in str(diagnosed(obs[kept], actions[kept], times=times[kept]))
 

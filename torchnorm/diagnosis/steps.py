@@ -7,6 +7,7 @@ import numpy as np
 from torchnorm.diagnosis import body, copies, joints, sensors
 from torchnorm.diagnosis.dynamics import check_dynamics
 from torchnorm.diagnosis.reference import Log, Reference
+from torchnorm.normalizers.state import MAX_ABS
 from torchnorm.report import Diagnosis, Finding, Status, Subject, unchecked
 
 MOST_REPEATS = 0.3  # the share of steps in which nothing changes
@@ -62,8 +63,8 @@ def _leave_out_bad_rows(reference: Reference, log: Log) -> Diagnosis:
 
 def _pace(reference: Reference, log: Log, times: np.ndarray) -> float | None:
     """Gives the length of a step, in the reference's, and breaks the log where rows are missing."""
-    lengths = np.diff(times)
-    if not (lengths > 0).any() or not (usual := float(np.median(lengths))) > 0:
+    lengths = np.diff(np.where(np.abs(times) <= MAX_ABS, times, np.nan))
+    if not (lengths > 0).any() or not (usual := float(np.nanmedian(lengths))) > 0:
         return None
     log.ended[:-1] |= (lengths > GAP * usual) | (lengths < 0)
     if reference.seconds_per_step is None or usual == 1:  # which only counts the rows
