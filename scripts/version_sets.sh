@@ -79,7 +79,7 @@ recent() {  # Only torch differs from the development set, whose CUDA libraries 
 make_newest() {  # What a new user gets: the newest torch, which has dropped torch.jit.load.
     "${PYTHON_NEWEST:-python3.14}" -m venv .venv-newest
     install .venv-newest --editable '.[onnx,mujoco,tensorboard]' torch==2.16.0 \
-        $(pinned pytest safetensors stable_baselines3 rsl-rl-lib)
+        $(pinned pytest safetensors stable_baselines3 rsl-rl-lib skrl)
 }
 
 newest() {
